@@ -1,0 +1,1 @@
+"""The actor runtime, the actors, and the service that they implement."""

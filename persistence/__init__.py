@@ -1,0 +1,1 @@
+"""The journal, its checkpoints and the stores that hold them."""

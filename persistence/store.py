@@ -1,0 +1,83 @@
+"""What a store must do. No scheduling rule lives behind this interface."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol, TypeAlias
+
+from ..workflow.errors import StoreError
+from .schema import Row, Table
+
+Operator: TypeAlias = Literal[
+    "=", "!=", "<", "<=", ">", ">=", "in", "null", "not null", "prefix in", "missing from"
+]
+
+Test: TypeAlias = tuple[str, Operator, Any]
+"""(column, operator, operand). Text compares by code point.
+
+`in` and `prefix in` take a list of any length. `missing from` takes a list of (table, column) and holds when
+none of those columns has the value.
+"""
+
+
+@dataclass(frozen=True, slots=True)
+class Query:
+    """The rows of a table that pass every test, in order of id."""
+
+    table: Table
+    where: Sequence[Test] = ()
+    descending: bool = False
+    limit: int | None = None
+    offset: int = 0
+    columns: Sequence[str] | None = None
+    """All of them, if None."""
+
+
+@dataclass(frozen=True, slots=True)
+class Checkpoint:
+    """Everything that changed since the last checkpoint. Committing it empties the journal."""
+
+    puts: Sequence[tuple[Table, bytes]]
+    """For each table, a JSON array of whole rows with distinct keys."""
+    deletions: Sequence[Query] = ()
+    """Applied in order, after the puts."""
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """One transaction: an entry for the journal, or a checkpoint."""
+
+    epoch: int
+    number: int
+    """Counts from 1 in each epoch."""
+    content: bytes | Checkpoint
+
+
+class Deposed(StoreError):
+    """Another process leads now. This one can write nothing, and must discard what it has in memory."""
+
+
+class StoreUnavailable(StoreError):
+    """The store cannot be reached or written now. The same call may be repeated."""
+
+
+class Store(Protocol):
+    async def try_lead(self, address: str | None = None) -> int | None:
+        """Becomes the only writer and gives the new epoch, or None if another process leads."""
+
+    def is_leading(self) -> bool:
+        """Whether this process still leads for certain, so that it may answer reads from memory."""
+
+    async def commit(self, batch: Batch) -> None:
+        """Returns once the batch is flushed to disk. Repeating the last batch changes nothing."""
+
+    async def read_journal(self) -> list[bytes]:
+        """The entries since the last checkpoint, oldest first."""
+
+    async def select(self, query: Query) -> list[Row]:
+        """Sees every checkpoint committed before the call, and does not hold up commits."""
+
+    async def count(self, query: Query, by: Sequence[str] = (), total: str | None = None) -> list[Row]:
+        """For each group: the values of `by`, its number of rows, and the sum of `total` if given."""
+
+    async def close(self) -> None:
+        """Gives up leadership too."""

@@ -1,0 +1,1 @@
+"""Definitions and state machines: every rule of the engine, with no I/O, clock or asyncio."""

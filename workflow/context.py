@@ -1,0 +1,88 @@
+"""A run's shared context, and the frozen views of it that jobs are given."""
+
+from collections.abc import Callable
+from typing import Protocol, TypeAlias
+
+from .codec import Json, join_object
+
+PARENT = "_parent"
+
+# A name's entries, newest first: (position, value or None once removed, the entry before).
+_Entry: TypeAlias = "tuple[int, Json | None, _Entry | None]"
+
+
+class Values(Protocol):
+    """Named values that never change. Safe to read from any thread."""
+
+    def get(self, name: str, /) -> Json | None: ...
+
+    def copy(self) -> dict[str, Json]:
+        """Every value. A plain dict is therefore a `Values` too."""
+
+
+class RunContext:
+    """Append-only, so that a view is only a position in it and stays true after a retry."""
+
+    __slots__ = ("_entries", "own", "parent", "position")
+
+    def __init__(self, own: dict[str, Json], parent: "Values | None") -> None:
+        self.own = own
+        self.parent = parent
+        self.position = 0
+        self._entries: dict[str, _Entry] = {}
+
+    def put(self, name: str, result: Json | None) -> None:
+        """Sets a step's result, or removes it if None."""
+        self.position = position = self.position + 1
+        self._entries[name] = (position, result, self._entries.get(name))
+
+    def result(self, name: str, position: int) -> Json | None:
+        entry = self._entries.get(name)
+        while entry is not None:
+            if entry[0] <= position:
+                return entry[1]
+            entry = entry[2]
+        return None
+
+    def results(self, position: int) -> dict[str, Json]:
+        # The names are copied first because a handler's thread may read while the loop writes.
+        found = ((name, self.result(name, position)) for name in list(self._entries))
+        return {name: result for name, result in found if result is not None}
+
+    def own_value(self, name: str) -> Json | None:
+        if name == PARENT and self.parent is not None:
+            return join_object(self.parent.copy())
+        return self.own.get(name)
+
+    def own_values(self) -> dict[str, Json]:
+        if self.parent is None:
+            return self.own.copy()
+        return {**self.own, PARENT: join_object(self.parent.copy())}
+
+
+class ContextView:
+    """The context as it was at one position. `admits` hides the results that a cached step may not see."""
+
+    __slots__ = ("admits", "context", "position")
+
+    def __init__(
+        self, context: RunContext, position: int, admits: Callable[[str], bool] | None = None
+    ) -> None:
+        self.context = context
+        self.position = position
+        self.admits = admits
+
+    def get(self, name: str, /) -> Json | None:
+        result = self.context.result(name, self.position)
+        if result is not None and (self.admits is None or self.admits(name)):
+            return result
+        return self.context.own_value(name)
+
+    def results(self) -> dict[str, Json]:
+        results = self.context.results(self.position)
+        if self.admits is None:
+            return results
+        return {name: result for name, result in results.items() if self.admits(name)}
+
+    def copy(self) -> dict[str, Json]:
+        return self.context.own_values() | self.results()

@@ -1,0 +1,31 @@
+"""The sizes past which input is refused."""
+
+from dataclasses import dataclass
+
+KIB = 1024
+MIB = 1024 * KIB
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    """Each limit is checked before any work is done, and is named in its error."""
+
+    value_bytes: int = 4 * MIB
+    """One payload, result or context value, as JSON."""
+    value_depth: int = 100
+    request_bytes: int = 32 * MIB
+    """An HTTP request's body, after decompression."""
+    steps: int = 100_000
+    """Steps in a definition, with those of the children that it declares."""
+    edges: int = 1_000_000
+    fan_out_items: int = 100_000
+    nesting: int = 32
+    """Levels of sub-workflow beneath the top one."""
+    remote_context_bytes: int = 64 * MIB
+    error_bytes: int = 16 * KIB
+    """Longer error text is cut, not refused."""
+    batch_jobs: int = 1_000
+    page_items: int = 100
+
+
+DEFAULT_LIMITS = Limits()
