@@ -1,7 +1,7 @@
 """What a store must do. No scheduling rule lives behind this interface."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol, TypeAlias
 
 from ..workflow.errors import StoreError
@@ -12,7 +12,7 @@ Operator: TypeAlias = Literal[
 ]
 
 Test: TypeAlias = tuple[str, Operator, Any]
-"""(column, operator, operand). Text compares by code point.
+"""(column, operator, operand). Text compares by code point, and a null fails every comparison, `!=` too.
 
 `in` and `prefix in` take a list of any length. `missing from` takes a list of (table, column) and holds when
 none of those columns has the value.
@@ -52,6 +52,17 @@ class Batch:
     content: bytes | Checkpoint
 
 
+@dataclass(frozen=True, slots=True)
+class Leadership:
+    """How followers find the leader."""
+
+    epoch: int
+    address: str | None
+    """None until the leader publishes one."""
+    secret: str = field(repr=False)
+    """Random, and new in each epoch. Followers prove with it that they may use the store."""
+
+
 class Deposed(StoreError):
     """Another process leads now. This one can write nothing, and must discard what it has in memory."""
 
@@ -62,7 +73,19 @@ class StoreUnavailable(StoreError):
 
 class Store(Protocol):
     async def try_lead(self, address: str | None = None) -> int | None:
-        """Becomes the only writer and gives the new epoch, or None if another process leads."""
+        """Becomes the only writer and gives the new epoch, or None if another process leads.
+
+        A store that leads already starts a new epoch.
+        """
+
+    async def publish(self, address: str) -> None:
+        """Tells followers where this leader listens."""
+
+    async def leader(self) -> Leadership | None:
+        """Who leads. One that has just died may still be named: only `try_lead` settles that."""
+
+    async def deposed(self) -> None:
+        """Returns once this store no longer leads, because another took over or it was closed."""
 
     def is_leading(self) -> bool:
         """Whether this process still leads for certain, so that it may answer reads from memory."""
@@ -81,3 +104,12 @@ class Store(Protocol):
 
     async def close(self) -> None:
         """Gives up leadership too."""
+
+
+def is_repeat(batch: Batch, epoch: int, number: int) -> bool:
+    """Whether a batch is the last one stored, (epoch, number). Raises unless it is that or the next."""
+    if batch.epoch != epoch:
+        raise Deposed(f"another process has taken over the store (epoch {epoch}, not {batch.epoch})")
+    if batch.number not in (number, number + 1):
+        raise StoreError(f"batch {batch.number} is out of order: the last one stored is {number}")
+    return batch.number == number

@@ -1,0 +1,34 @@
+"""Format versions, and the migrations between them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..workflow.errors import StoreError
+
+
+@dataclass(frozen=True, slots=True)
+class Migration:
+    """The statements that turn one format into the next. A new leader runs them in one transaction."""
+
+    sqlite: Sequence[str]
+    postgres: Sequence[str]
+
+
+MIGRATIONS: list[Migration] = []
+"""The first turns format 1 into format 2, and so on. A new store is made straight from the schema."""
+
+
+def current_format() -> int:
+    return len(MIGRATIONS) + 1
+
+
+def migrations_from(found: int, store: str) -> list[Migration]:
+    """What a store in the given format still needs. Raises if this release cannot use that format."""
+    if found > current_format():
+        raise StoreError(
+            f"{store} is in format {found}, and this Callboard reads up to format {current_format()}:"
+            " upgrade Callboard"
+        )
+    if found < 1:
+        raise StoreError(f"{store} is corrupt: it has no format version")
+    return MIGRATIONS[found - 1 :]

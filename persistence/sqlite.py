@@ -1,0 +1,261 @@
+"""The SQLite stores: one on a file, and one in memory."""
+
+import asyncio
+import os
+import secrets
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+import apsw
+
+from ..workflow.errors import StoreError
+from . import sqlite_file, sqlite_rows
+from .schema import Row
+from .sqlite_database import Database
+from .sqlite_election import Election
+from .store import Batch, Deposed, Leadership, Query, StoreUnavailable
+from .threads import CallThread
+
+T = TypeVar("T")
+
+_WATCH_SECONDS = 1.0
+
+
+class _SqliteStore(ABC):
+    _writer: Database
+    _reader: Database
+    _leadership: Leadership | None = None
+    _ended: asyncio.Event
+
+    @abstractmethod
+    def _write(self, function: Callable[..., T], *arguments: Any) -> Awaitable[T]: ...
+
+    @abstractmethod
+    def _read(self, function: Callable[..., T], *arguments: Any) -> Awaitable[T]: ...
+
+    def _begin_term(self, leadership: Leadership) -> int:
+        if self._leadership is None:
+            self._ended = asyncio.Event()
+        self._leadership = leadership
+        return leadership.epoch
+
+    def _end_term(self) -> None:
+        if self._leadership is not None:
+            self._leadership = None
+            self._ended.set()
+
+    def _own_leadership(self) -> Leadership:
+        if self._leadership is None:
+            raise Deposed(f"this process does not lead {self._writer.name}")
+        return self._leadership
+
+    def _new_leadership(self, address: str | None) -> Leadership:
+        return Leadership(self._writer.begin_epoch(), address, secrets.token_urlsafe(32))
+
+    def is_leading(self) -> bool:
+        return self._leadership is not None
+
+    async def read_journal(self) -> list[bytes]:
+        return await self._read(self._reader.read_journal)
+
+    async def select(self, query: Query) -> list[Row]:
+        return await self._read(sqlite_rows.select, self._reader.connection, query)
+
+    async def count(self, query: Query, by: Sequence[str] = (), total: str | None = None) -> list[Row]:
+        return await self._read(sqlite_rows.count, self._reader.connection, query, by, total)
+
+
+class MemoryStore(_SqliteStore):
+    """Runs on the event loop, with no threads. Its contents outlive `close`, so it can be led again."""
+
+    def __init__(self) -> None:
+        self._writer = self._reader = Database(apsw.Connection(":memory:"), "the store in memory")
+        self._writer.connection.execute("PRAGMA temp_store = MEMORY")
+        self._writer.create_if_empty()
+
+    async def _write(self, function: Callable[..., T], *arguments: Any) -> T:
+        result = self._writer.run(function, *arguments)
+        await asyncio.sleep(0)  # Other tasks run during a call, as they do with every other store.
+        return result
+
+    _read = _write
+
+    async def try_lead(self, address: str | None = None) -> int | None:
+        return self._begin_term(self._writer.run(self._new_leadership, address))
+
+    async def publish(self, address: str) -> None:
+        self._leadership = replace(self._own_leadership(), address=address)
+
+    async def leader(self) -> Leadership | None:
+        return self._leadership
+
+    async def deposed(self) -> None:
+        if self._leadership is not None:
+            await self._ended.wait()
+
+    async def commit(self, batch: Batch) -> None:
+        self._own_leadership()
+        await self._write(self._writer.commit, batch)
+
+    async def close(self) -> None:
+        self._end_term()
+
+
+def memory_store() -> MemoryStore:
+    return MemoryStore()
+
+
+class FileStore(_SqliteStore):
+    """One thread writes and another reads, so that a long list never holds up a commit."""
+
+    _election: Election
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._refusal: str | None = None
+        self._databases: list[Database] = []
+        self._writing = CallThread("callboard-store-writer")
+        self._reading = CallThread("callboard-store-reader")
+        with _forking:
+            _open_stores.add(self)
+
+    @classmethod
+    async def open(cls, location: str | os.PathLike[str]) -> Self:
+        store = cls(Path(os.path.realpath(os.path.expanduser(location))))
+        try:
+            await store._writing.call(store._connect)
+        except BaseException:
+            await store.close()
+            raise
+        return store
+
+    def _connect(self) -> None:
+        self._writer = sqlite_file.open_writer(self.path)
+        self._databases.append(self._writer)
+        self._reader = sqlite_file.open_reader(self.path)
+        self._databases.append(self._reader)
+        self._election = Election(self.path)
+
+    def _write(self, function: Callable[..., T], *arguments: Any) -> Awaitable[T]:
+        if self._refusal:
+            raise StoreError(self._refusal)
+        return self._writing.call(self._writer.run, function, *arguments)
+
+    def _read(self, function: Callable[..., T], *arguments: Any) -> Awaitable[T]:
+        if self._refusal:
+            raise StoreError(self._refusal)
+        return self._reading.call(self._reader.run, function, *arguments)
+
+    async def try_lead(self, address: str | None = None) -> int | None:
+        try:
+            leadership = await self._write(self._stand, address)
+        except BaseException:
+            # Also when cancelled: the thread may yet win a lock that nobody would use.
+            self._step_down()
+            raise
+        return None if leadership is None or self._refusal else self._begin_term(leadership)
+
+    def _stand(self, address: str | None) -> Leadership | None:
+        if not self._election.win():
+            return None
+        leadership = self._new_leadership(address)
+        self._election.announce(leadership)
+        return leadership
+
+    def _step_down(self) -> None:
+        self._end_term()
+        if not self._refusal:
+            self._writing.call(self._election.resign)
+
+    async def publish(self, address: str) -> None:
+        self._leadership = replace(self._own_leadership(), address=address)
+        await self._write(self._election.announce, self._leadership)
+
+    async def leader(self) -> Leadership | None:
+        return await self._read(self._election.winner)
+
+    async def deposed(self) -> None:
+        # Only the loss of the lock's file, to a person or a cleaner of old files, lets a rival in.
+        while self._leadership is not None:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_WATCH_SECONDS):
+                    await self._ended.wait()
+            with suppress(StoreUnavailable):
+                await self._look_for_successor()
+
+    async def _look_for_successor(self) -> None:
+        if (held := self._leadership) is not None:
+            epoch, _ = await self._write(self._writer.last_batch)
+            if epoch != held.epoch and self._leadership is held:
+                self._step_down()
+
+    async def commit(self, batch: Batch) -> None:
+        self._own_leadership()
+        try:
+            await self._write(self._writer.commit, batch)
+        except Deposed:
+            await self._look_for_successor()
+            raise
+
+    async def close(self) -> None:
+        if self._refusal:
+            return
+        self._refusal = f"{self.path} is closed"
+        self._end_term()
+        reads_done = threading.Event()
+        self._reading.call(reads_done.set)
+        closed = self._writing.call(self._disconnect, reads_done)
+        self._reading.stop()
+        self._writing.stop()
+        await closed
+
+    def _disconnect(self, reads_done: threading.Event) -> None:
+        reads_done.wait()
+        # The writer goes last, because the last connection folds the log into the file.
+        while self._databases:
+            self._databases.pop().connection.close(force=True)
+        if hasattr(self, "_election"):
+            self._election.resign()
+        _open_stores.discard(self)
+
+    def _disown(self) -> None:
+        """In a forked child. SQLite would take the inherited connections' locks to be the child's own."""
+        self._refusal = f"{self.path} was opened before a fork: open it again in this process"
+        self._leadership = None
+        for database in self._databases:
+            sqlite_file.abandon(database)
+
+
+_open_stores: set[FileStore] = set()
+_forking = threading.Lock()
+_paused: list[CallThread] = []
+
+
+def _before_fork() -> None:
+    """Waits until no thread is inside SQLite, whose mutexes the child would inherit locked."""
+    _forking.acquire()
+    for store in list(_open_stores):
+        for thread in (store._writing, store._reading):
+            thread.busy.acquire()
+            _paused.append(thread)
+
+
+def _after_fork() -> None:
+    while _paused:
+        _paused.pop().busy.release()
+    _forking.release()
+
+
+def _after_fork_in_child() -> None:
+    _after_fork()
+    while _open_stores:
+        _open_stores.pop()._disown()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork_in_child)

@@ -1,0 +1,124 @@
+"""The transactions of a SQLite store. Each method blocks, and leaves no transaction open."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import apsw
+
+from ..workflow.errors import StoreError
+from . import sqlite_rows
+from .formats import current_format, migrations_from
+from .sqlite_layout import layout
+from .store import Batch, Checkpoint, StoreUnavailable, is_repeat
+
+T = TypeVar("T")
+
+APPLICATION_ID = int.from_bytes(b"Call")
+
+_LAST = "SELECT epoch, number FROM journal ORDER BY position DESC LIMIT 1"
+_MARK = "INSERT INTO journal (epoch, number) VALUES (?, ?)"
+# Unless the batch is the next one, its number comes out null and the row is refused.
+_APPEND = (
+    "INSERT INTO journal (epoch, number, entry)"
+    f" VALUES (?1, (SELECT ?2 FROM ({_LAST}) WHERE epoch = ?1 AND number = ?2 - 1), ?3)"
+)
+
+_PASSING_FAULTS = (
+    apsw.FullError,
+    apsw.IOError,
+    apsw.BusyError,
+    apsw.LockedError,
+    apsw.NoMemError,
+    apsw.CantOpenError,
+    apsw.ProtocolError,
+    apsw.ReadOnlyError,
+)
+
+
+def explain(error: apsw.Error | OSError, name: str) -> StoreError:
+    if isinstance(error, apsw.CorruptError | apsw.NotADBError):
+        return StoreError(f"{name} is truncated or corrupt ({error}): restore it from a backup")
+    if isinstance(error, (*_PASSING_FAULTS, OSError)):
+        return StoreUnavailable(f"{name} cannot be used now: {error}")
+    return StoreError(f"{name}: {error}")
+
+
+class Database:
+    def __init__(self, connection: apsw.Connection, name: str) -> None:
+        self.connection = connection
+        self.name = name
+        self._cursor = connection.cursor()
+
+    def run(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Calls a function, turning SQLite's and the system's errors into ours."""
+        try:
+            return function(*arguments)
+        except (apsw.Error, OSError) as error:
+            raise explain(error, self.name) from error
+
+    @contextmanager
+    def transaction(self, begin: str = "BEGIN IMMEDIATE") -> Iterator[None]:
+        try:
+            self._cursor.execute(begin)
+            yield
+            self._cursor.execute("COMMIT")
+        except BaseException:
+            if self.connection.in_transaction:
+                self._cursor.execute("ROLLBACK")
+            raise
+
+    def format(self) -> int:
+        found: int = self.connection.execute("PRAGMA user_version").get
+        return found
+
+    def create_if_empty(self) -> None:
+        with self.transaction():
+            if self.connection.execute("SELECT count(*) FROM sqlite_schema").get:
+                return
+            self._cursor.execute(";".join(layout()))
+            self._cursor.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+            self._cursor.execute(f"PRAGMA user_version = {current_format()}")
+            self._cursor.execute(_MARK, (0, 0))
+
+    def last_batch(self) -> tuple[int, int]:
+        last: tuple[int, int] | None = self.connection.execute(_LAST).get
+        if last is None:
+            raise StoreError(f"{self.name} is corrupt: its journal has lost its place")
+        return last
+
+    def begin_epoch(self, after: int = 0) -> int:
+        with self.transaction():
+            if migrations := migrations_from(self.format(), self.name):
+                for migration in migrations:
+                    for statement in migration.sqlite:
+                        self._cursor.execute(statement).fetchall()
+                self._cursor.execute(f"PRAGMA user_version = {current_format()}")
+            epoch = max(after, self.last_batch()[0]) + 1
+            self._cursor.execute(_MARK, (epoch, 0))
+        return epoch
+
+    def commit(self, batch: Batch) -> None:
+        if isinstance(batch.content, Checkpoint):
+            self._checkpoint(batch, batch.content)
+            return
+        try:
+            self._cursor.execute(_APPEND, (batch.epoch, batch.number, batch.content))
+        except apsw.ConstraintError:
+            if not is_repeat(batch, *self.last_batch()):
+                raise
+
+    def _checkpoint(self, batch: Batch, checkpoint: Checkpoint) -> None:
+        with self.transaction():
+            if is_repeat(batch, *self.last_batch()):
+                return
+            # First, so that the rows can reuse the journal's pages.
+            self._cursor.execute(f"DELETE FROM journal; {_MARK}", (batch.epoch, batch.number))
+            for table, rows in checkpoint.puts:
+                sqlite_rows.put(self.connection, table, rows)
+            for query in checkpoint.deletions:
+                sqlite_rows.delete(self.connection, query)
+
+    def read_journal(self) -> list[bytes]:
+        rows = self.connection.execute("SELECT entry FROM journal WHERE entry IS NOT NULL ORDER BY position")
+        return [entry for (entry,) in rows]

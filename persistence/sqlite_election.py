@@ -1,0 +1,76 @@
+"""Elects the leader of a SQLite file with a lock beside it, and tells followers who won."""
+
+import os
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import filelock
+import orjson
+
+from ..workflow.errors import StoreError
+from .store import Leadership
+
+
+class Election:
+    def __init__(self, store: Path) -> None:
+        self._store = store
+        self._notice = Path(f"{store}-leader")
+        self._lock = filelock.FileLock(
+            f"{store}-lock", mode=self._writers_only(), thread_local=False, fallback_to_soft=False
+        )
+
+    def _writers_only(self) -> int:
+        """The secret lets its reader change the store, so only those who could anyway may read it."""
+        may_write = self._store.stat().st_mode & 0o222
+        return may_write | may_write << 1
+
+    def win(self) -> bool:
+        if not self._lock.is_locked:
+            try:
+                self._lock.acquire(timeout=0)
+            except filelock.Timeout:
+                return False
+            self._give_to_owner(self._lock.lock_file)
+        return True
+
+    def announce(self, leadership: Leadership) -> None:
+        descriptor, draft = tempfile.mkstemp(prefix=f"{self._notice.name}.", dir=self._notice.parent)
+        try:
+            with open(descriptor, "wb") as file:
+                file.write(orjson.dumps(leadership))
+            mode = self._writers_only()
+            os.chmod(draft, mode if self._give_to_owner(draft) else mode & 0o600)
+            os.replace(draft, self._notice)
+        except BaseException:
+            os.unlink(draft)
+            raise
+
+    def _give_to_owner(self, path: str) -> bool:
+        """Whether the file now has the store's group. What root makes must not shut the store's owner out."""
+        if not hasattr(os, "chown"):
+            return False
+        status = self._store.stat()
+        try:
+            os.chown(path, status.st_uid if os.geteuid() == 0 else -1, status.st_gid, follow_symlinks=False)
+        except PermissionError:
+            return False
+        return True
+
+    def winner(self) -> Leadership | None:
+        try:
+            return Leadership(**orjson.loads(self._notice.read_bytes()))
+        except (
+            FileNotFoundError,
+            orjson.JSONDecodeError,
+        ):  # The notice is not flushed: a power cut empties it.
+            return None
+        except PermissionError as error:
+            raise StoreError(f"no permission to read {self._notice}, which names the leader") from error
+
+    def resign(self, *, withdraw: bool = True) -> None:
+        if self._lock.is_locked:
+            if withdraw:
+                with suppress(OSError):
+                    self._notice.unlink()
+            self._lock.release(force=True)

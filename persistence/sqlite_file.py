@@ -1,0 +1,135 @@
+"""Opens a store's file, and refuses one that is not ours before anything can change it.
+
+Closing any descriptor of a file drops every POSIX lock that the process has on it, SQLite's included. So
+an existing database is only ever opened through SQLite.
+"""
+
+import os
+import stat
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import apsw
+
+from ..workflow.errors import StoreError
+from .formats import migrations_from
+from .sqlite_database import APPLICATION_ID, Database, explain
+
+_MAGIC = b"SQLite format 3\0"
+_HEADER_BYTES = 100
+_BUSY_SECONDS = 10
+_VERIFY_UP_TO_BYTES = 4 << 20
+"""A small file is checked whole on opening. Damage deep in a large one shows when that page is read."""
+
+_creating = threading.Lock()
+
+
+def open_writer(path: Path) -> Database:
+    """Creates the store if the file is missing or empty. Otherwise it writes nothing."""
+    try:
+        _create_if_missing(path)
+        _inspect(path)
+        database = _connect(path, apsw.SQLITE_OPEN_READWRITE)
+        try:
+            _prepare(database, path)
+        except BaseException:
+            abandon(database)
+            raise
+    except apsw.Error as error:
+        raise explain(error, str(path)) from error
+    except OSError as error:
+        raise StoreError(f"cannot open {path}: {error.strerror}") from error
+    return database
+
+
+def open_reader(path: Path) -> Database:
+    try:
+        return _connect(path, apsw.SQLITE_OPEN_READONLY)
+    except apsw.Error as error:
+        raise explain(error, str(path)) from error
+
+
+def abandon(database: Database) -> None:
+    """Closes a connection without the tidying that would write to the file."""
+    with suppress(apsw.ConnectionClosedError):
+        database.connection.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 1)
+        database.connection.close(force=True)
+
+
+def _connect(path: Path, flags: int) -> Database:
+    connection = apsw.Connection(str(path), flags=flags)
+    connection.set_busy_timeout(_BUSY_SECONDS * 1000)
+    connection.execute("PRAGMA temp_store = MEMORY")
+    return Database(connection, str(path))
+
+
+def _create_if_missing(path: Path) -> None:
+    if not path.parent.is_dir():
+        raise StoreError(f"cannot open {path}: the folder {path.parent} does not exist")
+    with _creating, suppress(FileExistsError):
+        os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
+
+
+def _inspect(path: Path) -> None:
+    status = path.stat()
+    if not stat.S_ISREG(status.st_mode):
+        kind = "a directory" if stat.S_ISDIR(status.st_mode) else "not a regular file"
+        raise StoreError(f"{path} is {kind}: give the path of a store's file")
+    if not os.access(path, os.R_OK):
+        raise StoreError(f"cannot open {path}: permission denied")
+    if status.st_size:
+        _inspect_header(path, status.st_size)
+    if not os.access(path, os.W_OK) or not status.st_mode & 0o222:
+        raise StoreError(f"{path} is read-only")
+    if not os.access(path.parent, os.W_OK):
+        raise StoreError(f"the folder of {path} is read-only, and the store keeps its log and lock there")
+
+
+def _inspect_header(path: Path, size: int) -> None:
+    file = apsw.VFSFile("", str(path), [apsw.SQLITE_OPEN_MAIN_DB | apsw.SQLITE_OPEN_READONLY, 0])
+    try:
+        header = file.xRead(min(size, _HEADER_BYTES), 0)
+    finally:
+        file.xClose()
+    if not header.startswith(_MAGIC):
+        raise StoreError(f"{path} is not a Callboard store: it is not a SQLite database")
+    if size < _HEADER_BYTES:
+        raise StoreError(f"{path} is truncated: restore it from a backup")
+    if int.from_bytes(header[68:72]) != APPLICATION_ID:
+        raise StoreError(f"{path} is not a Callboard store: it is another program's SQLite database")
+    migrations_from(int.from_bytes(header[60:64]), str(path))
+    # With a log beside it the file may be part way through growing, and the log has the rest.
+    expected = int.from_bytes(header[16:18]) * int.from_bytes(header[28:32])
+    logged = any(os.path.exists(f"{path}-{log}") for log in ("wal", "journal"))
+    if not logged and path.stat().st_size < expected:
+        raise StoreError(f"{path} is truncated ({size} of {expected} bytes): restore it from a backup")
+
+
+def _prepare(database: Database, path: Path) -> None:
+    connection = database.connection
+    connection.execute("PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA cache_size = -16384")
+    if not connection.execute("SELECT count(*) FROM sqlite_schema").get:
+        # Before the switch to WAL, so that the file's own header says whose it is.
+        database.create_if_empty()
+    migrations_from(database.format(), database.name)
+    database.last_batch()
+    if path.stat().st_size <= _VERIFY_UP_TO_BYTES and connection.execute("PRAGMA quick_check(1)").get != "ok":
+        raise StoreError(f"{path} is corrupt: restore it from a backup")
+    _switch_to_wal(database)
+
+
+def _switch_to_wal(database: Database) -> None:
+    # This pragma does not wait for other connections by itself.
+    deadline = time.monotonic() + _BUSY_SECONDS
+    while True:
+        try:
+            mode = database.connection.execute("PRAGMA journal_mode = WAL").get
+            break
+        except apsw.BusyError:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(0.005)
+    if mode != "wal":
+        raise StoreError(f"{database.name} is on a file system that cannot hold a write-ahead log")

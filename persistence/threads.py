@@ -1,0 +1,53 @@
+"""A thread that makes blocking calls for an event loop, one at a time and in order."""
+
+import asyncio
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class CallThread:
+    """Far cheaper for each call than a pool. A call runs to its end even if its caller is cancelled."""
+
+    def __init__(self, name: str) -> None:
+        self.busy = threading.Lock()
+        """Held during each call."""
+        self._calls: SimpleQueue[tuple[asyncio.Future[Any], Callable[..., Any], Any] | None] = SimpleQueue()
+        threading.Thread(target=self._serve, name=name, daemon=True).start()
+
+    def call(self, function: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
+        future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        self._calls.put((future, function, arguments))
+        return future
+
+    def stop(self) -> None:
+        """Ends the thread after the calls already made."""
+        self._calls.put(None)
+
+    def _serve(self) -> None:
+        while call := self._calls.get():
+            self._make(*call)
+            del call  # An idle thread must not keep a large batch alive.
+
+    def _make(self, future: asyncio.Future[Any], function: Callable[..., Any], arguments: Any) -> None:
+        result = failure = None
+        try:
+            with self.busy:
+                result = function(*arguments)
+        except Exception as error:
+            failure = error
+        with suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
+            future.get_loop().call_soon_threadsafe(_settle, future, result, failure)
+
+
+def _settle(future: asyncio.Future[Any], result: Any, failure: Exception | None) -> None:
+    if future.cancelled():
+        return
+    if failure is None:
+        future.set_result(result)
+    else:
+        future.set_exception(failure)
