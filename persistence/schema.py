@@ -41,6 +41,9 @@ JOBS = Table(
     },
 )
 
+ATTEMPTS = Table("attempts", "text", changing={}, fixed={"attempt": "json"})
+"""Attempts that did not complete. The id is `<job id>:<the delivery's number, padded>`."""
+
 RUNS = Table(
     "runs",
     "text",
@@ -102,12 +105,13 @@ SCHEDULES = Table(
 )
 
 SETTINGS = Table("settings", "text", changing={"value": "json"}, fixed={})
-"""Small facts that a leader loads whole: task declarations, queues and their pauses, the id counter."""
+"""Small facts that a leader loads whole: task declarations, queues and their pauses, the dead letters' counter."""
 
 TABLES = {
     table.name: table
     for table in (
         JOBS,
+        ATTEMPTS,
         RUNS,
         RUN_FACTS,
         DEFINITIONS,
