@@ -1,0 +1,135 @@
+"""Every way in which a handler can end, as an Outcome."""
+
+import asyncio
+import os
+import traceback
+from collections.abc import Coroutine, Iterator
+from contextvars import ContextVar
+from types import CoroutineType
+from typing import Any
+
+from ..workflow.codec import encode, error_text
+from ..workflow.errors import EncodingError, InvalidInput, NonRetryable, Retry
+from ..workflow.limits import Limits
+from ..workflow.options import seconds
+from ..workflow.outcome import Ending, Outcome
+from .binding import Refusal
+from .delivery import Delivery
+from .handler_context import Host
+from .task import Task
+
+CURRENT_DELIVERY: ContextVar[Delivery | None] = ContextVar("callboard.delivery", default=None)
+
+_OUR_FOLDER = os.path.dirname(__file__)
+_ASYNCIO_FOLDER = os.path.dirname(asyncio.__file__)
+_SHOWN_MEMBERS = 5
+
+
+def current_delivery() -> Delivery | None:
+    """The attempt that the calling code is part of, if any."""
+    return CURRENT_DELIVERY.get()
+
+
+def call_blocking(task: Task[..., Any], delivery: Delivery, host: Host) -> Outcome | Coroutine[Any, Any, Any]:
+    """Runs a handler in the calling thread. If it gives a coroutine, the caller decides where that runs."""
+    try:
+        CURRENT_DELIVERY.set(delivery)
+        args, keywords = task.bind(delivery, host)
+        value = task.function(*args, **keywords)
+        return value if isinstance(value, CoroutineType) else _confirmed(delivery, value, host)
+    except BaseException as error:
+        return raised(delivery, error, host.limits)
+
+
+def finish_blocking(coroutine: Coroutine[Any, Any, Any], delivery: Delivery, host: Host) -> Outcome:
+    """Runs a handler's coroutine on a loop of its own, in the calling thread."""
+    try:
+        return _confirmed(delivery, asyncio.run(coroutine), host)
+    except BaseException as error:
+        return raised(delivery, error, host.limits)
+
+
+def _confirmed(delivery: Delivery, value: object, host: Host) -> Outcome:
+    for answer in host.unconfirmed:
+        answer.result()
+    return returned(delivery, value, host.limits)
+
+
+def returned(delivery: Delivery, value: object, limits: Limits) -> Outcome:
+    try:
+        result = "null" if value is None else encode(value, "the result", limits)
+    except Exception as error:
+        cause = str(error) if isinstance(error, EncodingError) else f"the result: {summary(error)}"
+        return ended(delivery, "refused", cause, limits)
+    return Outcome(delivery.job_id, delivery.token, "completed", result)
+
+
+def ended(delivery: Delivery, ending: Ending, cause: str, limits: Limits) -> Outcome:
+    """An ending that is the engine's finding, and so has no traceback to say where it happened."""
+    subject = f"task {delivery.task!r}"
+    if delivery.step is not None:
+        subject = f"step {delivery.step!r} ({subject})"
+    return Outcome(delivery.job_id, delivery.token, ending, error=error_text(f"{subject}: {cause}", limits))
+
+
+def raised(delivery: Delivery, error: BaseException, limits: Limits) -> Outcome:
+    if isinstance(error, Refusal):
+        return ended(delivery, "refused", str(error), limits)
+    outcome = Outcome(delivery.job_id, delivery.token, "failed")
+    outcome.error = error_text(summary(error), limits)
+    outcome.traceback = error_text(_traceback(error), limits)
+    # A task group wraps what is raised inside it, which must not change its meaning.
+    members = list(_members(error))
+    retries = [member for member in members if isinstance(member, Retry)]
+    if any(isinstance(member, NonRetryable | EncodingError) for member in members):
+        outcome.ending = "refused"
+    elif retries:
+        # A subclass may not have called Retry's __init__.
+        delays = [after for retry in retries if (after := getattr(retry, "after", None)) is not None]
+        try:
+            outcome.retry_after = max((seconds(after, "Retry's after") for after in delays), default=None)
+        except InvalidInput as invalid:
+            outcome.error = error_text(f"{invalid}; raised as {outcome.error}", limits)
+        else:
+            counted = any(getattr(retry, "count", True) for retry in retries)
+            outcome.spends_retry = counted or len(retries) < len(members)
+    return outcome
+
+
+def summary(error: BaseException) -> str:
+    """Such as "ValueError: no such order"."""
+    if isinstance(error, BaseExceptionGroup):
+        members = list(_members(error))
+        shown = "; ".join(summary(member) for member in members[:_SHOWN_MEMBERS])
+        if len(members) == 1:
+            return shown
+        more = f"; and {len(members) - _SHOWN_MEMBERS} more" if len(members) > _SHOWN_MEMBERS else ""
+        return f"{type(error).__name__}: {error.message} ({shown}{more})"
+    try:
+        message = str(error)
+    except BaseException:
+        message = "(its message could not be read)"
+    if not message and isinstance(error, asyncio.CancelledError):
+        message = "the handler, or something that it awaited, was cancelled by other code"
+    return f"{type(error).__name__}: {message}" if message else type(error).__name__
+
+
+def _members(error: BaseException) -> Iterator[BaseException]:
+    waiting = [error]
+    while waiting:
+        if isinstance(member := waiting.pop(), BaseExceptionGroup):
+            waiting.extend(reversed(member.exceptions))
+        else:
+            yield member
+
+
+def _traceback(error: BaseException) -> str:
+    try:
+        report = traceback.TracebackException.from_exception(error)
+        while report.stack and os.path.dirname(report.stack[0].filename) in (_OUR_FOLDER, _ASYNCIO_FOLDER):
+            del report.stack[0]
+        report.stack[:] = [frame for frame in report.stack if os.path.dirname(frame.filename) != _OUR_FOLDER]
+        return "".join(report.format())
+    except BaseException:
+        # Formatting runs the exception's own code, and a failure must be recorded whatever that does.
+        return summary(error)

@@ -1,0 +1,80 @@
+"""From what a caller passes to `enqueue` to checked requests."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import datetime
+from typing import Any, Unpack
+
+from ..workflow.codec import encode, encode_object
+from ..workflow.declaration import Declared
+from ..workflow.definition import EMPTY_OBJECT
+from ..workflow.errors import EncodingError, InvalidInput
+from ..workflow.limits import Limits
+from ..workflow.options import Duration, Options, check_name, check_options, seconds
+from .requests import NewJob
+
+
+class EnqueueOptions(Options, total=False):
+    """What `enqueue` takes beside the task and the payload. None means not set."""
+
+    args: Sequence[Any] | None
+    delay: Duration | None
+    run_at: datetime | None
+    idempotency_key: str | None
+    metadata: Mapping[str, Any] | None
+
+
+def new_jobs(
+    task: Declared | str, payloads: Iterable[Any], limits: Limits, **options: Unpack[EnqueueOptions]
+) -> list[NewJob]:
+    """One job for each payload (None is an empty one). Raises InvalidInput.
+
+    With several payloads, each job's idempotency key is the given one, a colon and the job's position.
+    """
+    name = task_name(task)
+    if isinstance(payloads, str | bytes | Mapping) or not isinstance(payloads, Iterable):
+        raise InvalidInput(f"payloads must be a list with one for each job, not {type(payloads).__name__}")
+    args, key = options.pop("args", None), options.pop("idempotency_key", None)
+    delay, run_at = options.pop("delay", None), options.pop("run_at", None)
+    metadata = options.pop("metadata", None)
+    if args is not None and not isinstance(args, list | tuple):
+        raise InvalidInput(f"args must be a list or a tuple, not {type(args).__name__}")
+    if delay is not None and run_at is not None:
+        raise InvalidInput("give delay or run_at, not both")
+    shared = (
+        check_options(options) if options else (),
+        None if args is None else encode(args, "args", limits),
+        0 if delay is None else seconds(delay, "delay"),
+        None if run_at is None else _timestamp(run_at),
+        None if key is None else check_name(key, "the idempotency key"),
+        EMPTY_OBJECT if metadata is None else encode_object(metadata, "the metadata", limits),
+    )
+    jobs: list[NewJob] = []
+    for payload in payloads:
+        try:
+            text = EMPTY_OBJECT if payload is None else encode_object(payload, "the payload", limits)
+        except InvalidInput as error:
+            if jobs:
+                raise EncodingError(f"payloads[{len(jobs)}]: {error}") from None
+            raise
+        jobs.append(NewJob(name, text, *shared))
+    if key is not None and len(jobs) > 1:
+        for position, job in enumerate(jobs):
+            job.idempotency_key = check_name(f"{key}:{position}", "the idempotency key")
+    return jobs
+
+
+def task_name(task: Declared | str) -> str:
+    if isinstance(task, str):
+        return check_name(task, "the task's name")
+    try:
+        return task.declaration.name
+    except AttributeError:
+        raise InvalidInput(f"{task!r} is not a task: decorate it with @app.task, or give a name") from None
+
+
+def _timestamp(run_at: datetime) -> float:
+    if not isinstance(run_at, datetime):
+        raise InvalidInput(f"run_at must be a datetime, not {type(run_at).__name__}")
+    if run_at.utcoffset() is None:
+        raise InvalidInput("run_at has no time zone: give it one, as in datetime.now(UTC) or .astimezone()")
+    return run_at.timestamp()

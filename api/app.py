@@ -1,0 +1,142 @@
+"""The registry of an application's tasks and limits."""
+
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from types import MappingProxyType
+from typing import Any, ParamSpec, TypeVar, Unpack, overload
+
+from .actors.task import Executor, Task
+from .workflow.declaration import Limit
+from .workflow.errors import InvalidInput
+from .workflow.options import Duration, Options, check_name, check_options, seconds
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+FIRST_RETRY_DELAY = 1.0
+
+
+class App:
+    """Declares tasks. It opens nothing, so a module can make one as it is imported."""
+
+    def __init__(self) -> None:
+        self._tasks: dict[str, Task[..., Any]] = {}
+        self._limits: dict[str, Limit] = {}
+
+    @property
+    def tasks(self) -> Mapping[str, Task[..., Any]]:
+        return MappingProxyType(self._tasks)
+
+    @property
+    def limits(self) -> Mapping[str, Limit]:
+        return MappingProxyType(self._limits)
+
+    @overload
+    def task(
+        self,
+        function: Callable[P, R],
+        /,
+        *,
+        name: str | None = None,
+        version: str | int | None = None,
+        limits: Iterable[Limit] = (),
+        executor: Executor | None = None,
+        **options: Unpack[Options],
+    ) -> Task[P, R]: ...
+
+    @overload
+    def task(
+        self,
+        /,
+        *,
+        name: str | None = None,
+        version: str | int | None = None,
+        limits: Iterable[Limit] = (),
+        executor: Executor | None = None,
+        **options: Unpack[Options],
+    ) -> Callable[[Callable[P, R]], Task[P, R]]: ...
+
+    def task(
+        self,
+        function: Callable[..., Any] | None = None,
+        /,
+        *,
+        name: str | None = None,
+        version: str | int | None = None,
+        limits: Iterable[Limit] = (),
+        executor: Executor | None = None,
+        **options: Unpack[Options],
+    ) -> Any:
+        """Declares a function as a task: `@app.task`, or `@app.task(...)` with options.
+
+        An `async def` runs on the event loop and a `def` in a thread, unless `executor` says otherwise.
+        """
+        if options.get("retry_delay") is None:
+            options["retry_delay"] = FIRST_RETRY_DELAY
+        overrides = check_options(options)
+        # Annotations kept as text may name a class that is local to the calling function.
+        caller = sys._getframe(1)
+        local_names = None if caller.f_locals is caller.f_globals else caller.f_locals
+
+        def declare(function: Callable[P, R]) -> Task[P, R]:
+            task = Task(
+                function,
+                name=name,
+                version=version,
+                limits=limits,
+                executor=executor,
+                options=overrides,
+                local_names=local_names,
+            )
+            if task.name in self._tasks:
+                raise InvalidInput(f"this app already has a task named {task.name!r}; give one a name=")
+            for limit in task.limits:
+                self._add_limit(limit)
+            self._tasks[task.name] = task
+            return task
+
+        return declare if function is None else declare(function)
+
+    def limit(
+        self,
+        name: str,
+        *,
+        concurrent: int | None = None,
+        rate: tuple[int, Duration] | None = None,
+        key: str | None = None,
+    ) -> Limit:
+        """A cap on how many jobs run at once, or start in a period, shared by the tasks that list it.
+
+        With `key`, which names a value as a parameter would, each distinct value gets the whole cap.
+        """
+        what = f"limit {check_name(name, 'the name of a limit')!r}"
+        if concurrent is None and rate is None:
+            raise InvalidInput(f"{what} limits nothing: give it concurrent=, rate= or both")
+        limit = Limit(
+            name,
+            None if concurrent is None else _check_count(concurrent, f"{what}: concurrent"),
+            None if rate is None else _check_rate(rate, what),
+            None if key is None else check_name(key, f"{what}: key"),
+        )
+        return self._add_limit(limit)
+
+    def _add_limit(self, limit: Limit) -> Limit:
+        known = self._limits.setdefault(limit.name, limit)
+        if known != limit:
+            raise InvalidInput(f"limit {limit.name!r} is declared twice, as {known} and as {limit}")
+        return known
+
+
+def _check_count(count: int, what: str) -> int:
+    if type(count) is not int or not 1 <= count < 2**31:
+        raise InvalidInput(f"{what} must be a whole number from 1 to {2**31 - 1}, not {count!r}")
+    return count
+
+
+def _check_rate(rate: tuple[int, Duration], what: str) -> tuple[int, float]:
+    if not isinstance(rate, tuple | list) or len(rate) != 2:
+        raise InvalidInput(f"{what}: rate must be (count, seconds), such as (10, 60), not {rate!r}")
+    period = seconds(rate[1], f"{what}: the rate's period")
+    if period == 0:
+        raise InvalidInput(f"{what}: the rate's period must be longer than 0 seconds")
+    return _check_count(rate[0], f"{what}: the rate's count"), period
