@@ -1,0 +1,50 @@
+"""Pieces of error messages that every check shares."""
+
+import difflib
+import reprlib
+from collections.abc import Iterable, Sequence
+
+_BRIEF = reprlib.Repr()
+_BRIEF.maxstring = _BRIEF.maxother = 100
+_BRIEF.maxlevel = 2
+
+_PATH_ENDS_SHOWN = 6
+
+
+def show(value: object) -> str:
+    """A repr short enough for a message, whatever the value."""
+    if isinstance(value, int) and value.bit_length() > 128:
+        return f"an integer of {value.bit_length():,} bits"
+    return _BRIEF.repr(value)
+
+
+def show_path(path: Sequence[str | int]) -> str:
+    """Writes a place inside a value as `items[2].price`."""
+    if len(path) > 2 * _PATH_ENDS_SHOWN:
+        return f"{show_path(path[:_PATH_ENDS_SHOWN])} ... {show_path(path[-_PATH_ENDS_SHOWN:])}"
+    parts = [
+        f".{part}" if isinstance(part, str) and part.isidentifier() and len(part) < 100 else f"[{show(part)}]"
+        for part in path
+    ]
+    return "".join(parts).removeprefix(".")
+
+
+def nearest(word: object, valid: Iterable[str], likeness: float = 0.6) -> str | None:
+    if not isinstance(word, str):
+        return None
+    # Comparing costs the product of the lengths, so long names are compared by their starts.
+    by_start = {name[:48].lower(): name for name in valid}
+    matches = difflib.get_close_matches(word[:48].lower(), by_start, n=1, cutoff=likeness)
+    return by_start[matches[0]] if matches else None
+
+
+def suggest(word: object, valid: Iterable[str]) -> str:
+    """The end of a sentence: the nearest valid word, or all of them if they are few."""
+    names = list(valid)
+    if (match := nearest(word, names)) is not None:
+        return f"; did you mean {show(match)}?"
+    return f"; expected one of {', '.join(map(show, names))}" if 0 < len(names) <= 24 else ""
+
+
+def past_limit(name: str, limit: int, unit: str) -> str:
+    return f"the limit is {limit:,} {unit} (raise it with Limits({name}=...))"
