@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import math
+import sys
 import threading
 from collections.abc import Coroutine
 from concurrent.futures import Future
@@ -29,6 +30,9 @@ class Switchboard:
         self.loop_thread = threading.get_ident()
         self.variables = copy_context()
         """Each attempt, and each call on the link, gets a copy, so that none sees what another set."""
+        if (sniffio := sys.modules.get("sniffio")) is not None:
+            # Left set, this would tell libraries in a handler's thread that a loop is running there.
+            self.variables.run(sniffio.current_async_library_cvar.set, None)
         self.calls: set[asyncio.Task[None]] = set()
         self._guard = threading.Lock()
         self._unanswered: set[Future[list[str]]] = set()
