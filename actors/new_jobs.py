@@ -28,7 +28,7 @@ def new_jobs(
 ) -> list[NewJob]:
     """One job for each payload (None is an empty one). Raises InvalidInput.
 
-    With several payloads, each job's idempotency key is the given one, a colon and the job's position.
+    An idempotency key here is one job's. That of a batch goes to the service, beside the jobs.
     """
     name = task_name(task)
     if isinstance(payloads, str | bytes | Mapping) or not isinstance(payloads, Iterable):
@@ -58,8 +58,7 @@ def new_jobs(
             raise
         jobs.append(NewJob(name, text, *shared))
     if key is not None and len(jobs) > 1:
-        for position, job in enumerate(jobs):
-            job.idempotency_key = check_name(f"{key}:{position}", "the idempotency key")
+        raise InvalidInput("several jobs cannot share one idempotency key: all but the first would be lost")
     return jobs
 
 

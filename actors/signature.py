@@ -37,7 +37,7 @@ class Signature:
         if sys.version_info >= (3, 14):
             from annotationlib import Format
 
-            options["annotation_format"] = Format.STRING
+            options["annotation_format"] = Format.FORWARDREF
         try:
             self.parameters = tuple(inspect.signature(function, **options).parameters.values())
         except (TypeError, ValueError) as error:
@@ -61,7 +61,8 @@ class Signature:
             annotation = self.annotation(parameter)
         except Exception:
             # Linters move an import that only annotations use under `if TYPE_CHECKING`.
-            return _SPELLS_CONTEXT.fullmatch(str(parameter.annotation)) is not None
+            spelling = getattr(parameter.annotation, "__forward_arg__", parameter.annotation)
+            return _SPELLS_CONTEXT.fullmatch(str(spelling)) is not None
         if get_origin(annotation) is Annotated:
             annotation = get_args(annotation)[0]
         if get_origin(annotation) in (Union, UnionType):

@@ -115,13 +115,13 @@ async def test_a_made_context_records_what_a_handler_does():
     assert ctx.cancelled
 
 
-def test_new_jobs_share_options_but_not_a_key():
+def test_new_jobs_share_their_options():
     at = datetime(2026, 1, 1, tzinfo=UTC)
     options = {"args": (1,), "run_at": at, "metadata": {"m": 1}, "timeout": timedelta(minutes=1)}
-    jobs = new_jobs(Task(blocks), iter([None, {"a": 1}]), DEFAULT_LIMITS, idempotency_key="k", **options)
+    jobs = new_jobs(Task(blocks), iter([None, {"a": 1}]), DEFAULT_LIMITS, **options)
     assert jobs == [
-        NewJob("blocks", payload, (("timeout", 60),), "[1]", 0, at.timestamp(), key, '{"m":1}')
-        for payload, key in [("{}", "k:0"), ('{"a":1}', "k:1")]
+        NewJob("blocks", payload, (("timeout", 60),), "[1]", 0, at.timestamp(), None, '{"m":1}')
+        for payload in ("{}", '{"a":1}')
     ]
 
 
@@ -137,6 +137,7 @@ def test_new_jobs_share_options_but_not_a_key():
         ("t", [None], {"delay": 1, "run_at": datetime.now(UTC)}, "not both"),
         ("t", [None], {"run_at": datetime(2026, 1, 1)}, "no time zone"),
         ("t", [None], {"idempotency_key": "\0"}, "idempotency key"),
+        ("t", [None, None], {"idempotency_key": "k"}, "cannot share"),
         ("t", [None], {"retries": 1}, "retries"),
     ],
 )
