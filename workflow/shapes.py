@@ -1,6 +1,6 @@
 """Puts pydantic's complaints about a request in the words of the one who wrote it."""
 
-from typing import Any, Final, Literal, get_args, get_origin
+from typing import Any, Final, Literal, NamedTuple, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 
@@ -29,52 +29,72 @@ _EXPECTED: Final = {
 }
 
 
+class _Place(NamedTuple):
+    steps: list[str]
+    """The names of the steps that it is in, outermost first."""
+    path: list[str | int]
+    """From the innermost of them."""
+    model: type[BaseModel]
+    annotation: Any
+
+
 def explain(error: ValidationError, model: type[BaseModel], data: object, what: str) -> str:
     """One problem, with its place. `data` is what `model` refused, and `what` names it."""
     problems = error.errors(include_url=False, include_context=False)
     # A misspelt key also makes the right one missing, and is the better thing to report.
-    problem = next((each for each in problems if each["type"] == "extra_forbidden"), problems[0])
-    kind, given = problem["type"], problem["input"]
+    problems = [each for each in problems if each["type"] == "extra_forbidden"] or problems
+    # A union has a problem for each of its arms. Those that got furthest say the most.
+    located = [(each, _locate(each["loc"], model, data)) for each in problems[:8]]
+    first = located[0][1]
+    problem, place = max(
+        (each for each in located if each[1].steps == first.steps and _starts(each[1].path, first.path)),
+        key=lambda each: len(each[1].path),
+    )
+    kind, given, path = problem["type"], problem["input"], place.path
+    steps = [f"step {show(name)}: " for name in place.steps]
+    within = "".join([*(f"in the workflow of {step}" for step in steps[:-1]), *steps[-1:]])
+
     if kind == "recursion_loop":
         return f"{what} is nested too deeply"
+    if kind == "invalid_key" or problem["loc"][-1:] == ("[key]",):
+        return f"{within}{show_path(path[:-1]) or what} has a key that is not a string, {show(given)}"
+    if kind in ("extra_forbidden", "missing"):
+        key, holder = path[-1], f" in {show_path(path[:-1])}" if path[:-1] else ""
+        if kind == "missing":
+            return f"{within or f'{what}: '}the key {show(key)} is missing{holder}"
+        return f"{within}unknown key {show(key)}{holder}{_suggest_key(str(key), place.model)}"
+    subject = f"{within}{show_path(path) or what}"
+    if kind == "literal_error":
+        literals = [each for each in _parts(place.annotation) if get_origin(each) is Literal]
+        words = [word for literal in literals for word in get_args(literal)]
+        return f"{subject} cannot be {show(given)}{suggest(given, words)}"
+    if kind in _EXPECTED:
+        arms = [each["type"] for each, other in located if other[:2] == place[:2]]
+        expected = ", or ".join(_EXPECTED[arm] for arm in arms if arm in _EXPECTED)
+        return f"{subject} must be {expected}, not {show(given)}"
+    return f"{subject}: {problem['msg']}"
 
+
+def _starts(path: list[str | int], start: list[str | int]) -> bool:
+    return path[: len(start)] == start
+
+
+def _locate(location: tuple[str | int, ...], model: type[BaseModel], data: object) -> _Place:
     steps: list[str] = []
     path: list[str | int] = []
-    holder = model
     annotation: Any = model
-    for part in problem["loc"]:
+    for part in location:
         if isinstance(part, str):
             inner = next((each for each in _parts(annotation) if _is_model(each)), None)
             if inner is None:
-                break  # The rest names the arms of a union.
-            holder, annotation = inner, _annotations(inner).get(part)
+                continue  # It names an arm of a union.
+            model, annotation = inner, _annotations(inner).get(part)
         data = _member(data, part)
         path.append(part)
-        name = _member(data, "name")
-        if path[-2:-1] == ["steps"] and isinstance(name, str):
-            steps.append(f"step {show(name)}: ")
+        if path[-2:-1] == ["steps"] and isinstance(name := _member(data, "name"), str):
+            steps.append(name)
             path = []
-    within = "".join([*(f"in the workflow of {step}" for step in steps[:-1]), *steps[-1:]])
-
-    if kind in ("extra_forbidden", "missing"):
-        key, place = path[-1], f" in {show_path(path[:-1])}" if path[:-1] else ""
-        if kind == "missing":
-            return f"{within or f'{what}: '}the key {show(key)} is missing{place}"
-        return f"{within}unknown key {show(key)}{place}{_suggest_key(str(key), holder)}"
-    subject = f"{within}{show_path(path) or what}"
-    if kind == "literal_error":
-        words = [
-            word for each in _parts(annotation) if get_origin(each) is Literal for word in get_args(each)
-        ]
-        return f"{subject} cannot be {show(given)}{suggest(given, words)}"
-    if kind in _EXPECTED:
-        arms = [
-            each for each in problems if each["loc"][:-1] == problem["loc"][:-1] and each["input"] is given
-        ]
-        is_union = bool(path) and problem["loc"][-1] != path[-1]
-        expected = [_EXPECTED[arm["type"]] for arm in arms if arm["type"] in _EXPECTED] if is_union else []
-        return f"{subject} must be {', or '.join(expected) or _EXPECTED[kind]}, not {show(given)}"
-    return f"{subject}: {problem['msg']}"
+    return _Place(steps, path, model, annotation)
 
 
 def _suggest_key(key: str, model: type[BaseModel]) -> str:
@@ -87,6 +107,7 @@ def _suggest_key(key: str, model: type[BaseModel]) -> str:
 
 
 def _annotations(model: type[BaseModel]) -> dict[str, Any]:
+    model.model_rebuild()  # Resolves the forward references of a model that was only ever used nested.
     return {field.alias or name: field.annotation for name, field in model.model_fields.items()}
 
 

@@ -277,7 +277,7 @@ def _check_payload_spelling(
     readers = [task] if draft.compensator is None else [task, draft.compensator]
     read = {parameter.name for reader in readers for parameter in reader.parameters or ()}
     read.update(limit.key for limit in task.limits if limit.key)
-    for key in payload.keys() - read if unfilled else ():
+    for key in sorted(payload.keys() - read) if unfilled else ():
         if (meant := nearest(key, unfilled, likeness=0.85)) is not None:
             raise _refuse(
                 step, f"task {show(task.name)} has no parameter {show(key)}; did you mean {show(meant)}?"

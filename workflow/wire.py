@@ -118,7 +118,7 @@ class WireGate(WireModel):
 class WireStep(WireModel):
     name: str
     task_name: str | None = None
-    depends_on: _List[str] | None = None
+    depends_on: str | _List[str] | None = None
     condition: Condition | None = None
     when: WireCondition | None = None
     on_failure: Policy | None = None
@@ -162,14 +162,18 @@ def envelope_depth(limits: Limits = DEFAULT_LIMITS) -> int:
     return 3 * (limits.nesting + 2)
 
 
-def from_json(text: str | bytes, limits: Limits = DEFAULT_LIMITS, what: str = "the workflow") -> Definition:
+def parse_wire(text: str | bytes, what: str, limits: Limits = DEFAULT_LIMITS) -> object:
+    """The JSON of a workflow, decoded for `from_wire`. Raises WorkflowError."""
     if not isinstance(text, str | bytes):
         raise WorkflowError(f"{what} must be JSON text, not {type(text).__name__}")
     try:
-        data = parse(text, what, limits, envelope_depth(limits))
+        return parse(text, what, limits, envelope_depth(limits))
     except EncodingError as error:
         raise WorkflowError(str(error)) from None
-    return from_wire(data, limits)
+
+
+def from_json(text: str | bytes, limits: Limits = DEFAULT_LIMITS) -> Definition:
+    return from_wire(parse_wire(text, "the workflow", limits), limits)
 
 
 def from_wire(data: object, limits: Limits = DEFAULT_LIMITS) -> Definition:

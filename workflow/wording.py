@@ -1,14 +1,17 @@
 """Pieces of error messages that every check shares."""
 
 import difflib
+import heapq
 import reprlib
 from collections.abc import Iterable, Sequence
+from itertools import pairwise
 
 _BRIEF = reprlib.Repr()
 _BRIEF.maxstring = _BRIEF.maxother = 100
 _BRIEF.maxlevel = 2
 
 _PATH_ENDS_SHOWN = 6
+_NAMES_COMPARED = 200
 
 
 def show(value: object) -> str:
@@ -32,9 +35,12 @@ def show_path(path: Sequence[str | int]) -> str:
 def nearest(word: object, valid: Iterable[str], likeness: float = 0.6) -> str | None:
     if not isinstance(word, str):
         return None
-    # Comparing costs the product of the lengths, so long names are compared by their starts.
+    # Comparing costs the product of the lengths, so only the starts of the likelier names are compared.
+    start = word[:48].lower()
     by_start = {name[:48].lower(): name for name in valid}
-    matches = difflib.get_close_matches(word[:48].lower(), by_start, n=1, cutoff=likeness)
+    pairs = set(pairwise(start))
+    likely = heapq.nsmallest(_NAMES_COMPARED, by_start, lambda name: len(pairs ^ set(pairwise(name))))
+    matches = difflib.get_close_matches(start, likely, n=1, cutoff=likeness)
     return by_start[matches[0]] if matches else None
 
 

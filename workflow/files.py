@@ -1,0 +1,38 @@
+"""A workflow from the contents of a JSON or YAML file."""
+
+import json
+
+from .definition import Definition
+from .errors import WorkflowError
+from .limits import DEFAULT_LIMITS, Limits
+from .wire import from_wire, parse_wire
+from .wording import past_limit
+
+
+def load_workflow(content: bytes, filename: str, limits: Limits = DEFAULT_LIMITS) -> Definition:
+    """Raises WorkflowError, whose message starts with the file's name."""
+    try:
+        return from_wire(_read(content, filename.lower(), limits), limits)
+    except WorkflowError as error:
+        raise WorkflowError(f"{filename}: {error}") from None
+
+
+def _read(content: bytes, filename: str, limits: Limits) -> object:
+    if len(content) > limits.request_bytes:
+        limit = past_limit("request_bytes", limits.request_bytes, "bytes")
+        raise WorkflowError(f"the file is {len(content):,} bytes: {limit}")
+    try:
+        text = content.decode(json.detect_encoding(content))
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
+        raise WorkflowError(
+            f"line {line} is not valid {error.encoding.upper()}; save the file as UTF-8"
+        ) from None
+    if not text.strip():
+        raise WorkflowError("the file is empty")
+    if filename.endswith(".json") or (not filename.endswith((".yaml", ".yml")) and text.lstrip()[0] == "{"):
+        return parse_wire(text, "the file", limits)
+    # The YAML parser is slow to import, and most programs never need it.
+    from .yaml_text import parse_yaml
+
+    return parse_yaml(text, limits)
