@@ -105,7 +105,7 @@ SCHEDULES = Table(
 )
 
 SETTINGS = Table("settings", "text", changing={"value": "json"}, fixed={})
-"""Small facts that a leader loads whole: task declarations, queues and their pauses, the dead letters' counter."""
+"""Small facts that a leader loads whole: task declarations, queues and pauses, the dead letters' counter."""
 
 TABLES = {
     table.name: table

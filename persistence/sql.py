@@ -17,16 +17,10 @@ def column_of(table: Table, name: str) -> str:
 
 
 def create_table(table: Table, types: dict[ColumnType, str]) -> str:
-    others = (f"{name} {types[kind]}" for name, kind in table.columns.items() if name != "id")
-    return f"CREATE TABLE {table.name} (id {types[table.key_type]} NOT NULL PRIMARY KEY, {', '.join(others)})"
-
-
-def create_lookup(table: Table, column: str, *rest: str) -> str:
-    """An index that costs nothing for the rows in which the column is null."""
-    return (
-        f"CREATE INDEX {table.name}_by_{column} ON {table.name} ({', '.join((column, *rest))})"
-        f" WHERE {column} IS NOT NULL"
-    )
+    # JSON goes last, so that reading another column never means stepping over a large value.
+    columns = sorted({**table.changing, **table.fixed}.items(), key=lambda column: column[1] == "json")
+    others = ", ".join(f"{name} {types[kind]}" for name, kind in columns)
+    return f"CREATE TABLE {table.name} (id {types[table.key_type]} NOT NULL PRIMARY KEY, {others})"
 
 
 def on_conflict(table: Table) -> str:
@@ -37,6 +31,9 @@ def on_conflict(table: Table) -> str:
 class Statement(ABC):
     """Writes the parts of one statement about a query's table, known as `t`, and gathers its parameters."""
 
+    equals = "="
+    """Compares a row with its group."""
+
     def __init__(self, query: Query) -> None:
         self.query = query
         self.table = query.table
@@ -45,11 +42,18 @@ class Statement(ABC):
     @abstractmethod
     def bind(self, value: Any) -> str: ...
 
+    def bind_for(self, column: str, value: Any) -> str:
+        return self.bind(value)
+
     @abstractmethod
     def among(self, column: str, values: Sequence[Any]) -> str: ...
 
     @abstractmethod
     def prefixed(self, column: str, prefixes: Sequence[str]) -> str: ...
+
+    @abstractmethod
+    def grouped_table(self, alias: str) -> str:
+        """The table, to be read through its grouped index."""
 
     def where(self, tests: Sequence[Test]) -> str:
         return " AND ".join(self._condition(*test) for test in tests) or "true"
@@ -57,7 +61,7 @@ class Statement(ABC):
     def _condition(self, column: str, operator: str, operand: Any) -> str:
         column_of(self.table, column)
         if operator in _COMPARISONS:
-            return f"t.{column} {operator} {self.bind(operand)}"
+            return f"t.{column} {operator} {self.bind_for(column, operand)}"
         match operator:
             case "null" | "not null":
                 return f"t.{column} IS {operator.upper()}"
@@ -90,6 +94,35 @@ class Statement(ABC):
     def page(self) -> str:
         limit = 2**62 if self.query.limit is None else self.query.limit
         return f"{self.order} LIMIT {self.bind(limit)} OFFSET {self.bind(self.query.offset)}"
+
+    def in_group(self, row: str, group: str, columns: Sequence[str]) -> str:
+        return " AND ".join(f"{row}.{name} {self.equals} {group}.{name}" for name in columns) or "true"
+
+    def with_groups(self, columns: Sequence[str]) -> str:
+        """Defines `chosen`: each combination of values, in the index's first columns, that passes their tests.
+
+        It hops from each value to the next, one seek a group. Each list of values ends with a null.
+        """
+        parts = ["level_0 AS (SELECT 1)"]
+        for depth, column in enumerate(columns):
+            tests = [test for test in self.query.where if test[0] == column]
+            wanted = [operand for _, operator, operand in tests if operator == "="]
+            kept = "".join(f"t.{name}, " for name in columns[:depth])
+            if wanted:
+                values = f"SELECT {kept}{self.bind_for(column, wanted[0])} FROM level_{depth} t"
+            else:
+                same = self.in_group("x", "t", columns[:depth])
+                least = f"SELECT min(x.{column}) FROM {self.grouped_table('x')} WHERE {same}"
+                values = (
+                    f"SELECT {kept}({least}) FROM level_{depth} t UNION ALL"
+                    f" SELECT {kept}({least} AND x.{column} > t.{column}) FROM values_{depth} t"
+                    f" WHERE t.{column} IS NOT NULL"
+                )
+            parts.append(f"values_{depth} ({', '.join(columns[: depth + 1])}) AS ({values})")
+            parts.append(f"level_{depth + 1} AS (SELECT * FROM values_{depth} t WHERE {self.where(tests)})")
+        return (
+            f"WITH RECURSIVE {', '.join(parts)}, chosen AS MATERIALIZED (SELECT * FROM level_{len(columns)})"
+        )
 
     def totals(self, source: str, by: Sequence[str], total: str | None) -> str:
         keys = ", ".join(f"t.{column_of(self.table, name)}" for name in by)

@@ -125,17 +125,17 @@ class FileStore(_SqliteStore):
             _open_stores.add(self)
 
     @classmethod
-    async def open(cls, location: str | os.PathLike[str]) -> Self:
+    async def open(cls, location: str | os.PathLike[str], *, create: bool = True) -> Self:
         store = cls(Path(os.path.realpath(os.path.expanduser(location))))
         try:
-            await store._writing.call(store._connect)
+            await store._writing.call(store._connect, create)
         except BaseException:
             await store.close()
             raise
         return store
 
-    def _connect(self) -> None:
-        self._writer = sqlite_file.open_writer(self.path)
+    def _connect(self, create: bool) -> None:
+        self._writer = sqlite_file.open_writer(self.path, create=create)
         self._databases.append(self._writer)
         self._reader = sqlite_file.open_reader(self.path)
         self._databases.append(self._reader)
@@ -164,6 +164,7 @@ class FileStore(_SqliteStore):
         if not self._election.win():
             return None
         leadership = self._new_leadership(address)
+        sqlite_file.preallocate_log(self._writer)
         self._election.announce(leadership)
         return leadership
 

@@ -87,14 +87,14 @@ class Database:
             raise StoreError(f"{self.name} is corrupt: its journal has lost its place")
         return last
 
-    def begin_epoch(self, after: int = 0) -> int:
+    def begin_epoch(self) -> int:
         with self.transaction():
             if migrations := migrations_from(self.format(), self.name):
                 for migration in migrations:
                     for statement in migration.sqlite:
                         self._cursor.execute(statement).fetchall()
                 self._cursor.execute(f"PRAGMA user_version = {current_format()}")
-            epoch = max(after, self.last_batch()[0]) + 1
+            epoch = self.last_batch()[0] + 1
             self._cursor.execute(_MARK, (epoch, 0))
         return epoch
 

@@ -23,13 +23,20 @@ _BUSY_SECONDS = 10
 _VERIFY_UP_TO_BYTES = 4 << 20
 """A small file is checked whole on opening. Damage deep in a large one shows when that page is read."""
 
+_LOG_PAGES = 1000
+"""SQLite folds the log into the file, and starts it again, once it is this long."""
+_LOG_BYTES = (_LOG_PAGES + 32) * (4096 + 24)
+
 _creating = threading.Lock()
 
 
-def open_writer(path: Path) -> Database:
+def open_writer(path: Path, *, create: bool = True) -> Database:
     """Creates the store if the file is missing or empty. Otherwise it writes nothing."""
     try:
-        _create_if_missing(path)
+        if create:
+            _create_if_missing(path)
+        elif not path.exists() or not path.stat().st_size:
+            raise StoreError(f"there is no store at {path}")
         _inspect(path)
         database = _connect(path, apsw.SQLITE_OPEN_READWRITE)
         try:
@@ -49,6 +56,20 @@ def open_reader(path: Path) -> Database:
         return _connect(path, apsw.SQLITE_OPEN_READONLY)
     except apsw.Error as error:
         raise explain(error, str(path)) from error
+
+
+def preallocate_log(database: Database) -> None:
+    """Fills the log with zeros to its working size, which halves the time of each flush until then.
+
+    Flushing an overwrite spares the file system a commit of its own. SQLite ignores what follows the last
+    valid frame, and holds no lock on this file.
+    """
+    with database.transaction(), suppress(OSError), open(f"{database.name}-wal", "r+b") as log:
+        missing = _LOG_BYTES - log.seek(0, os.SEEK_END)
+        if missing > 0:
+            log.write(bytes(missing))
+            log.flush()
+            os.fsync(log.fileno())
 
 
 def abandon(database: Database) -> None:
@@ -109,7 +130,10 @@ def _inspect_header(path: Path, size: int) -> None:
 
 def _prepare(database: Database, path: Path) -> None:
     connection = database.connection
-    connection.execute("PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA cache_size = -16384")
+    connection.execute(
+        "PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA cache_size = -16384;"
+        f"PRAGMA wal_autocheckpoint = {_LOG_PAGES}; PRAGMA journal_size_limit = {16 * _LOG_BYTES}"
+    ).fetchall()
     if not connection.execute("SELECT count(*) FROM sqlite_schema").get:
         # Before the switch to WAL, so that the file's own header says whose it is.
         database.create_if_empty()

@@ -100,7 +100,10 @@ class Store(Protocol):
         """Sees every checkpoint committed before the call, and does not hold up commits."""
 
     async def count(self, query: Query, by: Sequence[str] = (), total: str | None = None) -> list[Row]:
-        """For each group: the values of `by`, its number of rows, and the sum of `total` if given."""
+        """For each group: the values of `by`, its number of rows, and the sum of `total` if given.
+
+        Groups come in no order. With no `by` there is always one. The query's limit and offset are ignored.
+        """
 
     async def close(self) -> None:
         """Gives up leadership too."""
