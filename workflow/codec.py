@@ -146,6 +146,8 @@ def _unreadable(
     if deeper_than(valid, levels) and (problem := first_problem(valid, levels, f"it {_too_deep(limits)}")):
         return _refused(data, problem, what)
     cause = error.msg if data.strip() else "it is empty"
+    if found := data[len(valid) : len(valid) + 16].split():
+        cause += f" (found {found[0].decode(errors='ignore')!r})"
     return EncodingError(f"{what} is not valid JSON at {line_and_column(data, len(valid))}: {cause}")
 
 

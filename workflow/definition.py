@@ -81,7 +81,7 @@ class Size(NamedTuple):
                 raise WorkflowError(f"the workflow has too many {unit}: {past_limit(name, limit, unit)}")
 
 
-@dataclass(frozen=True, slots=True, eq=False, repr=False)
+@dataclass(frozen=True, slots=True, weakref_slot=True, eq=False, repr=False)
 class Definition:
     """A workflow that has passed every check. It never changes, so runs and threads share it."""
 

@@ -71,7 +71,7 @@ def explain(error: ValidationError, model: type[BaseModel], data: object, what: 
     if kind in _EXPECTED:
         arms = [each["type"] for each, other in located if other[:2] == place[:2]]
         expected = ", or ".join(_EXPECTED[arm] for arm in arms if arm in _EXPECTED)
-        return f"{subject} must be {expected}, not {show(given)}"
+        return f"{subject} must be {expected}, not {'null' if given is None else show(given)}"
     return f"{subject}: {problem['msg']}"
 
 

@@ -33,6 +33,9 @@ _NUMBER_OR_TEXT: Final = re.compile(
 )
 # YAML 1.2 keeps these as text, but the parser folds them as line breaks.
 _ODD_BREAKS: Final = re.compile("[\x85\u2028\u2029]")
+# Text copied from a web page can have these where YAML needs real spaces.
+_NO_BREAK_SPACING: Final = re.compile(r"^[ -]*+\xa0|:\xa0", re.MULTILINE)
+_NO_BREAK_ADVICE: Final = "a no-break space; retype it as a space, or quote the text"
 
 _TAG: Final = "tag:yaml.org,2002:"
 _HARMLESS_TAGS: Final = {
@@ -82,6 +85,8 @@ def parse_yaml(text: str, limits: Limits) -> object:
         cause = str(error.problem)
         if "'\\t'" in cause:
             cause = "found a tab; YAML is indented and separated with spaces"
+        elif spaced := _NO_BREAK_SPACING.search("\n".join(text.split("\n")[: mark.line + 1])):
+            cause += f"; line {_line_at(text, spaced.start())} has {_NO_BREAK_ADVICE}"
         elif begun is not None and begun.line != mark.line:
             cause += f", {error.context} from line {begun.line + 1}"
         raise WorkflowError(f"line {mark.line + 1}, column {mark.column + 1}: {cause}") from None
@@ -207,6 +212,8 @@ def _is_merge(event: Any) -> bool:
 
 def _text(event: Any) -> str:
     text: str = event.value
+    if not event.style and "\xa0" in text and _NO_BREAK_SPACING.search(text):
+        raise _refuse(event, f"{show(text)} has {_NO_BREAK_ADVICE}")
     # JSON is YAML, and writes a character such as an emoji as the escapes of two surrogates.
     return (
         text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")

@@ -233,6 +233,7 @@ def test_parse_agrees_with_the_standard_library(text):
         ('{"a": 1, "\\u0061": "\\u003a"}', "the key 'a' appears twice"),
         ("[1e999]", "line 1, column 2"),
         ("[1E-999]", "outside the range"),
+        ("[1, NaN ]", "(found 'NaN')"),
         ("[NaN]", "not valid JSON at line 1, column 2"),
         ('["é",\n "é" x]', "line 2, column 6"),
         ('"\\ud800"', "surrogate"),
