@@ -1,0 +1,162 @@
+"""The rules for ending a run, which may mean undoing it first."""
+
+from .codec import join_object
+from .states import (
+    CACHE_HIT,
+    CANCELLED,
+    COMPENSATED,
+    COMPENSATING,
+    COMPENSATION_FAILED,
+    COMPLETED,
+    COMPLETED_WITH_FAILURES,
+    FAILED,
+)
+from .step import CANCEL, CLOSED, UNDO_BUSY, UNDO_DONE, UNDO_DUE, UNDO_STUCK, Children, Step
+from .turn import ChildEnded, Remember, TellChild, Turn
+
+_NOTHING_OF_ITS_OWN = {CACHE_HIT, COMPENSATING, COMPENSATED, COMPENSATION_FAILED}
+
+
+def can_be_undone(step: Step) -> bool:
+    """Whether it has something to undo that no rollback has begun on."""
+    if step.children is not None:
+        return UNDO_DUE in step.children.standing.values()
+    if step.spec.compensate is None or step.state in _NOTHING_OF_ITS_OWN:
+        return False
+    return step.state == COMPLETED or (step.spec.compensate_failed and step.touched)
+
+
+def is_undone(step: Step) -> bool:
+    return step.state == COMPENSATED or (step.children is not None and step.children.any_undone)
+
+
+def _is_stuck(step: Step) -> bool:
+    return step.state == COMPENSATION_FAILED or (step.children is not None and step.children.stuck > 0)
+
+
+def conclude(turn: Turn) -> None:
+    """Every step has settled."""
+    run = turn.run
+    failed = [step for step in run.steps if step.reason is not None and step.failed]
+    error = f"step '{failed[0].spec.name}' failed: {failed[0].error}" if failed else None
+    all_failed = len(failed) == len(run.steps) and all(step.state == FAILED for step in failed)
+    if run.cause is None and not all_failed:
+        end(turn, COMPLETED_WITH_FAILURES if failed else COMPLETED, error)
+    elif run.definition.can_undo and any(
+        _is_stuck(step) or (can_be_undone(step) and not run.rollback_declined) for step in run.steps
+    ):
+        run.moved(turn.now, COMPENSATING, error)
+        begin(turn)
+    else:
+        end(turn, CANCELLED if run.cause == CANCEL else FAILED, error)
+
+
+def end(turn: Turn, state: str, error: str | None = None) -> None:
+    run = turn.run
+    run.moved(turn.now, state, error)
+    can_undo = run.definition.can_undo
+    if run.parent is None:
+        if state == COMPLETED and can_undo:
+            keep(turn)
+        return
+    standing = {COMPENSATED: UNDO_DONE, COMPENSATION_FAILED: UNDO_STUCK}.get(state)
+    if standing is None and can_undo and any(map(can_be_undone, run.steps)):
+        standing = UNDO_DUE
+    context = run.context
+    result = join_object(context.own | context.results(context.position)) if state == COMPLETED else None
+    any_undone = can_undo and any(map(is_undone, run.steps))
+    turn.effects.append(
+        ChildEnded(run.id, run.parent, state, run.cause == CANCEL, run.error, result, standing, any_undone)
+    )
+
+
+def keep(turn: Turn) -> None:
+    """Nothing can be undone any more, so results that have a compensator may enter the cache."""
+    for step in turn.run.steps:
+        spec = step.spec
+        if step.children is not None:
+            turn.effects += (TellChild(child, "keep") for child in _standing(step.children, UNDO_DUE))
+        elif spec.compensate is not None and step.state == COMPLETED and step.cache_key and step.result:
+            turn.effects.append(Remember(step.cache_key, spec.task, step.result, spec.cache_ttl))
+
+
+def _standing(children: Children, wanted: str) -> list[str]:
+    return [child for child, standing in children.standing.items() if standing == wanted]
+
+
+def begin(turn: Turn) -> None:
+    """Works back from the leaves. It picks up wherever an earlier rollback got to."""
+    for step in turn.run.steps:
+        step.waiting = len(step.spec.successors)
+    advance(turn, [step for step in turn.run.steps if not step.waiting])
+
+
+def resume(turn: Turn) -> None:
+    """Tries again whatever could not be undone."""
+    run = turn.run
+    run.moved(turn.now, COMPENSATING)
+    for step in run.steps:
+        if step.children is not None:
+            _recall_children(turn, step, _standing(step.children, UNDO_STUCK), "retry")
+        elif step.state == COMPENSATION_FAILED:
+            _compensate(turn, step)
+    begin(turn)
+
+
+def advance(turn: Turn, reached: list[Step]) -> None:
+    run = turn.run
+    for step in reached:
+        if step.waiting == 0 and _undo(turn, step):
+            step.waiting = CLOSED
+            for index in step.spec.predecessors:
+                predecessor = run.steps[index]
+                predecessor.waiting -= 1
+                if predecessor.waiting == 0:
+                    reached.append(predecessor)
+    if run.undoing == 0:
+        end(turn, COMPENSATION_FAILED if any(map(_is_stuck, run.steps)) else COMPENSATED)
+
+
+def _undo(turn: Turn, step: Step) -> bool:
+    """Starts what the step needs, and tells whether it has nothing left."""
+    run, children = turn.run, step.children
+    if not run.rollback_declined and can_be_undone(step):
+        if children is None:
+            _compensate(turn, step)
+        else:
+            _recall_children(turn, step, _standing(children, UNDO_DUE), "undo")
+    if children is None:
+        return step.state not in (COMPENSATING, COMPENSATION_FAILED)
+    if children.busy:
+        return False
+    if step.state == COMPENSATING:
+        if children.stuck:
+            error = f"child workflow {_standing(children, UNDO_STUCK)[0]} could not be undone"
+            run.undo_ended(turn.now, step.spec.index, COMPENSATION_FAILED, error)
+        else:
+            run.undo_ended(turn.now, step.spec.index, COMPENSATED, None)
+    return not children.stuck
+
+
+def _recall_children(turn: Turn, step: Step, child_ids: list[str], order: str) -> None:
+    run = turn.run
+    # A step that did not complete keeps its state while its children are undone.
+    if child_ids and step.state in (COMPLETED, COMPENSATION_FAILED):
+        run.undo_began(turn.now, step.spec.index, None)
+    for child_id in child_ids:
+        run.child_stood(turn.now, step.spec.index, child_id, UNDO_BUSY, False)
+        if order == "retry":
+            turn.effects.append(TellChild(child_id, "retry"))
+        else:
+            turn.effects.append(TellChild(child_id, "undo_cancelled" if run.cause == CANCEL else "undo"))
+
+
+def _compensate(turn: Turn, step: Step) -> None:
+    run, spec = turn.run, step.spec
+    assert spec.compensate is not None
+    queue = turn.world.catalog.options(run.tenant, spec.task, spec.options, run.queue).queue
+    job = turn.add_job(step, spec.compensate, (("queue", queue),), step.result or "null")
+    job.args = None
+    job.compensation = True
+    job.handler_key += ".undo"
+    run.undo_began(turn.now, spec.index, job.id)
