@@ -1,0 +1,101 @@
+"""What has changed, gathered for a journal entry or a checkpoint, and read back from the journal."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import orjson
+
+from ..workflow.job import Job
+from ..workflow.run import Run
+from .schema import JOBS, RUN_FACTS, RUNS, TABLES, Row, Table
+from .snapshots import CHECKPOINTED, JOURNALED, job_changes, job_row, piece_id, run_changes, run_row
+from .store import Checkpoint, Query
+
+
+class Changes:
+    """Everything changed since the last checkpoint: the part of the truth that the tables lack."""
+
+    __slots__ = ("_facts_covered", "jobs", "journal_bytes", "rows", "runs")
+
+    def __init__(self) -> None:
+        self.jobs: dict[str, Job] = {}
+        self.runs: dict[str, Run] = {}
+        self.rows: dict[Table, dict[Any, Row]] = {}
+        self.journal_bytes = 0
+        self._facts_covered: list[int] = []
+
+    def __len__(self) -> int:
+        return len(self.jobs) + 2 * len(self.runs) + sum(map(len, self.rows.values()))
+
+    def add(self, jobs: list[Job], runs: list[Run]) -> None:
+        self.jobs.update([(job.id, job) for job in jobs])
+        self.runs.update([(run.id, run) for run in runs])
+
+    def entry(self, jobs: list[Job], runs: list[Run], rows: dict[Table, dict[Any, Row]]) -> bytes:
+        """One batch's part of these changes. Fixed columns are journaled only once."""
+        job_rows = []
+        for job in jobs:
+            if job.stored:
+                job_rows.append(job_changes(job))
+            else:
+                job.stored = JOURNALED
+                job_rows.append(job_row(job))
+        run_rows = []
+        pieces = []
+        for run in runs:
+            if run.row_changed:
+                run_rows.append(run_changes(run) if run.stored else run_row(run))
+                run.stored = run.stored or JOURNALED
+                run.row_changed = False
+            pieces.append((piece_id(run.id, run.journaled), run.log[run.journaled - run.log_start :]))
+            run.journaled = run.log_start + len(run.log)
+        tables: dict[str, Any] = {JOBS.name: job_rows, RUNS.name: run_rows, RUN_FACTS.name: pieces}
+        for table, by_key in rows.items():
+            tables[table.name] = list(by_key.values())
+        entry = orjson.dumps(tables)
+        self.journal_bytes += len(entry)
+        return entry
+
+    def checkpoint(self, deletions: Sequence[Query]) -> Checkpoint:
+        jobs, runs = self.jobs.values(), self.runs.values()
+        job_gap, run_gap = [None] * len(JOBS.fixed), [None] * len(RUNS.fixed)
+        tables: dict[Table, list[Any]] = {
+            JOBS: [
+                job_changes(job) + job_gap if job.stored == CHECKPOINTED else job_row(job) for job in jobs
+            ],
+            RUNS: [
+                run_changes(run) + run_gap if run.stored == CHECKPOINTED else run_row(run) for run in runs
+            ],
+            RUN_FACTS: [(piece_id(run.id, run.log_start), run.log) for run in runs],
+        }
+        for job in jobs:
+            job.stored = CHECKPOINTED
+        for run in runs:
+            run.stored = CHECKPOINTED
+            run.row_changed = False
+            run.journaled = run.log_start + len(run.log)
+        self._facts_covered = [len(run.log) for run in runs]
+        tables.update((table, list(by_key.values())) for table, by_key in self.rows.items())
+        return _checkpoint(tables, deletions)
+
+    def drop_covered_facts(self) -> None:
+        """Once the checkpoint has committed, and not before: until then history is read from the log."""
+        for run, covered in zip(self.runs.values(), self._facts_covered, strict=True):
+            run.log = run.log[covered:]
+            run.log_start += covered
+
+
+def _checkpoint(tables: dict[Table, list[Any]], deletions: Sequence[Query] = ()) -> Checkpoint:
+    return Checkpoint([(table, orjson.dumps(rows)) for table, rows in tables.items() if rows], deletions)
+
+
+def fold(entries: Iterable[bytes]) -> Checkpoint:
+    """The checkpoint that a journal amounts to. It takes no rule of the engine's to work out."""
+    latest: dict[Table, dict[Any, Row]] = {}
+    for entry in entries:
+        for name, rows in orjson.loads(entry).items():
+            table = TABLES[name]
+            by_key, width = latest.setdefault(table, {}), len(table.columns)
+            for row in rows:
+                by_key.setdefault(row[0], [None] * width)[: len(row)] = row
+    return _checkpoint({table: list(by_key.values()) for table, by_key in latest.items()})

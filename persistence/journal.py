@@ -1,0 +1,336 @@
+"""The store's only writer: group commit, checkpoints, and the order in which the world may hear of them.
+
+Changes join the open batch. As soon as the last commit returns, that batch is sealed and committed, and
+only then is anyone who waits on it released.
+"""
+
+import asyncio
+import logging
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Final, TypeAlias
+
+import anyio
+
+from ..workflow.errors import OutcomeUnknown, Unavailable
+from ..workflow.job import Job
+from ..workflow.limits import MIB
+from ..workflow.run import Run
+from .changes import Changes, fold
+from .schema import Row, Table
+from .store import Batch, Checkpoint, Query, Store, StoreUnavailable
+
+log = logging.getLogger("callboard.journal")
+
+# A checkpoint is encoded on the loop, so these keep it to some milliseconds.
+CHECKPOINT_ROWS: Final = 4096
+CHECKPOINT_BYTES: Final = 16 * MIB
+# Past either of these, new writes wait for the next batch.
+BATCH_RECORDS: Final = 2048
+BATCH_BYTES: Final = 8 * MIB
+
+_ADMITTED_PER_BATCH: Final = 1024
+_FIRST_RETRY_DELAY: Final = 0.02
+_LONGEST_RETRY_DELAY: Final = 1.0
+
+Waiter: TypeAlias = "asyncio.Future[None]"
+
+
+def release(waiter: Waiter) -> None:
+    if not waiter.done():
+        waiter.set_result(None)
+
+
+class Journal:
+    def __init__(
+        self,
+        store: Store,
+        epoch: int,
+        *,
+        before_seal: Callable[[], None],
+        after_commit: Callable[[], None],
+        evict: Callable[[Changes, int], None],
+    ) -> None:
+        """`before_seal` finishes the turns that belong in the batch. `evict` is given the changes that a
+        checkpoint covers, and its batch's number, once memory may forget them."""
+        self.store = store
+        self._epoch = epoch
+        self._before_seal = before_seal
+        self._after_commit = after_commit
+        self._evict = evict
+        self._loop = asyncio.get_running_loop()
+
+        self.number = 1
+        """The open batch's."""
+        self.committed = 0
+        self.weight = 0
+        """Bytes of users' values in the open batch."""
+        self.problem: str | None = None
+        """Why nothing can be committed."""
+        self.stopped = False
+        self.checkpoint_rows = CHECKPOINT_ROWS
+        self.on_commit: Callable[[float], None] | None = None
+        """Is told how many seconds each commit took."""
+
+        self._jobs: list[Job] = []
+        self._runs: list[Run] = []
+        self._rows: dict[Table, dict[Any, Row]] = {}
+        self._deletions: list[Query] = []
+        self._checkpoint_wanted = False
+        self._callbacks: list[Callable[[], None]] = []
+        self._waiters: list[Waiter] = []
+        self._sealed_waiters: list[Waiter] = []
+        self._waiting_for_room: deque[Waiter] = deque()
+        self._asleep: Waiter | None = None
+        self._wanted = False
+
+        self._changes = Changes()
+        self._kept: deque[tuple[Changes, int]] = deque()
+        """Checkpoints, committed or about to be, whose contents memory still has."""
+        self._checkpointed = 0
+        self._evictable = 0
+        self._pins: Counter[int] = Counter()
+        self._waiting_for_eviction: list[tuple[int, Waiter]] = []
+
+    async def recover(self) -> None:
+        """Brings the tables up to date with what the last leader journaled."""
+        entries = await self.store.read_journal()
+        if entries:
+            await self.store.commit(Batch(self._epoch, self.number, fold(entries)))
+            self.committed = self.number
+            self.number += 1
+
+    # Writing
+
+    def wake(self) -> None:
+        self._wanted = True
+        if self._asleep is not None:
+            release(self._asleep)
+            self._asleep = None
+
+    def touch_job(self, job: Job) -> None:
+        if job.batch != self.number:
+            job.batch = self.number
+            self._jobs.append(job)
+
+    def touch_run(self, run: Run) -> None:
+        if run.batch != self.number:
+            run.batch = self.number
+            self._runs.append(run)
+
+    def put(self, table: Table, row: Row) -> None:
+        self._rows.setdefault(table, {})[row[0]] = row
+        self._changes.rows.setdefault(table, {})[row[0]] = row
+
+    async def delete(self, *queries: Query) -> None:
+        """Joins the open batch at once. Returns when the rows are gone from the store and from memory."""
+        self._deletions += queries
+        self._checkpoint_wanted = True
+        waiter = self._new_waiter()
+        self._waiting_for_eviction.append((self.number, waiter))
+        self.wake()
+        await waiter
+
+    @property
+    def full(self) -> bool:
+        return self.weight >= BATCH_BYTES or len(self._jobs) + len(self._runs) >= BATCH_RECORDS
+
+    async def admit(self) -> None:
+        """Waits for room in the open batch, so that callers cannot outrun the disk. Refuses when it is down."""
+        join = self._waiting_for_room.append
+        while self.problem is None and self.full:
+            waiter = self._new_waiter()
+            join(waiter)
+            join = self._waiting_for_room.appendleft
+            self.wake()
+            await waiter
+        if self.problem is not None:
+            raise Unavailable(f"nothing was stored: {self.problem}")
+
+    # Waiting
+
+    def _new_waiter(self) -> Waiter:
+        if self.stopped:
+            raise Unavailable(self.problem)
+        return self._loop.create_future()
+
+    def after(self, callback: Callable[[], None]) -> None:
+        """Calls back once everything so far is on disk. Whoever adds one sees to `wake`."""
+        self._callbacks.append(callback)
+
+    def release_after(self, waiters: list[Waiter]) -> None:
+        self._waiters += waiters
+
+    async def flushed(self, batch: int | None = None) -> None:
+        """Returns once that batch, or else everything so far, is on disk, and this process still leads."""
+        if batch is None:
+            batch = self.number if self._dirty else self.number - 1
+        if batch > self.committed:
+            waiter = self._new_waiter()
+            if batch == self.number:
+                self._waiters.append(waiter)
+                self.wake()
+            else:
+                self._sealed_waiters.append(waiter)
+            await waiter
+        elif self.stopped or not self.store.is_leading():
+            raise Unavailable(self.problem or "this process no longer leads the store")
+
+    async def checkpointed(self) -> None:
+        """Returns once the tables hold every write that has been acknowledged."""
+        if len(self._changes):
+            self.request_checkpoint()
+            await self.flushed(self.number)
+        else:
+            await self.flushed(self._kept[-1][1] if self._kept else 0)
+
+    def request_checkpoint(self) -> None:
+        self._checkpoint_wanted |= bool(len(self._changes))
+        self.wake()
+
+    @property
+    def _dirty(self) -> bool:
+        return bool(self._jobs or self._runs or self._rows or self._checkpoint_wanted)
+
+    @property
+    def idle(self) -> bool:
+        return self._asleep is not None
+
+    @property
+    def holds_anything(self) -> bool:
+        """Whether a checkpoint and an eviction would free memory."""
+        return bool(self._kept or len(self._changes))
+
+    # Reading what the tables may not have yet
+
+    def recent(self, table: Table, key: object) -> Row | None:
+        for changes in (self._changes, *[kept for kept, _ in reversed(self._kept)]):
+            rows = changes.rows.get(table)
+            if rows is not None and key in rows:
+                return rows[key]
+        return None
+
+    @contextmanager
+    def pinned(self) -> Iterator[None]:
+        """Around a read of the tables: whatever that read might miss stays in memory, to be checked after."""
+        pin = self._checkpointed
+        self._pins[pin] += 1
+        try:
+            yield
+        finally:
+            self._pins[pin] -= 1
+            if not self._pins[pin]:
+                del self._pins[pin]
+                self._evict_what_may_go()
+
+    def evict_all(self) -> None:
+        self._evictable = self._checkpointed
+        self._evict_what_may_go()
+
+    def _evict_what_may_go(self) -> None:
+        last = min(self._evictable, min(self._pins, default=self._evictable))
+        while self._kept and self._kept[0][1] <= last:
+            self._evict(*self._kept.popleft())
+        while self._waiting_for_eviction and self._waiting_for_eviction[0][0] <= last:
+            release(self._waiting_for_eviction.pop(0)[1])
+
+    # Committing
+
+    async def run(self) -> None:
+        """Commits until it is cancelled, or the store says that it never can."""
+        try:
+            while True:
+                if not self._wanted:
+                    self._asleep = self._loop.create_future()
+                    await self._asleep
+                await self._cycle()
+        except Exception as error:
+            self.stop(f"the engine stopped: {error}")
+            raise
+        finally:
+            self.stop("the engine is closed")
+
+    async def _cycle(self) -> None:
+        self._before_seal()
+        self._wanted = False
+        callbacks, self._callbacks = self._callbacks, []
+        self._sealed_waiters, self._waiters = self._waiters, []
+        batch = self._seal() if self._dirty else None
+        self.weight = 0
+        for _ in range(min(len(self._waiting_for_room), _ADMITTED_PER_BATCH)):
+            release(self._waiting_for_room.popleft())
+            self._wanted = True
+        if batch is None:
+            await asyncio.sleep(0)
+        else:
+            await self._commit(batch)
+        waiters, self._sealed_waiters = self._sealed_waiters, []
+        for waiter in waiters:
+            if not waiter.done():
+                waiter.set_result(None)
+        for callback in callbacks:
+            callback()
+        self._after_commit()
+
+    def _seal(self) -> Batch:
+        changes = self._changes
+        changes.add(self._jobs, self._runs)
+        content: bytes | Checkpoint
+        if (
+            self._checkpoint_wanted
+            or len(changes) >= self.checkpoint_rows
+            or changes.journal_bytes >= CHECKPOINT_BYTES
+        ):
+            content = changes.checkpoint(self._deletions)
+            self._kept.append((changes, self.number))
+            self._changes = Changes()
+            self._deletions = []
+            self._checkpoint_wanted = False
+        else:
+            content = changes.entry(self._jobs, self._runs, self._rows)
+        self._jobs, self._runs, self._rows = [], [], {}
+        self.number += 1
+        return Batch(self._epoch, self.number - 1, content)
+
+    async def _commit(self, batch: Batch) -> None:
+        began, delay = self._loop.time(), _FIRST_RETRY_DELAY
+        while True:
+            try:
+                await self.store.commit(batch)
+                break
+            except StoreUnavailable as error:
+                if self.problem is None:
+                    log.error("Cannot commit, and will keep trying: %s", error)
+                self.problem = str(error)
+                while self._waiting_for_room:
+                    release(self._waiting_for_room.popleft())
+            await anyio.sleep(delay)
+            delay = min(2 * delay, _LONGEST_RETRY_DELAY)
+        if self.problem is not None and not self.stopped:
+            log.warning("The store takes commits again")
+            self.problem = None
+        self.committed = batch.number
+        if self.on_commit is not None:
+            self.on_commit(self._loop.time() - began)
+        if isinstance(batch.content, Checkpoint):
+            self._kept[-1][0].drop_covered_facts()
+            # Work that has just finished is the likeliest to be read, so it stays for one more checkpoint.
+            self._evictable = batch.number if batch.content.deletions else self._checkpointed
+            self._checkpointed = batch.number
+            self._evict_what_may_go()
+
+    def stop(self, why: str) -> None:
+        if self.stopped:
+            return
+        self.stopped = True
+        self.problem = why
+        while self._waiting_for_room:
+            release(self._waiting_for_room.popleft())
+        for waiter in (
+            *self._sealed_waiters,
+            *self._waiters,
+            *[waiter for _, waiter in self._waiting_for_eviction],
+        ):
+            if not waiter.done():
+                waiter.set_exception(OutcomeUnknown(f"the call may or may not have been stored: {why}"))

@@ -1,0 +1,172 @@
+"""Jobs and runs as rows, and back. The order of the values here is part of the stored format."""
+
+from dataclasses import astuple
+from operator import attrgetter
+from typing import Final
+
+from ..workflow.context import Values
+from ..workflow.definition import Definition
+from ..workflow.job import Attempt, Job
+from ..workflow.options import JobOptions
+from ..workflow.run import Parentage, Run
+from ..workflow.states import run_status
+from ..workflow.step import CANCEL
+from .schema import Row
+
+# How far a record's fixed columns have got.
+UNSTORED: Final = 0
+JOURNALED: Final = 1
+CHECKPOINTED: Final = 2
+
+_PROGRESS = (
+    "due_at",
+    "deliveries",
+    "losses",
+    "attempt",
+    "claimed_at",
+    "holder",
+    "lease",
+    "watched",
+    "result",
+    "error",
+    "progress",
+    "finishing",
+)
+_job_progress = attrgetter(*_PROGRESS)
+_job_options = attrgetter(
+    "priority", "timeout", "max_retries", "retry_delay", "retry_max_delay", "backoff", "jitter"
+)
+
+
+def job_changes(job: Job) -> Row:
+    return [job.id, job.state, job.retries, job.ended_at, _job_progress(job)]
+
+
+def job_row(job: Job) -> Row:
+    spec = (
+        _job_options(job.options),
+        job.payload,
+        job.args,
+        job.metadata,
+        job.handler_key,
+        job.leading,
+        # A step's job reads its run's context. A replayed one has a copy of its own.
+        None if job.run_id else job.context,
+        job.step,
+        job.position,
+        job.item,
+        job.compensation,
+    )
+    return [
+        job.id,
+        job.state,
+        job.retries,
+        job.ended_at,
+        _job_progress(job),
+        job.tenant,
+        job.options.queue,
+        job.task,
+        job.run_id,
+        job.idempotency_key,
+        job.created_at,
+        spec,
+    ]
+
+
+def restore_job(row: Row, known_options: dict[tuple[object, ...], JobOptions]) -> Job:
+    """`known_options` lets the jobs of one load share their options."""
+    id, state, retries, ended_at, progress, tenant, queue, task, run_id, key, created_at, spec = row
+    options_row, payload, args, metadata, handler_key, leading, context, *place = spec
+    options_key = (queue, *options_row)
+    options = known_options.get(options_key) or known_options.setdefault(
+        options_key, JobOptions(*options_key)
+    )
+    job = Job(
+        id,
+        tenant,
+        task,
+        options,
+        created_at,
+        0,
+        payload,
+        args,
+        metadata,
+        handler_key,
+        leading,
+        context,
+        run_id,
+    )
+    job.step, job.position, job.item, job.compensation = place
+    job.state, job.retries, job.ended_at, job.idempotency_key = state, retries, ended_at, key
+    for name, value in zip(_PROGRESS, progress, strict=True):
+        setattr(job, name, value)
+    job.stored = CHECKPOINTED
+    return job
+
+
+def piece_id(owner_id: str, number: int) -> str:
+    """Sorts the rows that belong to one job or run together, and in order."""
+    return f"{owner_id}:{number:010d}"
+
+
+def piece_owner(piece: Row) -> str:
+    return str(piece[0][:-11])
+
+
+def attempt_row(job: Job, attempt: Attempt) -> Row:
+    return [piece_id(job.id, attempt.delivery), astuple(attempt)]
+
+
+def run_changes(run: Run) -> Row:
+    return [run.id, run.state, run_status(run.state, run.cause == CANCEL), run.ended_at, run.error]
+
+
+def run_row(run: Run) -> Row:
+    definition, parent = run.definition, run.parent
+    return [
+        *run_changes(run),
+        run.tenant,
+        definition.name,
+        definition.version,
+        parent and parent.run_id,
+        parent and parent.root_id,
+        run.idempotency_key,
+        run.created_at,
+        definition.digest,
+        (
+            run.metadata,
+            run.context.own,
+            run.queue,
+            run.key_scope,
+            parent and (parent.step, parent.item, parent.position),
+        ),
+    ]
+
+
+class StoredRun:
+    """A run's row, by name."""
+
+    def __init__(self, row: Row) -> None:
+        self.id: str = row[0]
+        self.state, self.status, self.ended_at, self.error, self.tenant, self.name, self.version = row[1:8]
+        parent_id, root_id, self.idempotency_key, self.created_at, self.digest, spec = row[8:]
+        self.metadata, self._own_context, self._queue, self._key_scope, place = spec
+        self.parent = Parentage(parent_id, root_id, *place) if place else None
+
+    def blank_run(self, definition: Definition, parent_context: Values | None) -> Run:
+        """The run before its first fact."""
+        run = Run(
+            self.id,
+            self.tenant,
+            definition,
+            self.created_at,
+            self._own_context,
+            self.metadata,
+            self._queue,
+            self.idempotency_key,
+            self._key_scope,
+            self.parent,
+            parent_context,
+        )
+        run.stored = CHECKPOINTED
+        return run
