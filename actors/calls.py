@@ -1,0 +1,183 @@
+"""What every call on a tenant's service shares: finding things, taking effect once, and paging."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from functools import wraps
+from hashlib import sha256
+from typing import Any, Concatenate, Final, ParamSpec, TypeVar, cast
+
+from ..persistence.schema import JOBS, RECEIPTS, RUNS, Row, Table
+from ..persistence.snapshots import StoredRun
+from ..persistence.store import Query, Test
+from ..workflow.codec import error_text, recode
+from ..workflow.errors import Conflict, InvalidInput, NotFound
+from ..workflow.ids import ID_PATTERN, MOST_AHEAD, first_id_at
+from ..workflow.job import Job
+from ..workflow.run import Run
+from .hub import Hub
+from .requests import Paging
+from .views import Page
+
+P = ParamSpec("P")
+T = TypeVar("T")
+S = TypeVar("S", bound="Calls")
+
+CALL_REMEMBERED_FOR: Final = 3600.0
+_MOST_READ_RUNS: Final = 64
+_LARGEST_INTEGER: Final = 2**63 - 1
+
+
+def not_found(kind: str, id: object) -> NotFound:
+    return NotFound(error_text(f"{kind} not found: {str(id)[:200]}"))
+
+
+class Calls:
+    __slots__ = ("_call_id", "_hub", "_repeated", "_tenant")
+
+    def __init__(self, hub: Hub, tenant: str, call_id: str | None = None, repeated: bool = False) -> None:
+        self._hub = hub
+        self._tenant = tenant
+        self._call_id = call_id
+        self._repeated = repeated
+
+    def _receipt_id(self, kind: str, key: str) -> str:
+        return sha256(recode((self._tenant, kind, key)).encode()).hexdigest()[:40]
+
+    async def _stored(self, table: Table, kind: str, id: str) -> Row:
+        if isinstance(id, str) and ID_PATTERN.fullmatch(id):
+            for row in (await self._hub.archive.find(table, [id])).values():
+                if row[1 + len(table.changing)] == self._tenant:
+                    return row
+        raise not_found(kind, id)
+
+    async def _job(self, job_id: str) -> Job:
+        job = self._hub.jobs.get(job_id)
+        if job is None:
+            (job,) = await self._hub.archive.jobs([await self._stored(JOBS, "job", job_id)])
+        if job.tenant != self._tenant:
+            raise not_found("job", job_id)
+        return job
+
+    async def _run(self, run_id: str) -> Run:
+        """The live run if memory has it when this returns, else a copy of the finished one."""
+        hub = self._hub
+        supervisor = hub.supervisors.get(run_id)
+        run = hub.read_runs.get(run_id) if supervisor is None else supervisor.run
+        if run is None:
+            read_runs = hub.read_runs
+            with hub.journal.pinned():
+                stored = StoredRun(await self._stored(RUNS, "workflow", run_id))
+                parents = (
+                    {stored.parent.run_id: await self._run(stored.parent.run_id)} if stored.parent else {}
+                )
+                (run,) = await hub.archive.runs([stored], parents)
+                if run_id in hub.supervisors:
+                    return hub.supervisors[run_id].run
+            read_runs[run_id] = run
+            if len(read_runs) > _MOST_READ_RUNS:
+                del read_runs[next(iter(read_runs))]
+            hub.tidy_later()
+        if run.tenant != self._tenant:
+            raise not_found("workflow", run_id)
+        return run
+
+    def _page_size(self, paging: Paging) -> int:
+        return min(max(paging.limit, 1), self._hub.world.limits.page_items)
+
+    async def _page(
+        self, table: Table, paging: Paging, tests: Sequence[Test], limit: int | None = None
+    ) -> Page[Row]:
+        """Tests whose operand is None are left out."""
+        hub, limit = self._hub, limit or self._page_size(paging)
+        where: list[Test] = [("tenant", "=", self._tenant), *_time_window(table, paging)]
+        for test in tests:
+            if isinstance(test[2], str) and error_text(test[2]) != test[2]:
+                return Page([], None, 0 if paging.include_total else None)
+            if test[2] is not None:
+                where.append(test)
+        after: list[Test] = []
+        if paging.cursor is not None:
+            after.append(("id", ">" if paging.oldest_first else "<", _cursor(table, paging.cursor)))
+        offset = 0 if after else min(max(paging.offset, 0), _LARGEST_INTEGER)
+        await hub.journal.checkpointed()
+        rows = await hub.archive.select(
+            Query(table, where + after, not paging.oldest_first, limit + 1, offset)
+        )
+        total = await hub.archive.count_rows(Query(table, where)) if paging.include_total else None
+        return Page(rows[:limit], str(rows[limit - 1][0]) if len(rows) > limit else None, total)
+
+
+def _time_window(table: Table, paging: Paging) -> list[Test]:
+    # Ids rise with time, so the window is also a range of keys, which needs no index of its own.
+    by_id = table.key_type == "text"
+    tests: list[Test] = []
+    if paging.created_after is not None:
+        # Views show times rounded to the microsecond, and callers pass those back.
+        start = paging.created_after.timestamp() - 5e-7
+        tests.append(("created_at", ">=", start))
+        if by_id:
+            tests.append(("id", ">=", first_id_at(start - 1e-5)))
+    if paging.created_before is not None:
+        end = paging.created_before.timestamp() - 5e-7
+        tests.append(("created_at", "<", end))
+        if by_id:
+            tests.append(("id", "<", first_id_at(end + MOST_AHEAD)))
+    return tests
+
+
+def _cursor(table: Table, cursor: str) -> str | int:
+    if table.key_type == "text" and ID_PATTERN.fullmatch(cursor):
+        return cursor
+    if table.key_type == "integer" and cursor.isascii() and cursor.isdigit() and len(cursor) <= 18:
+        return int(cursor)
+    raise InvalidInput(f"the cursor {cursor[:64]!r} is not one that this list gave")
+
+
+def write(
+    method: Callable[Concatenate[S, P], Awaitable[T]],
+) -> Callable[Concatenate[S, P], Coroutine[Any, Any, T]]:
+    """Makes a method a write. It may wait to load what it needs, but not once it has changed anything.
+
+    Its reply, a refusal included, is held back until the facts behind it are on disk.
+    """
+
+    @wraps(method)
+    async def call(self: S, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        hub = self._hub
+        if hub.journal.problem is not None or hub.journal.full:
+            await hub.journal.admit()
+        try:
+            if self._call_id is None:
+                reply = await method(self, *args, **kwargs)
+            else:
+                reply = await _once(self, self._call_id, lambda: method(self, *args, **kwargs))
+        except Conflict:
+            await hub.journal.flushed()
+            raise
+        hub.drain()
+        hub.journal.wake()
+        await hub.journal.flushed()
+        return reply
+
+    return call
+
+
+async def _once(calls: Calls, call_id: str, act: Callable[[], Awaitable[T]]) -> T:
+    hub, id = calls._hub, calls._receipt_id("call", call_id)
+    while id in hub.calls:
+        await hub.calls[id].wait()
+    done = hub.calls[id] = asyncio.Event()
+    try:
+        receipt = (
+            (await hub.archive.find(RECEIPTS, [id])).get(id)
+            if calls._repeated
+            else hub.journal.recent(RECEIPTS, id)
+        )
+        if receipt is not None:
+            return cast(T, receipt[1][0])
+        reply = await act()
+        hub.journal.put(RECEIPTS, [id, [reply], None, hub.clock.now() + CALL_REMEMBERED_FOR])
+        return reply
+    finally:
+        del hub.calls[id]
+        done.set()

@@ -1,0 +1,128 @@
+"""Matches the workers that have free slots with the queues that have jobs."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING
+
+from ..workflow.job import Job
+from .delivery import Delivery
+from .queue import Queue
+from .requests import WorkerProfile
+
+if TYPE_CHECKING:
+    from .hub import Hub
+
+
+class Claimant:
+    """A worker's offer of slots: standing for the leader's own worker, and for one call from any other."""
+
+    __slots__ = ("claimed", "deliver", "id", "lease", "queues", "revoke", "slots", "tasks")
+
+    def __init__(
+        self,
+        profile: WorkerProfile,
+        slots: int,
+        lease: float,
+        deliver: Callable[[list[Delivery]], None],
+        revoke: Callable[[str, int], None] | None = None,
+    ) -> None:
+        self.id = profile.id
+        self.queues = None if profile.queues is None else frozenset(profile.queues)
+        self.tasks = None if profile.tasks is None else frozenset(task.name for task in profile.tasks)
+        self.slots = slots
+        self.lease = lease
+        self.deliver = deliver
+        self.revoke = revoke
+        self.claimed = False
+
+    def works(self, queue: str) -> bool:
+        return self.queues is None or queue in self.queues
+
+
+class Dispatcher:
+    def __init__(self, hub: "Hub") -> None:
+        self._hub = hub
+        self.ready: dict[str, Queue] = {}
+        """The queues that may have a job to claim; the one served longest ago is first."""
+        self.local: Claimant | None = None
+        self.claimants: dict[Claimant, None] = {}
+
+    def task_test(self, claimant: Claimant, queue: str) -> Callable[[str], bool]:
+        if claimant.tasks is not None:
+            return claimant.tasks.__contains__
+        # A worker that cannot name its tasks would fail those that are meant for this process.
+        ours = (self.local.tasks if self.local and self.local.works(queue) else None) or ()
+        return lambda task: task not in ours
+
+    def dispatch(self) -> None:
+        if not self.ready:
+            return
+        hub, now = self._hub, self._hub.clock.now()
+        claims: dict[Claimant, list[Job]] = {}
+        # Shares are equal, round after round, so that no queue starves and no worker hoards a short backlog.
+        pairs = self._pairs()
+        while pairs:
+            queues_of: dict[Claimant, int] = {}
+            for _, claimants in pairs:
+                for claimant in claimants:
+                    queues_of[claimant] = queues_of.get(claimant, 0) + 1
+            slot_shares = {claimant: -(-claimant.slots // queues) for claimant, queues in queues_of.items()}
+            for queue, claimants in pairs:
+                job_share = -(-queue.size // len(claimants))
+                for claimant in claimants.copy():
+                    most = min(claimant.slots, slot_shares[claimant], job_share)
+                    jobs = queue.claim(claimant, most, now) if most else []
+                    if jobs:
+                        claimant.slots -= len(jobs)
+                        claims.setdefault(claimant, []).extend(jobs)
+                        self.ready[queue.name] = self.ready.pop(queue.name)
+                    if not claimant.slots or not most or len(jobs) < most:
+                        claimants.remove(claimant)
+            pairs = [(queue, claimants) for queue, claimants in pairs if claimants]
+        for claimant, jobs in claims.items():
+            del self.claimants[claimant]
+            if claimant is self.local:
+                self.claimants[claimant] = None
+            else:
+                claimant.claimed = True
+                hub.leases.begin(jobs)
+            hub.journal.after(partial(claimant.deliver, [_delivery(job) for job in jobs]))
+
+    def _pairs(self) -> list[tuple[Queue, list[Claimant]]]:
+        free = [claimant for claimant in self.claimants if claimant.slots > 0]
+        pairs = []
+        for queue in list(self.ready.values()) if free else ():
+            if not queue.size:
+                del self.ready[queue.name]
+            elif claimants := [claimant for claimant in free if claimant.works(queue.name)]:
+                pairs.append((queue, claimants))
+        return pairs
+
+    def revoke(self, job: Job) -> None:
+        """Any other worker learns of it from its next heartbeat."""
+        local = self.local
+        if local is not None and local.revoke is not None and job.holder == local.id:
+            self._hub.journal.after(partial(local.revoke, job.id, job.deliveries))
+
+
+def _delivery(job: Job) -> Delivery:
+    options = job.options
+    return Delivery(
+        job.id,
+        job.deliveries,
+        job.task,
+        job.tenant,
+        options.queue,
+        job.attempt,
+        job.finishing or job.retries >= options.max_retries,
+        options.timeout,
+        job.handler_key,
+        job.payload,
+        job.args,
+        job.leading,
+        job.context,
+        job.run_id,
+        job.step,
+        job.progress,
+        job.metadata,
+    )

@@ -1,0 +1,242 @@
+"""What a leader's actors share: how they find each other, when turns end, and what stays in memory."""
+
+import asyncio
+from collections import deque
+from random import Random
+from typing import Final
+
+from ..persistence.archive import Archive
+from ..persistence.changes import Changes
+from ..persistence.journal import Journal, Waiter, release
+from ..persistence.store import Store
+from ..workflow import machine
+from ..workflow.catalog import Catalog
+from ..workflow.ids import Ids
+from ..workflow.job import Job
+from ..workflow.limits import Limits
+from ..workflow.outcome import Outcome
+from ..workflow.run import Run
+from ..workflow.states import COMPLETED
+from ..workflow.turn import World
+from .clock import Alarm, Clock
+from .dead_letters import DeadLetters
+from .delivery import Delivery
+from .dispatcher import Dispatcher
+from .leases import Leases
+from .limiter import Limiter
+from .queue import Queue
+from .requests import NewJob, NewRun
+from .roster import Roster
+from .runtime import Runtime
+from .settings import Settings
+from .supervisor import Supervisor
+from .timers import Timers
+from .watchers import Watchers
+
+ITEMS_PER_BATCH: Final = 500
+TIDY_AFTER: Final = 2.0
+"""Seconds until finished work leaves memory when there is too little of it to fill a checkpoint."""
+
+
+class Hub:
+    def __init__(
+        self, store: Store, epoch: int, clock: Clock, random: Random, limits: Limits, default_queue: str
+    ):
+        self.clock = clock
+        self.random = random
+        self.world = World(Ids(random), Catalog(default_queue), limits, ITEMS_PER_BATCH)
+        self.runtime = Runtime()
+        self.journal = Journal(
+            store, epoch, before_seal=self._before_seal, after_commit=self._after_commit, evict=self._evict
+        )
+        self.archive = Archive(self.journal)
+        self.timers = Timers(clock, self.soon)
+        self.endings = Watchers(self.journal)
+        self.changes = Watchers(self.journal)
+        self.settings = Settings(self)
+        self.limiter = Limiter(self)
+        self.leases = Leases(self)
+        self.dispatcher = Dispatcher(self)
+        self.roster = Roster(self)
+        self.dead_letters = DeadLetters(self)
+
+        self.supervisors: dict[str, Supervisor] = {}
+        self.queues: dict[str, Queue] = {}
+        self.jobs: dict[str, Job] = {}
+        self.expansions: deque[tuple[Supervisor, int]] = deque()
+        """Fan-outs that wait for allowance."""
+        self.read_runs: dict[str, Run] = {}
+        """A few finished runs that were lately read back. Replaced whenever a stored run may change."""
+        self.calls: dict[str, asyncio.Event] = {}
+        """Calls with an id that are under way."""
+        self.claims: set[Waiter] = set()
+        """Other processes' claims that are waiting for an answer."""
+
+        self._loop = asyncio.get_running_loop()
+        self._tick_due = False
+        self._fault: Exception | None = None
+        self._tidy_alarm: Alarm | None = None
+
+    # Finding and making actors
+
+    def queue(self, name: str) -> Queue:
+        return self.queues.get(name) or self.queues.setdefault(name, Queue(self, name))
+
+    def queue_of(self, job: Job) -> Queue:
+        return self.queues[job.options.queue]
+
+    def supervise(self, run: Run) -> Supervisor:
+        supervisor = self.supervisors[run.id] = Supervisor(self, run)
+        if run.parent is not None and (root := self.supervisors.get(run.parent.root_id)) is not None:
+            root.family = root.family or set()
+            root.family.add(run.id)
+        return supervisor
+
+    def adopt(self, family: list[Run]) -> None:
+        """Gives stored runs, each after its parent, supervisors again."""
+        self.read_runs = {}
+        for run in family:
+            if run.id not in self.supervisors and not _never_needed_again(run):
+                self.supervise(run)
+
+    # Inputs. Each joins the turn that the next `drain` ends.
+
+    def add_job(self, job: Job) -> None:
+        self.jobs[job.id] = job
+        self.journal.touch_job(job)
+        self.queue(job.options.queue).tell(Queue.add, job)
+
+    def enqueue(self, tenant: str, new: NewJob, now: float) -> Job:
+        id = self.world.ids.next(now)
+        options = self.world.catalog.options(tenant, new.task, new.options)
+        due_at = now + new.delay if new.run_at is None else new.run_at
+        job = Job(id, tenant, new.task, options, now, due_at, new.payload, new.args, new.metadata, id)
+        job.idempotency_key = new.idempotency_key
+        self.journal.weight += len(new.payload) + len(new.metadata) + len(new.args or "")
+        self.add_job(job)
+        return job
+
+    def submit(self, tenant: str, new: NewRun) -> Run:
+        now, given = self.clock.now(), new.definition
+        context, metadata = given.context | new.context, new.metadata or given.metadata
+        definition = self.archive.keep(given)
+        run = Run(
+            self.world.ids.next(now),
+            tenant,
+            definition,
+            now,
+            context,
+            metadata,
+            new.queue,
+            new.idempotency_key,
+        )
+        self.journal.weight += sum(map(len, context.values())) + len(metadata)
+        self.supervise(run).tell(machine.start, False)
+        return run
+
+    def report(self, outcome: Outcome) -> None:
+        job = self.jobs.get(outcome.job_id)
+        if job is not None:
+            self.journal.weight += len(outcome.result or "")
+            self.queues[job.options.queue].tell(Queue.report, job, outcome)
+
+    def hand_back(self, deliveries: list[Delivery]) -> None:
+        """For claims whose worker left while they were being committed."""
+        for delivery in deliveries:
+            self.report(Outcome(delivery.job_id, delivery.token, "released"))
+        self.soon()
+
+    # Turns
+
+    def drain(self) -> None:
+        """A fault outside a supervisor may have left half a turn, which must never be stored."""
+        if self._fault is not None:
+            raise self._fault
+        try:
+            self.runtime.drain()
+        except Exception as fault:
+            self._fault = fault
+            self.journal.stop(f"the engine stopped: {fault!r}")
+            self.journal.wake()
+            raise
+
+    def soon(self) -> None:
+        """Ends the turn once the loop has run what is ready, so that inputs which come together share one."""
+        if not self._tick_due:
+            self._tick_due = True
+            self._loop.call_soon(self._tick)
+
+    def _tick(self) -> None:
+        self._tick_due = False
+        if not self.journal.stopped:
+            self.journal.wake()
+            self.drain()
+
+    def _before_seal(self) -> None:
+        self.drain()
+        while self.expansions and self.world.allowance > 0:
+            supervisor, index = self.expansions.popleft()
+            supervisor.tell(machine.expand, index)
+            self.drain()
+        self.world.allowance = ITEMS_PER_BATCH
+        self.dispatcher.dispatch()
+        self.drain()
+
+    def _after_commit(self) -> None:
+        if self.expansions:
+            self.soon()
+        self.tidy_later()
+
+    @property
+    def idle(self) -> bool:
+        """Nothing more happens here until a handler reports, a timer fires or a caller calls."""
+        return self.journal.idle and self.archive.idle and not self._tick_due and not self.runtime.run_queue
+
+    def stop(self) -> None:
+        self.journal.stop("the engine is closed")
+        self.timers.stop()
+        self.leases.stop()
+        if self._tidy_alarm is not None:
+            self._tidy_alarm.cancel()
+        self.endings.release_all()
+        self.changes.release_all()
+        for claim in self.claims:
+            release(claim)
+
+    # Memory
+
+    def tidy_later(self) -> None:
+        if self._tidy_alarm is None and (self.read_runs or self.journal.holds_anything):
+            self._tidy_alarm = self.clock.call_later(TIDY_AFTER, self._tidy)
+
+    def _tidy(self) -> None:
+        self._tidy_alarm = None
+        self.read_runs = {}
+        self.journal.evict_all()
+        self.journal.request_checkpoint()
+
+    def _evict(self, covered: Changes, batch: int) -> None:
+        for job in covered.jobs.values():
+            if job.ended_at is not None and job.batch <= batch:
+                del self.jobs[job.id]
+        for run in covered.runs.values():
+            if run.batch > batch or run.live:
+                continue
+            root = self.supervisors.get(run.parent.root_id) if run.parent else None
+            if root is None:
+                self._forget(run.id, batch)
+            elif _never_needed_again(run) and root.family is not None:
+                root.family.discard(run.id)
+                self._forget(run.id, batch)
+
+    def _forget(self, run_id: str, batch: int) -> None:
+        supervisor = self.supervisors.get(run_id)
+        if supervisor is not None and not supervisor.run.live and supervisor.run.batch <= batch:
+            del self.supervisors[run_id]
+            for member_id in supervisor.family or ():
+                self._forget(member_id, batch)
+
+
+def _never_needed_again(run: Run) -> bool:
+    """Any other child stays with its top-level run, which may yet retry it or roll it back."""
+    return run.parent is not None and run.state == COMPLETED and not run.definition.can_undo

@@ -1,0 +1,129 @@
+"""A leader's life: recover what the store holds, run the actors, and leave cleanly."""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
+from random import Random
+from typing import Final
+
+import anyio
+
+from ..persistence.schema import JOBS, RATE_STARTS, RUNS, SETTINGS
+from ..persistence.store import Query, Store
+from ..workflow import machine
+from ..workflow.errors import Unavailable
+from ..workflow.job import Job
+from ..workflow.limits import DEFAULT_LIMITS, Limits
+from ..workflow.outcome import Outcome
+from ..workflow.states import PAUSED, RUNNING
+from .clock import Clock, SystemClock
+from .hub import Hub
+from .local_link import LOCAL_PREFIX
+from .local_service import LocalService
+from .queue import Queue
+from .service import DEFAULT_TENANT, Service, WorkService
+from .work_service import LocalWorkService
+
+_LAST_COMMIT_TIMEOUT: Final = 5.0
+
+
+def _was_in_the_leader(holder: str) -> bool:
+    return holder.startswith(LOCAL_PREFIX)
+
+
+@dataclass(frozen=True, slots=True)
+class LeaderOptions:
+    limits: Limits = DEFAULT_LIMITS
+    default_queue: str = "default"
+    clock: Clock = field(default_factory=SystemClock)
+    random: Random = field(default_factory=Random)
+    passive: bool = False
+    """Answers calls, but fires no timers: for a one-shot command that found no leader."""
+    is_dead: Callable[[str], bool] = _was_in_the_leader
+    """Whether the holder of a running job is known to be gone. Any other gets a fresh lease."""
+
+
+class Leader:
+    """Implements `Host`."""
+
+    def __init__(self, hub: Hub) -> None:
+        self.hub = hub
+        self._work = LocalWorkService(hub)
+
+    @property
+    def work(self) -> WorkService:
+        return self._work
+
+    def service(
+        self, tenant: str = DEFAULT_TENANT, call_id: str | None = None, repeated: bool = False
+    ) -> Service:
+        return LocalService(self.hub, tenant, call_id, repeated)
+
+    def problem(self) -> str | None:
+        return self.hub.journal.problem
+
+    async def flush(self) -> None:
+        """Before a clean exit. A checkpoint leaves the next leader nothing to replay."""
+        with anyio.move_on_after(_LAST_COMMIT_TIMEOUT), suppress(Unavailable):
+            # The first round lets claims that were being committed be handed back.
+            for _ in range(2):
+                self.hub.drain()
+                await self.hub.journal.flushed()
+            await self.hub.journal.checkpointed()
+
+
+@asynccontextmanager
+async def lead(store: Store, epoch: int, options: LeaderOptions) -> AsyncIterator[Leader]:
+    """Leaving this block without `flush` is as a crash. If the journal fails, the block is cancelled."""
+    hub = Hub(store, epoch, options.clock, options.random, options.limits, options.default_queue)
+    try:
+        await hub.journal.recover()
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(hub.archive.answer_questions)
+            await _recover(hub, options)
+            tasks.start_soon(hub.journal.run)
+            hub.soon()
+            yield Leader(hub)
+            tasks.cancel_scope.cancel()
+    finally:
+        hub.stop()
+
+
+async def _recover(hub: Hub, options: LeaderOptions) -> None:
+    archive = hub.archive
+    settings = await archive.select(Query(SETTINGS))
+    starts = await archive.select(Query(RATE_STARTS, [("expires_at", ">", hub.clock.now())]))
+    for table in (JOBS, RUNS):
+        for (newest,) in await archive.select(Query(table, descending=True, limit=1, columns=["id"])):
+            hub.world.ids.continue_after(newest)
+    runs = await archive.live_families()
+    jobs = await archive.live_jobs()
+
+    hub.settings.restore(settings)
+    hub.adopt(runs)
+    for job in sorted(jobs, key=lambda job: job.due_at):
+        _restore_job(hub, job)
+    running = [job for job in jobs if job.state == RUNNING]
+    hub.limiter.restore(running, starts)
+    for run in runs:
+        if run.live:
+            hub.supervisors[run.id].tell(machine.recover)
+    hub.drain()
+    if options.passive:
+        hub.leases.stop()
+        return
+    for job in running:
+        if options.is_dead(job.holder):
+            hub.report(Outcome(job.id, job.deliveries, "lost", error="the process that was running it died"))
+    hub.leases.begin(running)
+    hub.drain()
+    hub.timers.start()
+
+
+def _restore_job(hub: Hub, job: Job) -> None:
+    hub.jobs[job.id] = job
+    if job.run_id is not None and job.step is not None:
+        run = hub.supervisors[job.run_id].run
+        job.context = run.view(run.definition.by_name[job.step], job.position)
+        job.held = run.state == PAUSED
+    hub.queue(job.options.queue).tell(Queue.add, job)

@@ -1,0 +1,170 @@
+"""The actor that owns the jobs of one queue, from when they are made until they end."""
+
+from collections import deque
+from functools import partial
+from typing import TYPE_CHECKING
+
+from ..persistence.schema import ATTEMPTS
+from ..persistence.snapshots import attempt_row
+from ..workflow.codec import Json
+from ..workflow.job import Attempt, Job
+from ..workflow.machine import job_changed
+from ..workflow.outcome import Outcome
+from ..workflow.states import LIVE_JOB, RUNNING
+from .backlog import Backlog
+from .runtime import Actor, Mail
+
+if TYPE_CHECKING:
+    from .dispatcher import Claimant
+    from .hub import Hub
+
+
+class Queue(Actor["Queue"]):
+    __slots__ = ("_hub", "_now", "_turns", "backlogs", "name")
+
+    def __init__(self, hub: "Hub", name: str) -> None:
+        super().__init__(hub.runtime)
+        self._hub = hub
+        self._now = 0.0
+        self.name = name
+        self.backlogs: dict[str, Backlog] = {}
+        self._turns: dict[str, Backlog] = {}
+        """The tenants that may have a job to claim; the one served longest ago is first."""
+
+    def receive(self, mail: Mail) -> None:
+        self._now = self._hub.clock.now()
+        super().receive(mail)
+
+    def backlog(self, tenant: str) -> Backlog:
+        backlog = self.backlogs.get(tenant)
+        if backlog is None:
+            backlog = self.backlogs[tenant] = Backlog(self._hub.limiter, partial(self._ready, tenant))
+            self._hub.settings.note_queue(tenant, self.name, paused=None)
+        return backlog
+
+    def _ready(self, tenant: str) -> None:
+        self._turns.setdefault(tenant, self.backlogs[tenant])
+        self._hub.dispatcher.ready[self.name] = self
+
+    # Messages
+
+    def add(self, job: Job) -> None:
+        backlog = self.backlogs.get(job.tenant) or self.backlog(job.tenant)
+        if job.state == RUNNING:
+            backlog.running += 1
+        elif job.due_at > self._now and job.due_at > job.created_at:
+            backlog.delayed[job.id] = self._hub.timers.at(job.due_at, self._send_due, job)
+        else:
+            backlog.add(job)
+
+    def _send_due(self, job: Job) -> None:
+        self.tell(Queue._came_due, job)
+
+    def _came_due(self, job: Job) -> None:
+        backlog = self.backlogs[job.tenant]
+        if backlog.delayed.pop(job.id, None) is not None:
+            backlog.add(job)
+
+    def report(self, job: Job, outcome: Outcome) -> None:
+        if job.state != RUNNING or job.deliveries != outcome.token:
+            return
+        self._end_lease(job)
+        if outcome.ending == "completed":
+            job.complete(outcome.result, self._now)
+        else:
+            attempt, last = job.fall_short(outcome, self._now, self._hub.random)
+            self._keep(job, attempt)
+            if last is None:
+                self.add(job)
+            else:
+                self._hub.dead_letters.add(job, last, self._now)
+        self._changed(job)
+
+    def note_progress(self, job: Job, token: int, value: Json) -> None:
+        if job.state == RUNNING and job.deliveries == token:
+            job.progress = value
+            self._hub.journal.touch_job(job)
+
+    def stop(self, job: Job, error: str, let_finish: bool) -> None:
+        if job.state not in LIVE_JOB:
+            return
+        if let_finish and job.mid_attempt:
+            job.finishing = True
+            self._hub.journal.touch_job(job)
+            return
+        backlog = self.backlogs[job.tenant]
+        if job.state == RUNNING:
+            self._hub.dispatcher.revoke(job)
+            self._end_lease(job)
+        elif job.id in backlog.delayed:
+            self._hub.timers.cancel(backlog.delayed.pop(job.id))
+        else:
+            backlog.remove(job)
+        attempt = job.cancel(error, self._now)
+        if attempt is not None:
+            self._keep(job, attempt)
+        self._changed(job)
+
+    def hold(self, job: Job, held: bool) -> None:
+        job.held = held
+        if job.parked and not held and job.state in LIVE_JOB:
+            job.parked = False
+            self.backlogs[job.tenant].add(job)
+
+    def set_paused(self, tenant: str, paused: bool) -> None:
+        self.backlog(tenant).paused = paused
+        self._hub.settings.note_queue(tenant, self.name, paused)
+        self._ready(tenant)
+
+    # Claims are made between turns, as the last thing before a batch is sealed.
+
+    @property
+    def size(self) -> int:
+        """At least as many as can be claimed."""
+        for tenant in [
+            tenant for tenant, backlog in self._turns.items() if backlog.paused or not backlog.lanes
+        ]:
+            del self._turns[tenant]
+        return sum(len(backlog.due) for backlog in self._turns.values())
+
+    def claim(self, claimant: "Claimant", most: int, now: float) -> list[Job]:
+        hub, turns = self._hub, self._turns
+        serves, limited = hub.dispatcher.task_test(claimant, self.name), hub.world.catalog.limited
+        streams = deque(backlog.claimable(serves, limited, now) for backlog in turns.values())
+        several = len(streams) > 1
+        jobs: list[Job] = []
+        while streams and len(jobs) < most:
+            job = next(streams[0], None)
+            if job is None:
+                streams.popleft()
+                continue
+            turns[job.tenant].running += 1
+            if several:
+                streams.rotate(-1)
+                turns[job.tenant] = turns.pop(job.tenant)
+            job.claim(claimant.id, claimant.lease, claimant.tasks is None, now)
+            self._changed(job)
+            jobs.append(job)
+        return jobs
+
+    def _end_lease(self, job: Job) -> None:
+        hub = self._hub
+        self.backlogs[job.tenant].running -= 1
+        if hub.leases.held:
+            hub.leases.end(job)
+        if hub.limiter.occupied:
+            hub.limiter.release(job)
+
+    def _keep(self, job: Job, attempt: Attempt) -> None:
+        self._hub.journal.put(ATTEMPTS, attempt_row(job, attempt))
+
+    def _changed(self, job: Job) -> None:
+        hub = self._hub
+        hub.journal.touch_job(job)
+        # The run is gone only if it was aborted.
+        if job.run_id is not None and (supervisor := hub.supervisors.get(job.run_id)) is not None:
+            supervisor.tell(job_changed, job, job.state)
+        if hub.changes.waiting:
+            hub.changes.notify(job.id)
+        if job.ended_at is not None and job.id in hub.endings.waiting:
+            hub.endings.notify(job.id)

@@ -1,0 +1,62 @@
+"""Which workers there are, so that a waiting job can say whether any could take it."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Final
+
+from ..workflow.job import Job
+from .requests import WorkerProfile
+
+if TYPE_CHECKING:
+    from .hub import Hub
+
+FORGOTTEN_AFTER: Final = 90.0
+
+
+@dataclass(slots=True)
+class Member:
+    profile: WorkerProfile
+    last_seen_at: float
+    local: bool = False
+
+
+class Roster:
+    def __init__(self, hub: "Hub") -> None:
+        self._hub = hub
+        self.members: dict[str, Member] = {}
+
+    def add(self, profile: WorkerProfile, local: bool = False) -> None:
+        if profile.id not in self.members:
+            self.present()
+        self.members[profile.id] = Member(profile, self._hub.clock.now(), local)
+
+    def seen(self, worker_id: str) -> Member | None:
+        member = self.members.get(worker_id)
+        if member is not None:
+            member.last_seen_at = self._hub.clock.now()
+        return member
+
+    def present(self) -> list[Member]:
+        for claimant in self._hub.dispatcher.claimants:
+            self.seen(claimant.id)
+        since = self._hub.clock.now() - FORGOTTEN_AFTER
+        self.members = {id: member for id, member in self.members.items() if member.last_seen_at > since}
+        return list(self.members.values())
+
+    def serves(self, job: Job) -> bool:
+        return any(
+            (profile.queues is None or job.options.queue in profile.queues)
+            and (profile.tasks is None or any(task.name == job.task for task in profile.tasks))
+            for profile in [member.profile for member in self.present()]
+        )
+
+    def running(self, tenant: str) -> Counter[str]:
+        """The tenant's running jobs, by worker."""
+        hub = self._hub
+        counts = Counter(job.holder for job, _, _ in hub.leases.held.values() if job.tenant == tenant)
+        if hub.dispatcher.local is not None:
+            everywhere = sum(
+                queue.backlogs[tenant].running for queue in hub.queues.values() if tenant in queue.backlogs
+            )
+            counts[hub.dispatcher.local.id] += everywhere - counts.total()
+        return counts

@@ -1,0 +1,164 @@
+"""The service's operations on runs."""
+
+import asyncio
+from collections.abc import Callable
+from typing import TypeVarTuple
+
+from ..persistence.schema import RECEIPTS, RUNS
+from ..persistence.snapshots import StoredRun
+from ..persistence.store import Test
+from ..workflow import machine
+from ..workflow.definition import Definition
+from ..workflow.errors import InvalidInput
+from ..workflow.run import Run
+from ..workflow.states import WAITING_APPROVAL
+from ..workflow.turn import Turn
+from .calls import Calls, not_found, write
+from .history import events
+from .requests import Decision, NewRun, Paging, RunFilter
+from .viewing import gate_view, run_summary, run_view
+from .views import Event, GateView, Page, RunSummary, RunView
+
+Values = TypeVarTuple("Values")
+
+
+class RunCalls(Calls):
+    __slots__ = ()
+
+    @write
+    async def submit(self, run: NewRun) -> str:
+        hub = self._hub
+        if run.idempotency_key is None:
+            return hub.submit(self._tenant, run).id
+        receipt_id = self._receipt_id("run", run.idempotency_key)
+        for receipt in (await hub.archive.find(RECEIPTS, [receipt_id])).values():
+            return str(receipt[2])
+        run_id = hub.submit(self._tenant, run).id
+        hub.journal.put(RECEIPTS, [receipt_id, [run_id], run_id, None])
+        return run_id
+
+    async def get_run(self, run_id: str) -> RunView:
+        return await self._shown(await self._run(run_id))
+
+    async def _shown(self, run: Run) -> RunView:
+        view = run_view(self._hub, run)
+        await self._hub.journal.flushed(run.batch)
+        return view
+
+    async def wait_run(self, run_id: str, timeout: float | None) -> RunView:
+        run = await self._run(run_id)
+        if run.live:
+            await self._hub.endings.wait(run_id, timeout)
+        return await self._shown(run)
+
+    async def get_definition(self, run_id: str) -> Definition:
+        run = await self._run(run_id)
+        await self._hub.journal.flushed(run.batch)
+        return run.definition
+
+    async def history(self, run_id: str, after: int = 0, limit: int = 10_000, wait: float = 0) -> list[Event]:
+        hub, run = self._hub, await self._run(run_id)
+        after, limit = max(after, 0), max(limit, 1)
+        if wait > 0 and run.live and after >= run.log_start + len(run.log):
+            await hub.changes.wait(run_id, wait)
+        start, batch = run.log_start, run.batch
+        facts = run.log[max(after - start, 0) : max(after + limit - start, 0)]
+        if after < start:
+            facts = await hub.archive.facts(run_id, after, min(start, after + limit)) + facts
+        await hub.journal.flushed(batch)
+        return events(run.definition, facts[:limit], after + 1)
+
+    async def _command(self, run_id: str, message: Callable[[Turn, *Values], None], *values: *Values) -> None:
+        run = await self._run(run_id)
+        supervisor = self._hub.supervisors.get(run_id)
+        if supervisor is not None:
+            supervisor.ask(message, *values)
+        else:
+            # The run has ended, so the rules change nothing and only give their refusal.
+            message(Turn(run, self._hub.world, self._hub.clock.now()), *values)
+
+    @write
+    async def cancel_run(self, run_id: str, compensate: bool = True) -> None:
+        await self._command(run_id, machine.cancel, compensate)
+
+    @write
+    async def pause_run(self, run_id: str) -> None:
+        await self._command(run_id, machine.set_paused, True)
+
+    @write
+    async def resume_run(self, run_id: str) -> None:
+        await self._command(run_id, machine.set_paused, False)
+
+    @write
+    async def decide(self, run_id: str, step: str, decision: Decision) -> None:
+        values = (decision.approved, decision.by, decision.data, decision.reason, decision.idempotency_key)
+        await self._command(run_id, machine.decide, step, *values)
+
+    @write
+    async def retry_run(self, run_id: str) -> None:
+        hub = self._hub
+        run = await self._run(run_id)
+        if run_id not in hub.supervisors:
+            machine.check_retry(run)
+            with hub.journal.pinned():
+                family = await hub.archive.families([run_id])
+                if not family:
+                    raise not_found("workflow", run_id)
+                if run_id not in hub.supervisors:
+                    hub.adopt(family)
+                # Inside the pin, so that the run cannot be evicted between the check and the turn.
+                return hub.supervisors[run_id].ask(machine.retry)
+        hub.supervisors[run_id].ask(machine.retry)
+
+    async def list_runs(self, where: RunFilter) -> Page[RunSummary]:
+        tests: list[Test] = [
+            ("name", "=", where.name),
+            ("state", "=", where.state),
+            ("status", "=", where.status),
+            ("parent_id", "=", where.parent_id),
+            ("parent_id", "null", where.top_level or None),
+            ("idempotency_key", "=", where.idempotency_key),
+        ]
+        page = await self._page(RUNS, where, tests)
+        return Page([run_summary(StoredRun(row)) for row in page.items], page.next_cursor, page.total)
+
+    async def list_gates(self, paging: Paging) -> Page[GateView]:
+        hub, limit = self._hub, self._page_size(paging)
+        gates = await self._waiting_gates(paging)
+        total = len(gates) if paging.include_total else None
+        if paging.cursor is None:
+            gates = gates[max(paging.offset, 0) :]
+        else:
+            run_id, _, index = paging.cursor.partition(".")
+            if not (index.isascii() and index.isdigit() and len(index) < 10):
+                raise InvalidInput(f"the cursor {paging.cursor[:64]!r} is not one that this list gave")
+            last = (run_id, int(index))
+            gates = [gate for gate in gates if gate[:2] != last and (gate[:2] > last) == paging.oldest_first]
+        shown = [(run, run.steps[index]) for _, index, run in gates[:limit]]
+        views = [gate_view(run, step) for run, step in shown if step.state == WAITING_APPROVAL]
+        await hub.journal.flushed()
+        cursor = "{}.{}".format(*gates[limit - 1][:2]) if len(gates) > limit else None
+        return Page(views, cursor, total)
+
+    async def _waiting_gates(self, paging: Paging) -> list[tuple[str, int, Run]]:
+        """In the order of their runs. Every run that waits is in memory, so no table is read."""
+        start = paging.created_after.timestamp() if paging.created_after else float("-inf")
+        end = paging.created_before.timestamp() if paging.created_before else float("inf")
+        gate_indexes: dict[Definition, list[int]] = {}
+        gates = []
+        for number, supervisor in enumerate(list(self._hub.supervisors.values()), 1):
+            run = supervisor.run
+            if run.definition not in gate_indexes:
+                gate_indexes[run.definition] = [
+                    spec.index for spec in run.definition.steps if spec.kind == "gate"
+                ]
+            for index in gate_indexes[run.definition]:
+                if (
+                    run.steps[index].state == WAITING_APPROVAL
+                    and run.tenant == self._tenant
+                    and start <= run.created_at < end
+                ):
+                    gates.append((run.id, index, run))
+            if number % 10_000 == 0:
+                await asyncio.sleep(0)
+        return sorted(gates, reverse=not paging.oldest_first)

@@ -1,0 +1,136 @@
+"""The actor that owns one run: it hands each message to the rules, and carries out what they ask."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, TypeVarTuple
+
+from ..persistence.schema import CACHE, Row
+from ..workflow import machine
+from ..workflow.codec import error_text
+from ..workflow.errors import Conflict, NotFound
+from ..workflow.job import Job
+from ..workflow.run import Run
+from ..workflow.states import LIVE_RUN
+from ..workflow.turn import (
+    ChildEnded,
+    Effect,
+    Expand,
+    HoldJob,
+    LookUp,
+    Remember,
+    StartChild,
+    StopJob,
+    TellChild,
+    Turn,
+    Wake,
+)
+from .queue import Queue
+from .runtime import Actor, Mail
+from .timers import Timer
+
+if TYPE_CHECKING:
+    from .hub import Hub
+
+log = logging.getLogger("callboard.supervisor")
+
+Values = TypeVarTuple("Values")
+
+
+class Supervisor(Actor[Turn]):
+    __slots__ = ("_hub", "_timers", "family", "run")
+
+    def __init__(self, hub: "Hub", run: Run) -> None:
+        super().__init__(hub.runtime)
+        self._hub = hub
+        self.run = run
+        self._timers: dict[int, Timer] | None = None
+        self.family: set[str] | None = None
+        """For a top-level run, its descendants that are in memory."""
+
+    def receive(self, mail: Mail) -> None:
+        turn = Turn(self.run, self._hub.world, self._hub.clock.now())
+        for message, values in mail:
+            try:
+                message(turn, *values)
+            except Exception as fault:
+                self._abort(turn, fault)
+        self._act(turn)
+
+    def ask(self, message: Callable[[Turn, *Values], None], *values: *Values) -> None:
+        """A whole turn for a user's command, whose refusal is raised to the caller."""
+        self._hub.drain()
+        turn = Turn(self.run, self._hub.world, self._hub.clock.now())
+        try:
+            message(turn, *values)
+        except (Conflict, NotFound):
+            raise
+        except Exception as fault:
+            self._abort(turn, fault)
+        self._act(turn)
+        self._hub.drain()
+
+    def _abort(self, turn: Turn, fault: Exception) -> None:
+        log.error("Run %s met a fault in the engine", self.run.id, exc_info=fault)
+        machine.abort(turn, error_text(f"internal error in Callboard: {type(fault).__name__}: {fault}"))
+
+    def _act(self, turn: Turn) -> None:
+        hub, run = self._hub, self.run
+        for effect in turn.effects:
+            if type(effect) is Job:
+                hub.add_job(effect)
+            else:
+                self._carry_out(effect, turn.now)
+        if run.journaled == run.log_start + len(run.log):
+            return
+        hub.journal.touch_run(run)
+        if hub.changes.waiting:
+            hub.changes.notify(run.id)
+        if run.state not in LIVE_RUN:
+            hub.endings.notify(run.id)
+            while self._timers:
+                hub.timers.cancel(self._timers.popitem()[1])
+
+    def _carry_out(self, effect: Effect, now: float) -> None:
+        hub, run = self._hub, self.run
+        match effect:
+            case ChildEnded():
+                # The parent is gone only if it was aborted.
+                if (parent := hub.supervisors.get(effect.parent.run_id)) is not None:
+                    parent.tell(machine.child_ended, effect)
+            case StartChild(child, paused):
+                hub.archive.keep(child.definition)
+                hub.supervise(child).tell(machine.start, paused)
+            case Wake(index, at):
+                self._timers = self._timers or {}
+                if index in self._timers:
+                    hub.timers.cancel(self._timers.pop(index))
+                if at is not None:
+                    self._timers[index] = hub.timers.at(at, self._wake, index, at)
+            case LookUp(index, key):
+                hub.archive.ask(CACHE, key, partial(self._cache_answered, index, run.retries, key))
+            case Remember(key, task, result, ttl):
+                hub.journal.put(
+                    CACHE, [key, result, now, None if ttl is None else now + ttl, run.tenant, task]
+                )
+            case StopJob(job_id, error, let_finish):
+                job = hub.jobs[job_id]
+                hub.queue_of(job).tell(Queue.stop, job, error, let_finish)
+            case HoldJob(job_id, held):
+                job = hub.jobs[job_id]
+                hub.queue_of(job).tell(Queue.hold, job, held)
+            case TellChild(child_id, order):
+                hub.supervisors[child_id].tell(machine.parent_orders, order)
+            case Expand(index):
+                hub.expansions.append((self, index))
+
+    def _wake(self, index: int, at: float) -> None:
+        self.tell(machine.wake, index, at)
+
+    def _cache_answered(self, index: int, retries: int, key: str, row: Row | Exception | None) -> None:
+        # An entry that cannot be read is a miss: running the step is always right.
+        fresh = isinstance(row, list) and (row[3] is None or row[3] > self._hub.clock.now())
+        self.tell(
+            machine.cache_answered, index, retries, key, row[1] if fresh and isinstance(row, list) else None
+        )
+        self._hub.soon()

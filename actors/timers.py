@@ -1,0 +1,88 @@
+"""Every stored deadline in one heap, behind one alarm."""
+
+from collections.abc import Callable
+from heapq import heapify, heappop, heappush
+from itertools import count
+from math import inf
+from typing import Any, Final, TypeVarTuple
+
+from .clock import Alarm, Clock
+
+Values = TypeVarTuple("Values")
+
+# An alarm counts elapsed time but deadlines are on the wall clock, which jumps when a machine wakes.
+_LONGEST_SLEEP: Final = 60.0
+_MOST_PER_TURN: Final = 1000
+
+
+class Timer:
+    __slots__ = ("action", "values")
+
+    def __init__(self, action: Callable[..., None], values: tuple[Any, ...]) -> None:
+        self.action: Callable[..., None] | None = action
+        self.values = values
+
+
+class Timers:
+    def __init__(self, clock: Clock, after_firing: Callable[[], None]) -> None:
+        self._clock = clock
+        self._after_firing = after_firing
+        self._heap: list[tuple[float, int, Timer]] = []
+        self._numbers = count()
+        self._cancelled = 0
+        self._alarm: Alarm | None = None
+        self._alarm_at = inf
+        self._running = False
+
+    def start(self) -> None:
+        """Fires what came due while the engine was down before anything else can happen."""
+        self._running = True
+        self._fire(most=len(self._heap))
+
+    def stop(self) -> None:
+        self._running = False
+        if self._alarm is not None:
+            self._alarm.cancel()
+
+    def at(self, when: float, action: Callable[[*Values], None], *values: *Values) -> Timer:
+        timer = Timer(action, values)
+        heappush(self._heap, (when, next(self._numbers), timer))
+        if when < self._alarm_at:
+            self._arm(when)
+        return timer
+
+    def cancel(self, timer: Timer) -> None:
+        if timer.action is None:
+            return
+        timer.action, timer.values = None, ()
+        self._cancelled += 1
+        if 2 * self._cancelled > len(self._heap):
+            self._heap[:] = [entry for entry in self._heap if entry[2].action is not None]
+            heapify(self._heap)
+            self._cancelled = 0
+
+    def _arm(self, when: float) -> None:
+        if not self._running:
+            return
+        if self._alarm is not None:
+            self._alarm.cancel()
+        self._alarm_at = when
+        self._alarm = self._clock.call_later(
+            min(max(when - self._clock.now(), 0), _LONGEST_SLEEP), self._fire
+        )
+
+    def _fire(self, most: int = _MOST_PER_TURN) -> None:
+        heap, now, fired = self._heap, self._clock.now(), 0
+        while heap and heap[0][0] <= now and fired < most:
+            timer = heappop(heap)[2]
+            action, timer.action = timer.action, None
+            if action is None:
+                self._cancelled -= 1
+            else:
+                fired += 1
+                action(*timer.values)
+        self._alarm_at = inf
+        if heap:
+            self._arm(heap[0][0])
+        if fired:
+            self._after_firing()

@@ -1,0 +1,148 @@
+"""The leader's side of a worker in another process."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import cast
+
+from ..persistence.journal import release
+from ..persistence.schema import JOBS
+from ..workflow.errors import NotFound, Unavailable
+from ..workflow.ids import ID_PATTERN
+from ..workflow.outcome import Outcome
+from ..workflow.states import RUNNING
+from .delivery import Delivery
+from .dispatcher import Claimant
+from .hub import Hub
+from .queue import Queue
+from .requests import WorkerProfile
+from .service import Heartbeat, Standing
+
+
+class LocalWorkService:
+    """Implements `WorkService`."""
+
+    def __init__(self, hub: Hub) -> None:
+        self._hub = hub
+
+    async def attach(self, worker: WorkerProfile) -> None:
+        hub = self._hub
+        await hub.journal.admit()
+        hub.settings.declare(worker.tasks or ())
+        hub.roster.add(worker)
+        hub.soon()
+        await hub.journal.flushed()
+
+    async def claim(
+        self,
+        worker: str | WorkerProfile,
+        max_jobs: int,
+        lease: float,
+        wait: float,
+        outcomes: Sequence[Outcome] = (),
+    ) -> list[Delivery]:
+        hub, loop = self._hub, asyncio.get_running_loop()
+        await hub.journal.admit()
+        if isinstance(worker, WorkerProfile):
+            hub.roster.add(worker)
+        elif (member := hub.roster.seen(worker)) is not None:
+            worker = member.profile
+        else:
+            raise NotFound(f"worker not found: {worker}")
+        for outcome in outcomes:
+            hub.report(outcome)
+
+        answered: asyncio.Future[None] = loop.create_future()
+        deliveries: list[Delivery] = []
+
+        def deliver(claimed: list[Delivery]) -> None:
+            if answered.cancelled():
+                hub.hand_back(claimed)
+            else:
+                deliveries.extend(claimed)
+                release(answered)
+
+        def give_up() -> None:
+            if not claimant.claimed:
+                hub.dispatcher.claimants.pop(claimant, None)
+                release(answered)
+
+        def give_up_after_a_dispatch() -> None:
+            hub.journal.after(give_up)
+            hub.journal.wake()
+
+        claimant = Claimant(worker, max_jobs, lease, deliver)
+        hub.dispatcher.claimants[claimant] = None
+        hub.claims.add(answered)
+        hub.journal.wake()
+        alarm = loop.call_later(wait, give_up_after_a_dispatch)
+        try:
+            await answered
+        except BaseException:
+            answered.cancel()
+            hub.hand_back(deliveries)
+            raise
+        finally:
+            alarm.cancel()
+            hub.claims.discard(answered)
+            hub.dispatcher.claimants.pop(claimant, None)
+        if hub.journal.stopped and not deliveries:
+            raise Unavailable(hub.journal.problem)
+        return deliveries
+
+    async def report(self, outcomes: Sequence[Outcome]) -> list[Standing]:
+        hub = self._hub
+        await hub.journal.admit()
+        hub.drain()
+        standings = [self._standing(outcome.job_id, outcome.token) for outcome in outcomes]
+        for outcome in outcomes:
+            hub.report(outcome)
+        hub.drain()
+        await hub.journal.flushed()
+        return await self._with_stored([outcome.job_id for outcome in outcomes], standings)
+
+    async def heartbeat(self, beats: Sequence[Heartbeat], extend: float) -> list[Standing]:
+        hub = self._hub
+        hub.drain()
+        standings = [self._standing(beat.job_id, beat.token) for beat in beats]
+        batch = 0
+        for beat, standing in zip(beats, standings, strict=True):
+            if standing == "held":
+                job = hub.jobs[beat.job_id]
+                hub.leases.extend(job, extend)
+                hub.roster.seen(job.holder)
+                if beat.progress is not None:
+                    hub.queue_of(job).tell(Queue.note_progress, job, beat.token, beat.progress)
+                    hub.soon()
+            elif standing is not None:
+                batch = max(batch, hub.jobs[beat.job_id].batch)
+        # Only bad news waits for the disk, so leases are kept up while the store is slow.
+        await hub.journal.flushed(batch)
+        return await self._with_stored([beat.job_id for beat in beats], standings)
+
+    async def detach(self, worker_id: str, died: bool = False) -> None:
+        hub = self._hub
+        await hub.journal.admit()
+        hub.roster.members.pop(worker_id, None)
+        for claimant in [claimant for claimant in hub.dispatcher.claimants if claimant.id == worker_id]:
+            del hub.dispatcher.claimants[claimant]
+        for job, _, _ in hub.leases.held.values():
+            if job.holder == worker_id:
+                error = "the worker died" if died else None
+                hub.report(Outcome(job.id, job.deliveries, "lost" if died else "released", error=error))
+        hub.drain()
+        await hub.journal.flushed()
+
+    def _standing(self, job_id: str, token: int) -> Standing | None:
+        job = self._hub.jobs.get(job_id)
+        if job is None:
+            return None
+        if job.state == RUNNING:
+            return "held" if job.deliveries == token else "stale"
+        return cast(Standing, job.state)
+
+    async def _with_stored(self, job_ids: list[str], standings: list[Standing | None]) -> list[Standing]:
+        """A job that is not in memory has ended, or never was."""
+        pairs = list(zip(job_ids, standings, strict=True))
+        missing = [id for id, standing in pairs if standing is None and ID_PATTERN.fullmatch(id)]
+        rows = await self._hub.archive.find(JOBS, missing) if missing else {}
+        return [standing or (rows[id][1] if id in rows else "unknown") for id, standing in pairs]

@@ -1,0 +1,161 @@
+"""A run or a job, by id. A handle holds no state of its own, so it can be made again from the id."""
+
+import time
+from collections.abc import AsyncIterator
+from typing import TYPE_CHECKING, Any, Literal
+
+from .actors.requests import Decision
+from .actors.run_analysis import RunAnalysis, analyze_run
+from .actors.views import Event, JobView, RunView
+from .workflow.codec import encode, error_text
+from .workflow.definition import Definition
+from .workflow.errors import InvalidInput
+from .workflow.options import Duration, check_name, seconds
+
+if TYPE_CHECKING:
+    from .operations import Operations
+
+_HISTORY_PAGE = 5000
+_EVENT_WAIT = 25.0
+
+
+class _Handle:
+    __slots__ = ("_engine", "id")
+
+    def __init__(self, engine: "Operations", id: str) -> None:
+        self._engine = engine
+        self.id = id
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.id}>"
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and isinstance(other, _Handle) and other.id == self.id
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+
+class _Countdown:
+    __slots__ = ("_ends_at", "length")
+
+    def __init__(self, timeout: Duration) -> None:
+        self.length = seconds(timeout, "timeout")
+        self._ends_at = time.monotonic() + self.length
+
+    def left(self) -> float:
+        return max(self._ends_at - time.monotonic(), 0)
+
+
+class RunHandle(_Handle):
+    __slots__ = ()
+
+    async def get(self) -> RunView:
+        return await self._engine.service.get_run(self.id)
+
+    async def wait(self, timeout: Duration | None = None) -> RunView:
+        """The run once it has ended, however it ended. Raises TimeoutError, saying what it is waiting for."""
+        countdown = None if timeout is None else _Countdown(timeout)
+        while True:
+            run = await self._engine.service.wait_run(self.id, countdown.left() if countdown else None)
+            if run.done:
+                return run
+            if countdown and not countdown.left():
+                why = "".join(f"; {reason}" for reason in run.waiting_for)
+                raise TimeoutError(f"run {self.id} is still {run.state} after {countdown.length:g}s{why}")
+
+    async def cancel(self, compensate: bool = True) -> None:
+        """Stops the run and, unless told not to, undoes the steps that have a compensator."""
+        await self._engine.service.cancel_run(self.id, bool(compensate))
+
+    async def pause(self) -> None:
+        """Running attempts finish, and no other starts until `resume`."""
+        await self._engine.service.pause_run(self.id)
+
+    async def resume(self) -> None:
+        await self._engine.service.resume_run(self.id)
+
+    async def retry(self) -> None:
+        """Revives a run that did not complete, keeping the results that still stand."""
+        await self._engine.service.retry_run(self.id)
+
+    async def approve(
+        self, step: str, data: Any = None, by: str | None = None, idempotency_key: str | None = None
+    ) -> None:
+        text = encode(data, "the decision's data", self._engine.limits)
+        await self._decide(step, Decision(True, by, text, None, idempotency_key))
+
+    async def reject(
+        self, step: str, reason: str | None = None, by: str | None = None, idempotency_key: str | None = None
+    ) -> None:
+        if reason is not None and not isinstance(reason, str):
+            raise InvalidInput(f"the reason must be text, not {type(reason).__name__}")
+        reason = reason and error_text(reason, self._engine.limits)
+        await self._decide(step, Decision(False, by, "null", reason, idempotency_key))
+
+    async def _decide(self, step: str, decision: Decision) -> None:
+        for value, what in ((decision.by, "by"), (decision.idempotency_key, "the idempotency key")):
+            if value is not None:
+                check_name(value, what)
+        await self._engine.service.decide(self.id, check_name(step, "the step's name"), decision)
+
+    async def history(self, after: int = 0) -> list[Event]:
+        """Every attempt, decision and change of state so far, oldest first."""
+        events: list[Event] = []
+        while True:
+            page = await self._engine.service.history(self.id, after + len(events), _HISTORY_PAGE)
+            events += page
+            if len(page) < _HISTORY_PAGE:
+                return events
+
+    async def events(self, after: int = 0) -> AsyncIterator[Event]:
+        """The history and then each event as it is stored, until the run has ended."""
+        service, ended = self._engine.service, False
+        while True:
+            page = await service.history(self.id, after, _HISTORY_PAGE, wait=0 if ended else _EVENT_WAIT)
+            for event in page:
+                yield event
+            if page:
+                after, ended = page[-1].number, False
+            elif ended:
+                return
+            else:
+                # One more read follows, for events stored between that empty one and this.
+                ended = (await self.get()).done
+
+    async def definition(self) -> Definition:
+        """The definition that the run is pinned to."""
+        return await self._engine.service.get_definition(self.id)
+
+    async def analyze(self) -> RunAnalysis:
+        """The critical path and the bottleneck, from the recorded durations."""
+        return analyze_run(await self.definition(), await self.get(), self._engine.now())
+
+    async def diagram(self, format: Literal["mermaid", "dot"] = "mermaid") -> str:
+        """The graph, with each step marked with its state."""
+        if format not in ("mermaid", "dot"):
+            raise InvalidInput(f"format must be 'mermaid' or 'dot', not {format!r}")
+        definition, run = await self.definition(), await self.get()
+        draw = definition.mermaid if format == "mermaid" else definition.dot
+        return draw({name: step.state for name, step in run.steps.items()})
+
+
+class JobHandle(_Handle):
+    __slots__ = ()
+
+    async def get(self) -> JobView:
+        return await self._engine.service.get_job(self.id)
+
+    async def wait(self, timeout: Duration | None = None) -> JobView:
+        """The job once it has ended, however it ended. Raises TimeoutError, saying what it is waiting for."""
+        countdown = None if timeout is None else _Countdown(timeout)
+        while True:
+            job = await self._engine.service.wait_job(self.id, countdown.left() if countdown else None)
+            if job.ended_at is not None:
+                return job
+            if countdown and not countdown.left():
+                why = f": {job.waiting_for}" if job.waiting_for else ""
+                raise TimeoutError(f"job {self.id} is still {job.state} after {countdown.length:g}s{why}")
+
+    async def cancel(self) -> None:
+        await self._engine.service.cancel_job(self.id)

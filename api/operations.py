@@ -1,0 +1,192 @@
+"""The calls that `Engine` and `Client` share: they check and encode what they are given, and call a service."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import UTC, datetime
+from hashlib import sha256
+from typing import Any, Self, Unpack
+
+from .actors.new_jobs import EnqueueOptions, new_jobs, task_name
+from .actors.requests import DeadLetterFilter, JobFilter, NewJob, NewRun, Paging, RunFilter
+from .actors.service import Service
+from .actors.views import DeadLetterView, GateView, JobView, Page, QueueView, RunSummary, Stats, WorkerView
+from .filters import DeadLetterOptions, JobListOptions, PageOptions, RunOptions, make_filter
+from .handles import JobHandle, RunHandle
+from .workflow.builder import Workflow
+from .workflow.codec import encode_members, encode_object, recode
+from .workflow.declaration import Declared, TaskDeclaration
+from .workflow.definition import Definition
+from .workflow.errors import InvalidInput
+from .workflow.limits import MIB, Limits
+from .workflow.options import check_name, check_queue_name
+from .workflow.states import JobState, RunState, RunStatus
+
+_BATCH_BYTES = 4 * MIB
+
+
+def new_run(
+    workflow: Workflow | Definition,
+    limits: Limits,
+    context: Any = None,
+    metadata: Any = None,
+    queue: str | None = None,
+    idempotency_key: str | None = None,
+) -> NewRun:
+    if not isinstance(workflow, Workflow | Definition):
+        raise InvalidInput(f"expected a Workflow or a built definition, not {type(workflow).__name__}")
+    return NewRun(
+        workflow.build(),
+        {} if context is None else encode_members(context, "the context", limits),
+        None if metadata is None else encode_object(metadata, "the metadata", limits),
+        None if queue is None else check_queue_name(queue),
+        None if idempotency_key is None else check_name(idempotency_key, "the idempotency key"),
+    )
+
+
+class Operations(ABC):
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        self._declared: dict[str, TaskDeclaration] = {}
+
+    @property
+    @abstractmethod
+    def service(self) -> Service:
+        """Raises Unavailable unless it is open."""
+
+    @abstractmethod
+    async def start(self) -> None: ...
+
+    @abstractmethod
+    async def close(self) -> None: ...
+
+    async def __aenter__(self) -> Self:
+        await self.start()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    def now(self) -> datetime:
+        return datetime.now(UTC)
+
+    async def _declare(self, tasks: Sequence[TaskDeclaration]) -> None:
+        """So that a task's options hold even if no worker that has it has ever attached."""
+        known = self._declared
+        new = [task for task in tasks if known.get(task.name) is not task]
+        if new:
+            await self.service.declare_tasks(new)
+            known.update((task.name, task) for task in new)
+
+    # Runs
+
+    async def submit(
+        self,
+        workflow: Workflow | Definition,
+        context: Any = None,
+        *,
+        metadata: Any = None,
+        queue: str | None = None,
+        idempotency_key: str | None = None,
+    ) -> RunHandle:
+        """Starts a run, and returns once it is on disk. A repeated key gives the first run."""
+        run = new_run(workflow, self.limits, context, metadata, queue, idempotency_key)
+        await self._declare(run.definition.declarations)
+        return RunHandle(self, await self.service.submit(run))
+
+    def run(self, run_id: str) -> RunHandle:
+        return RunHandle(self, check_name(run_id, "the run's id"))
+
+    async def list_runs(self, **filters: Unpack[RunOptions]) -> Page[RunSummary]:
+        return await self.service.list_runs(make_filter(RunFilter, filters, state=RunState, status=RunStatus))
+
+    async def list_gates(self, **paging: Unpack[PageOptions]) -> Page[GateView]:
+        """The gates that are waiting for a decision."""
+        return await self.service.list_gates(make_filter(Paging, paging))
+
+    # Jobs
+
+    async def enqueue(
+        self, task: Declared | str, payload: Any = None, **options: Unpack[EnqueueOptions]
+    ) -> JobHandle:
+        """Stores a job, and returns once it is on disk. A repeated key gives the first job."""
+        jobs = new_jobs(task, (payload,), self.limits, **options)
+        if not isinstance(task, str):
+            await self._declare((task.declaration,))
+        return JobHandle(self, (await self.service.enqueue(jobs))[0])
+
+    async def enqueue_many(
+        self, task: Declared | str, payloads: Iterable[Any], **options: Unpack[EnqueueOptions]
+    ) -> list[JobHandle]:
+        """One job for each payload. All are checked before any is stored.
+
+        A long list is stored in several commits. If a crash comes between them, repeating the call with its
+        idempotency key stores the rest.
+        """
+        key = options.pop("idempotency_key", None)
+        key = None if key is None else check_name(key, "the idempotency key")
+        jobs = new_jobs(task, payloads, self.limits, **options)
+        if not isinstance(task, str):
+            await self._declare((task.declaration,))
+        handles: list[JobHandle] = []
+        for batch in _batches(jobs, self.limits.batch_jobs):
+            part_key = key and (sha256(recode((key, len(handles))).encode()).hexdigest() if handles else key)
+            handles += [JobHandle(self, id) for id in await self.service.enqueue(batch, part_key)]
+        return handles
+
+    def job(self, job_id: str) -> JobHandle:
+        return JobHandle(self, check_name(job_id, "the job's id"))
+
+    async def list_jobs(self, **filters: Unpack[JobListOptions]) -> Page[JobView]:
+        return await self.service.list_jobs(make_filter(JobFilter, filters, state=JobState))
+
+    async def cancel_jobs(self, **filters: Unpack[JobListOptions]) -> int:
+        """Cancels up to `limit` (100) unfinished jobs, oldest first, and says how many."""
+        return await self.service.cancel_jobs(
+            make_filter(JobFilter, {"limit": 100, **filters}, state=JobState)
+        )
+
+    async def list_dead_letters(self, **filters: Unpack[DeadLetterOptions]) -> Page[DeadLetterView]:
+        return await self.service.list_dead_letters(make_filter(DeadLetterFilter, filters))
+
+    async def get_dead_letter(self, letter_id: int) -> DeadLetterView:
+        return await self.service.get_dead_letter(letter_id)
+
+    async def replay_dead_letter(self, letter_id: int) -> JobHandle:
+        """Makes a new job like the one that failed. It belongs to no run: to resume a run, retry that."""
+        return JobHandle(self, await self.service.replay_dead_letter(letter_id))
+
+    # The engine as a whole
+
+    async def list_queues(self) -> list[QueueView]:
+        return await self.service.list_queues()
+
+    async def pause_queue(self, queue: str) -> None:
+        await self.service.set_queue_paused(check_queue_name(queue), True)
+
+    async def resume_queue(self, queue: str) -> None:
+        await self.service.set_queue_paused(check_queue_name(queue), False)
+
+    async def list_workers(self) -> list[WorkerView]:
+        return await self.service.list_workers()
+
+    async def list_tasks(self) -> list[TaskDeclaration]:
+        return await self.service.list_tasks()
+
+    async def stats(self) -> Stats:
+        return await self.service.stats()
+
+    async def clear_cache(self, task: Declared | str | None = None) -> int:
+        """Forgets the cached results of one task, or of all, and says how many there were."""
+        return await self.service.clear_cache(None if task is None else task_name(task))
+
+
+def _batches(jobs: list[NewJob], most: int) -> Iterator[list[NewJob]]:
+    start = size = 0
+    for end, job in enumerate(jobs):
+        weight = len(job.payload) + len(job.metadata) + len(job.args or "")
+        if end > start and (end - start == most or size + weight > _BATCH_BYTES):
+            yield jobs[start:end]
+            start, size = end, 0
+        size += weight
+    if jobs:
+        yield jobs[start:]
