@@ -111,7 +111,7 @@ class Limiter:
         )
 
     def _review(self, bucket: Bucket) -> None:
-        """Wakes the lanes that wait for it, forgets it when it is unused, and looks again as starts expire."""
+        """Wakes the lanes that wait for it, forgets it once unused, and looks again as starts expire."""
         if self._has_room(bucket, self._hub.clock.now()):
             while bucket.on_room:
                 bucket.on_room.pop()()

@@ -36,8 +36,8 @@ class Engine(Operations):
     """Opening it resumes whatever the store has that is unfinished.
 
     `store` is a file's path, a postgresql:// URL or ":memory:". This process runs up to `concurrency` of the
-    app's handlers at once, from `queues` or else from every queue. Closing gives them `drain_timeout` to finish,
-    and hands the rest back at no cost.
+    app's handlers at once, from `queues` or else from every queue. Closing gives them `drain_timeout` to
+    finish, and hands the rest back at no cost.
     """
 
     def __init__(
@@ -97,7 +97,7 @@ class Engine(Operations):
             raise InvalidInput("this engine is already open")
         opened: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._closing = asyncio.Event()
-        # A task of its own owns all the others, so that `start` and `close` may be called from different tasks.
+        # A task of its own owns all the others, so `start` and `close` may come from different tasks.
         life = self._life = asyncio.create_task(self._live(opened), name="callboard.Engine")
         try:
             await opened

@@ -1,4 +1,4 @@
-"""The calls that `Engine` and `Client` share: they check and encode what they are given, and call a service."""
+"""The calls that `Engine` and `Client` share: they check and encode their input, and call a service."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence

@@ -137,7 +137,7 @@ class Journal:
         return self.weight >= BATCH_BYTES or len(self._jobs) + len(self._runs) >= BATCH_RECORDS
 
     async def admit(self) -> None:
-        """Waits for room in the open batch, so that callers cannot outrun the disk. Refuses when it is down."""
+        """Waits for room in the open batch, so callers cannot outrun the disk. Refuses if it is down."""
         join = self._waiting_for_room.append
         while self.problem is None and self.full:
             waiter = self._new_waiter()

@@ -28,7 +28,8 @@ def expand(turn: Turn, step: Step) -> str | None:
     if elements is MISSING:
         return f"there is nothing to fan out over: the context has no {spec.items_from!r}"
     if not isinstance(elements, list):
-        return f"cannot fan out over {spec.items_from!r}: it is {_JSON_TYPES.get(type(elements), 'a number')}, not an array"
+        found = _JSON_TYPES.get(type(elements), "a number")
+        return f"cannot fan out over {spec.items_from!r}: it is {found}, not an array"
     for most, name in (
         (spec.max_items, "max_items"),
         (turn.world.limits.fan_out_items, "Limits.fan_out_items"),

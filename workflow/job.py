@@ -12,7 +12,7 @@ from .outcome import Outcome
 from .states import CANCELLED, COMPLETED, FAILED, JOB_MOVES, PENDING, RETRYING, RUNNING
 
 SUSPECT_AFTER_LOSSES: Final = 4
-"""From here on a job never runs beside another suspect, so one that kills its worker takes no other with it."""
+"""Suspects run one at a time, so a job that kills its worker takes no other with it."""
 MOST_LOSSES: Final = 10
 
 
