@@ -27,3 +27,6 @@ def differences(wheel: Path, root: Path) -> Iterator[str]:
         yield f"{sources[name]} is missing from the wheel"
     for name in sorted(packed - sources.keys()):
         yield f"{name} is in the wheel, but git does not track its source"
+    for package in sorted({name.rpartition("/")[0] for name in packed if name.endswith(".py")}):
+        if f"{package}/__init__.py" not in packed:
+            yield f"{package} has modules but no __init__.py, so the import rules cannot see them"

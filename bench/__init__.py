@@ -1,0 +1,1 @@
+"""Callboard's benchmark. bench/README.md describes it."""

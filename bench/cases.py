@@ -1,0 +1,26 @@
+"""What is measured: each case is a shape, a way of submitting it, and its sizes."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Case:
+    shape: str
+    unit: str
+    """What a size counts."""
+    sizes: tuple[int, ...]
+    """Peers run only the first. Callboard finishes that too soon to time well, and runs them all."""
+    group: str = "peers"
+    """`peers` compares entrants with each other; `scaling` compares Callboard's sizes with each other."""
+    one_at_a_time: bool = False
+
+
+CASES = {
+    "order": Case("order", "runs", (150, 10_000)),
+    "chain": Case("chain", "runs", (100, 6_000)),
+    "fan": Case("fan", "items", (1_000, 75_000)),
+    "jobs": Case("jobs", "jobs", (600, 60_000)),
+    "latency": Case("order", "runs", (100, 1_500), one_at_a_time=True),
+    "long-chain": Case("long_chain", "steps", (1_000, 10_000), group="scaling"),
+    "wide-fan": Case("fan", "items", (10_000, 100_000), group="scaling"),
+}

@@ -1,0 +1,75 @@
+"""Who is measured. Each entrant's module is imported only in the process that measures it.
+
+A module has `start(place, **options)`, an async context manager that gives a driver. The driver has
+a method for each of the entrant's shapes, which takes the runs' numbers (or the items'), submits
+them and returns once all have finished. It returns a `Fetch`, called after the clock has stopped.
+"""
+
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from ..shapes import GRAPHS
+
+# Gives every step's stored result, in the order of the shape's graph.
+Fetch = Callable[[], Awaitable[list[Any]]]
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where one measurement keeps its state. Both start empty."""
+
+    folder: Path
+    postgres_url: str | None
+
+
+@dataclass(frozen=True)
+class Entrant:
+    module: str
+    role: Literal["ours", "peer", "ceiling"]
+    """A peer stores its work on disk. The ceiling stores nothing, so no ratio is taken against it."""
+    package: str | None
+    settings: str
+    shapes: frozenset[str] = frozenset({"order", "chain", "fan", "jobs"})
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """Passed to `start`, so that one module can serve several entrants."""
+    largest: Mapping[str, int] = field(default_factory=dict)
+    """By shape, a size that it cannot be relied on to exceed."""
+    needs_postgres: bool = False
+    uvloop: bool = False
+    passes_results: bool = True
+
+
+ENTRANTS = {
+    "callboard": Entrant(
+        "embedded",
+        "ours",
+        "callboard",
+        "defaults: a SQLite file, every commit flushed, async handlers on the plain asyncio loop",
+        shapes=frozenset(GRAPHS),
+    ),
+    "dbos": Entrant(
+        "dbos_postgres",
+        "peer",
+        "dbos",
+        "PostgreSQL on loopback, every commit flushed; uvloop, 4 threads, no pre-ping, 20 ms queue poll",
+        needs_postgres=True,
+        uvloop=True,
+    ),
+    "flexiq": Entrant(
+        "flexiq_sqlite",
+        "peer",
+        "flexiq",
+        "SQLite, commits NOT flushed; 128 workers, batches of 64, 1 ms poll; edges carry no results",
+        largest={"fan": 200},  # it usually hangs at 1,000 items
+        passes_results=False,
+    ),
+    "huey": Entrant(
+        "huey_sqlite",
+        "peer",
+        "huey",
+        "SQLite, every commit flushed, but a crash loses the running task; 1 thread, 1 ms poll",
+    ),
+    "asyncio": Entrant("plain_asyncio", "ceiling", None, "one task for each step, nothing stored"),
+}

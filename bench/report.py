@@ -1,0 +1,115 @@
+"""Turn samples into medians, spreads and ratios, and those into text."""
+
+import os
+import platform
+from collections.abc import Sequence
+from dataclasses import asdict
+from importlib.metadata import version
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from .cases import CASES
+from .entrants import ENTRANTS
+from .trials import Trial
+
+Row = dict[str, Any]
+
+# Each column's heading, the row's key and the number's format.
+RATES = [("steps/s", "steps_per_second", ",.0f"), ("spread", "spread", ".0%"), ("seconds", "seconds", ".3f")]
+LATENCIES = [("p50 ms", "p50_ms", ".2f"), ("spread", "spread", ".0%"), ("p99 ms", "p99_ms", ".2f")]
+RATIO = [("ratio", "ratio", ".2f")]
+GROWTH = [
+    ("time growth", "seconds_growth", ".1f"),
+    ("peak MB", "peak_mb", ".0f"),
+    ("added MB", "added_mb", ".1f"),
+    ("memory growth", "added_mb_growth", ".1f"),
+]
+
+
+def summarize(case_name: str, trials: Sequence[Trial]) -> dict[str, Any]:
+    case = CASES[case_name]
+    rows = [_medians(trial, "p50_ms" if case.one_at_a_time else "steps_per_second") for trial in trials]
+    measured = [row for row in rows if row["samples"]]
+
+    def speed(row: Row) -> float:
+        return 1 / row["p50_ms"] if case.one_at_a_time else row["steps_per_second"]
+
+    fastest = max(
+        (row for row in measured if ENTRANTS[row["entrant"]].role == "peer"), key=speed, default=None
+    )
+    for row in measured:
+        if fastest:
+            row["ratio"] = speed(row) / speed(fastest)
+        smallest = next(other for other in measured if other["entrant"] == row["entrant"])
+        for key in ("seconds", "added_mb"):
+            if case.group == "scaling" and row is not smallest and smallest[key]:
+                row[f"{key}_growth"] = row[key] / smallest[key]
+    return {"fastest_peer": fastest["entrant"] if fastest else None, "rows": rows}
+
+
+def _medians(trial: Trial, headline: str) -> Row:
+    row = asdict(trial)
+    if samples := row["samples"]:
+        row |= {
+            key: median(s[key] for s in samples) for key, value in samples[0].items() if value is not None
+        }
+        row["repeats"] = sum(sample["repeats"] for sample in samples)
+        if len(figures := [sample[headline] for sample in samples]) > 1:
+            row["spread"] = (max(figures) - min(figures)) / row[headline]
+    return row
+
+
+def describe_machine() -> str:
+    processor = platform.processor() or platform.machine()
+    if (listing := Path("/proc/cpuinfo")).exists():
+        models = (line for line in listing.read_text().splitlines() if line.startswith("model name"))
+        processor = next((line.partition(":")[2].strip() for line in models), processor)
+    python = f"{platform.python_implementation()} {platform.python_version()}"
+    load = f"load average {os.getloadavg()[0]:.1f} at the start"
+    return f"{processor}, {os.cpu_count()} CPUs, {platform.system()}, {python}, {load}"
+
+
+def describe_entrant(name: str) -> str:
+    entrant = ENTRANTS[name]
+    return f"{version(entrant.package)}; {entrant.settings}" if entrant.package else entrant.settings
+
+
+def show(report: dict[str, Any]) -> None:
+    console = Console(markup=False, highlight=False, width=120)
+    console.print(f"\n{report['machine']}. Medians of {report['rounds']} rounds.")
+    for name, description in report["entrants"].items():
+        console.print(f"- {name}: {description}", soft_wrap=True)
+    for name, summary in report["cases"].items():
+        peer = summary["fastest_peer"]
+        console.print(
+            f"\n{name}" + (f" (ratio: times the speed of {peer}, the fastest peer)" if peer else "")
+        )
+        console.print(_table(name, summary))
+        for row in summary["rows"]:
+            who = f"{row['entrant']} at {row['size']:,}"
+            for failure in dict.fromkeys(row["failures"]):
+                rounds = f"{row['failures'].count(failure)} of {report['rounds']} rounds"
+                console.print(f"! {who}, in {rounds}, {failure}", soft_wrap=True)
+            if row.get("repeats"):
+                console.print(f"! {who} ran a step again {row['repeats']} times")
+
+
+def _table(case_name: str, summary: dict[str, Any]) -> Table:
+    case = CASES[case_name]
+    columns = [
+        *(LATENCIES if case.one_at_a_time else RATES),
+        *(RATIO if summary["fastest_peer"] else []),
+        *(GROWTH if case.group == "scaling" else []),
+    ]
+    table = Table("entrant", box=box.SIMPLE_HEAD, show_edge=False)
+    for heading in [case.unit, *(heading for heading, _, _ in columns)]:
+        table.add_column(heading, justify="right")
+    for row in summary["rows"]:
+        figures = (format(row[key], style) if key in row else "-" for _, key, style in columns)
+        table.add_row(row["entrant"], f"{row['size']:,}", *figures)
+    return table
