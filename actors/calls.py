@@ -6,7 +6,7 @@ from functools import wraps
 from hashlib import sha256
 from typing import Any, Concatenate, Final, ParamSpec, TypeVar, cast
 
-from ..persistence.schema import JOBS, RECEIPTS, RUNS, Row, Table
+from ..persistence.schema import RECEIPTS, RUNS, Row, Table
 from ..persistence.snapshots import StoredRun
 from ..persistence.store import Query, Test
 from ..workflow.codec import error_text, recode
@@ -43,18 +43,19 @@ class Calls:
     def _receipt_id(self, kind: str, key: str) -> str:
         return sha256(recode((self._tenant, kind, key)).encode()).hexdigest()[:40]
 
-    async def _stored(self, table: Table, kind: str, id: str) -> Row:
-        if isinstance(id, str) and ID_PATTERN.fullmatch(id):
-            for row in (await self._hub.archive.find(table, [id])).values():
-                if row[1 + len(table.changing)] == self._tenant:
-                    return row
-        raise not_found(kind, id)
+    async def _stored_run(self, run_id: str) -> StoredRun:
+        if ID_PATTERN.fullmatch(run_id):
+            for row in (await self._hub.archive.find(RUNS, [run_id])).values():
+                if (stored := StoredRun(row)).tenant == self._tenant:
+                    return stored
+        raise not_found("workflow", run_id)
 
     async def _job(self, job_id: str) -> Job:
         job = self._hub.jobs.get(job_id)
-        if job is None:
-            (job,) = await self._hub.archive.jobs([await self._stored(JOBS, "job", job_id)])
-        if job.tenant != self._tenant:
+        if job is None and ID_PATTERN.fullmatch(job_id):
+            job = await self._hub.read_ahead.job(job_id)
+            self._hub.tidy_later()
+        if job is None or job.tenant != self._tenant:
             raise not_found("job", job_id)
         return job
 
@@ -66,7 +67,7 @@ class Calls:
         if run is None:
             read_runs = hub.read_runs
             with hub.journal.pinned():
-                stored = StoredRun(await self._stored(RUNS, "workflow", run_id))
+                stored = await self._stored_run(run_id)
                 parents = (
                     {stored.parent.run_id: await self._run(stored.parent.run_id)} if stored.parent else {}
                 )

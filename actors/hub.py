@@ -8,6 +8,7 @@ from typing import Final
 from ..persistence.archive import Archive
 from ..persistence.changes import Changes
 from ..persistence.journal import Journal, Waiter, release
+from ..persistence.read_ahead import ReadAhead
 from ..persistence.store import Store
 from ..workflow import machine
 from ..workflow.catalog import Catalog
@@ -50,6 +51,7 @@ class Hub:
             store, epoch, before_seal=self._before_seal, after_commit=self._after_commit, evict=self._evict
         )
         self.archive = Archive(self.journal)
+        self.read_ahead = ReadAhead(self.archive)
         self.timers = Timers(clock, self.soon)
         self.endings = Watchers(self.journal)
         self.changes = Watchers(self.journal)
@@ -119,6 +121,7 @@ class Hub:
     def submit(self, tenant: str, new: NewRun) -> Run:
         now, given = self.clock.now(), new.definition
         context, metadata = given.context | new.context, new.metadata or given.metadata
+        given.size.check(self.world.limits)
         definition = self.archive.keep(given)
         run = Run(
             self.world.ids.next(now),
@@ -206,16 +209,20 @@ class Hub:
     # Memory
 
     def tidy_later(self) -> None:
-        if self._tidy_alarm is None and (self.read_runs or self.journal.holds_anything):
+        if self._tidy_alarm is None and (
+            self.read_runs or self.read_ahead.jobs or self.journal.holds_anything
+        ):
             self._tidy_alarm = self.clock.call_later(TIDY_AFTER, self._tidy)
 
     def _tidy(self) -> None:
         self._tidy_alarm = None
         self.read_runs = {}
+        self.read_ahead.forget()
         self.journal.evict_all()
         self.journal.request_checkpoint()
 
     def _evict(self, covered: Changes, batch: int) -> None:
+        self.read_ahead.forget()  # The checkpoint may have deleted jobs.
         for job in covered.jobs.values():
             if job.ended_at is not None and job.batch <= batch:
                 del self.jobs[job.id]

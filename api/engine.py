@@ -13,6 +13,7 @@ from typing import Any
 import anyio
 
 from .actors.clock import Clock, SystemClock
+from .actors.collector import relaxed_collector
 from .actors.leader import Leader, LeaderOptions, lead
 from .actors.local_link import LOCAL_PREFIX, LocalLink
 from .actors.process_import import refuse_during_import
@@ -126,7 +127,8 @@ class Engine(Operations):
             location = self._location
             store = await open_store(location) if isinstance(location, str | os.PathLike) else location
             try:
-                await self._lead(store, opened)
+                with relaxed_collector():
+                    await self._lead(store, opened)
             finally:
                 self._leader = self._service = self._worker = None
                 with anyio.CancelScope(shield=True):
