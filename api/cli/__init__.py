@@ -1,0 +1,62 @@
+"""The `callboard` command. A command's module is imported only when that command is used."""
+
+from importlib import import_module
+from typing import Any
+
+import click
+
+from ..workflow.errors import CallboardError
+from .exits import Exit, Failure, failure_from
+
+# Each command is the attribute of its own name in the module of its own name. The summaries stand here so
+# that `--help` imports none of them.
+COMMANDS = {
+    "demo": "Run an example order, with live progress.",
+    "run": "Run a JSON or YAML workflow to its end.",
+}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            from ..workflow.wording import show, suggest
+
+            if ctx.resilient_parsing:
+                return None
+            ctx.fail(f"there is no command {show(cmd_name)}{suggest(cmd_name, COMMANDS)}")
+        command: click.Command = getattr(import_module(f".{cmd_name}", __name__), cmd_name)
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(COMMANDS.items()))
+
+    def make_context(self, *args: Any, **keywords: Any) -> click.Context:
+        try:
+            return super().make_context(*args, **keywords)
+        except click.UsageError as error:
+            raise failure_from(error) from None
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            try:
+                return super().invoke(ctx)
+            except BaseExceptionGroup as group:
+                # A task group wraps what is raised inside it, which must not change how it is reported.
+                error: BaseException = group
+                while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
+                    error = error.exceptions[0]
+                raise error from error.__cause__
+        except (CallboardError, TimeoutError, click.UsageError) as error:
+            raise failure_from(error) from None
+        except KeyboardInterrupt:
+            raise Failure("interrupted", Exit.INTERRUPTED) from None
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="callboard", message="%(package)s %(version)s")
+def main() -> None:
+    """A durable workflow engine and job queue."""

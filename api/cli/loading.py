@@ -1,0 +1,90 @@
+"""The user's app and workflow files."""
+
+import os
+import sys
+import traceback
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+
+import click
+
+from ..actors.endings import summary
+from ..app import App
+from ..workflow.definition import Definition
+from ..workflow.files import load_workflow
+from ..workflow.limits import DEFAULT_LIMITS, Limits
+from .exits import Failure
+
+
+def load_app(address: str) -> App:
+    """From MODULE:APP. MODULE may be written as a file's path, and APP left out if it has only one."""
+    place, colon, name = address.strip().rpartition(":")
+    if not colon or name.endswith(".py"):
+        place, name = address.strip(), ""
+    module = _import(place, address)
+    apps = {key: value for key, value in vars(module).items() if isinstance(value, App)}
+    if not name and len(set(apps.values())) == 1:
+        return next(iter(apps.values()))
+    found: object = module
+    for part in name.split("."):
+        found = getattr(found, part, None)
+    if isinstance(found, App):
+        return found
+    has = f"use {' or '.join(f'{place}:{key}' for key in apps)}" if apps else "it defines no callboard.App"
+    if found is not None:
+        raise Failure(f"{address} is a {type(found).__name__}, not an App; {has}")
+    raise Failure(
+        f"{place} has no {name!r}; {has}" if name else f"cannot tell which app {place} means; {has}"
+    )
+
+
+def _import(place: str, address: str) -> ModuleType:
+    folder, name, path = Path.cwd(), place, Path(place)
+    is_path = path.suffix == ".py" or path.name != place
+    if is_path:
+        path = path.with_suffix(".py").absolute()
+        if not path.is_file():
+            raise Failure(f"cannot load {address}: there is no file {path}")
+        folder, name = path.parent, path.stem
+        while (folder / "__init__.py").is_file():
+            folder, name = folder.parent, f"{folder.name}.{name}"
+    if not all(name.split(".")):
+        raise Failure(f"expected MODULE:APP, such as shop.tasks:app, not {address!r}")
+    sys.path[:0] = dict.fromkeys((str(folder), os.getcwd()))
+    try:
+        module = import_module(name)
+    except (Exception, SystemExit) as error:
+        if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
+            raise Failure(
+                f"there is no module {name!r} in {folder} or among the installed packages"
+            ) from None
+        raise Failure(f"importing {name} raised {summary(error)}{_where(error)}") from None
+    origin = getattr(module, "__file__", None)
+    meant = path if is_path else folder / f"{name}.py"
+    if meant.is_file() and not (origin and meant.samefile(origin)):
+        raise Failure(
+            f"{meant} cannot be imported, because {origin or 'Python'} has the name {name!r}; rename it"
+        )
+    return module
+
+
+def _where(error: BaseException) -> str:
+    """The innermost line that is the user's own. A syntax error's message has its line already."""
+    frames = traceback.extract_tb(error.__traceback__)
+    ours = [frame for frame in frames if frame.name == "<module>" and "site-packages" not in frame.filename]
+    if not ours or isinstance(error, SyntaxError):
+        return ""
+    return f" ({ours[-1].filename}, line {ours[-1].lineno})"
+
+
+def read_workflow(path: str, limits: Limits = DEFAULT_LIMITS) -> Definition:
+    """From a JSON or YAML file, or from standard input if `path` is "-"."""
+    try:
+        with click.open_file(path, "rb") as file:
+            content = file.read(limits.request_bytes + 1)
+    except OSError as error:
+        raise Failure(f"cannot read {path}: {error.strerror}") from None
+    if len(content) > limits.request_bytes:
+        raise Failure(f"{path} is larger than {limits.request_bytes:,} bytes, the limit for a workflow file")
+    return load_workflow(content, "standard input" if path == "-" else path, limits)

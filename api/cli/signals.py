@@ -1,0 +1,79 @@
+"""SIGINT and SIGTERM: the first drains, the second forces, and a third ends the process where it stands."""
+
+import asyncio
+import signal
+from collections.abc import Awaitable, Callable
+from typing import Any, Self
+
+import anyio
+
+from .exits import Exit
+from .terminal import say
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+class Shutdown:
+    """Use it on the main thread's loop:
+
+    with Shutdown() as shutdown:
+        await shutdown.requested.wait()  # or: await shutdown.until(work)
+        await shutdown.drain(engine.close, lambda: engine.close(0))
+    """
+
+    def __init__(self) -> None:
+        self.requested = asyncio.Event()
+        self.forced = asyncio.Event()
+        self.exit_code = Exit.OK
+        """What a shell expects of a command that the first signal cut short."""
+        self._loop = asyncio.get_running_loop()
+
+    def __enter__(self) -> Self:
+        # Not the loop's own handlers: these work on Windows too, and while a handler is blocking the loop.
+        self._before = {number: signal.signal(number, self._receive) for number in _SIGNALS}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._before.items():
+            signal.signal(number, handler)
+
+    def _receive(self, number: int, _: object) -> None:
+        if self.exit_code is Exit.OK:
+            self.exit_code = Exit.INTERRUPTED if number == signal.SIGINT else Exit.TERMINATED
+            self._loop.call_soon_threadsafe(self.requested.set)
+        else:
+            self._loop.call_soon_threadsafe(self.forced.set)
+            for each in _SIGNALS:
+                signal.signal(each, signal.SIG_DFL)
+
+    async def until(self, work: Callable[[], Awaitable[Any]]) -> None:
+        """Does `work`, and cancels it if a signal comes first."""
+
+        async def watch() -> None:
+            await self.requested.wait()
+            tasks.cancel_scope.cancel()
+
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(watch)
+            await work()
+            tasks.cancel_scope.cancel()
+
+    async def drain(
+        self, gently: Callable[[], Awaitable[Any]], at_once: Callable[[], Awaitable[Any]]
+    ) -> None:
+        """Awaits `gently`. Another signal meanwhile starts `at_once`, which must make it return."""
+
+        async def hurry() -> None:
+            with anyio.move_on_after(0.3):
+                await self.forced.wait()
+            if not self.forced.is_set():
+                say("Waiting for running tasks to finish. Press Ctrl-C to stop them now.")
+            # After an ending that no signal caused, the first one is already the user's second thought.
+            await (self.forced if signalled else self.requested).wait()
+            await at_once()
+
+        signalled = self.requested.is_set()
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(hurry)
+            await gently()
+            tasks.cancel_scope.cancel()

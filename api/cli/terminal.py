@@ -1,0 +1,50 @@
+"""Output in which users' text stays text. Results go to standard output, and remarks to standard error."""
+
+import sys
+from typing import TYPE_CHECKING, Any
+
+import click
+
+if TYPE_CHECKING:
+    from rich.console import Console
+    from rich.text import Text
+
+
+def printable(text: str) -> str:
+    """One line, with control characters written out so that none reaches the terminal."""
+    if text.isprintable():
+        return text
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def say(line: str) -> None:
+    """A remark, on standard error."""
+    click.echo(printable(line), err=True)
+
+
+def show(line: str) -> None:
+    """A line of the result, on standard output."""
+    encoding = sys.stdout.encoding
+    click.echo(printable(line).encode(encoding, "backslashreplace").decode(encoding))
+
+
+def show_json(value: Any) -> None:
+    """Takes views too. The output is ASCII, so it suits any pipe and holds no control character."""
+    import json
+
+    from pydantic_core import to_jsonable_python
+
+    click.echo(json.dumps(to_jsonable_python(value), indent=2))
+
+
+def cell(text: str, style: str = "") -> "Text":
+    """For anything that rich draws."""
+    from rich.text import Text
+
+    return Text(printable(text), style)
+
+
+def console(*, stderr: bool = False) -> "Console":
+    from rich.console import Console
+
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
