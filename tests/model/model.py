@@ -1,0 +1,502 @@
+"""The rules of a run, read naively and sharing no code with the engine.
+
+Inputs change a little; `settle` then takes one possible move after another until none is left. The rules do
+not say which of two possible moves comes first, so the caller does. Where they allow two readings, a comment
+that starts with "Reading" gives the one that is taken.
+"""
+
+import json
+from collections import Counter
+from functools import partial
+
+from tests.model.model_state import MISSING, UNSETTLED, Item, Job, Run, Step
+from tests.model.plans import RETRY_DELAY
+
+COMPENSATOR_RETRIES = 3
+
+
+class Model:
+    def __init__(self, now):
+        self.now = now
+        self.roots = []
+        self.cache = {}
+        self.inbox = []
+        self.reached = Counter()
+
+    def runs(self):
+        return {run.path: run for root in self.roots for run in root.family()}
+
+    def jobs(self):
+        """Every job that should exist, by (run, step, item), with the step or item that holds it."""
+        return {
+            (run.path, name, index): (run, step, holder)
+            for run in self.runs().values()
+            for name, step in run.steps.items()
+            for index, holder in [(None, step), *enumerate(step.items)]
+            if holder.job
+        }
+
+    def claimable(self):
+        return [
+            place
+            for place, (run, _, holder) in self.jobs().items()
+            if not holder.job.running and holder.job.due <= self.now and run.state != "paused"
+        ]
+
+    # Inputs. Each gives False if it must be refused as a conflict, and None if the rules do not say.
+
+    def submit(self, plan, context):
+        self.roots.append(Run(str(len(self.roots)), plan, plan.context | context, self.now))
+        return True
+
+    def claim(self, place):
+        _, step, holder = self.jobs()[place]
+        holder.job.running = True
+        step.started = step.started or step.state == "active"
+
+    def report(self, place, ending, result=None, retry_after=None):
+        self.inbox.append((place, self.jobs()[place][2].job, ending, result, retry_after))
+
+    def cancel_job(self, place):
+        self.reached["job cancelled"] += 1
+        self._job_failed(*self.jobs()[place])
+        return True
+
+    def cancel(self, path, compensate):
+        run = self.runs()[path]
+        if run.state not in ("running", "paused"):
+            return False
+        self.reached["child cancelled"] += bool(run.parent)
+        self.reached["cancel after a halt"] += run.cause == "halt"
+        self._stop(run, "cancel", compensate)
+        return True
+
+    def set_paused(self, path, paused):
+        run = self.runs()[path]
+        if run.state not in ("running", "paused"):
+            return False if paused else None
+        self._set_paused(run, paused)
+        return True
+
+    def _set_paused(self, run, paused):
+        run.state = "paused" if paused else "running"
+        for child in run.children():
+            if child.state in ("running", "paused"):
+                self.reached["pause reached a child"] += paused
+                self._set_paused(child, paused)
+
+    def decide(self, path, name, decision):
+        run = self.runs()[path]
+        step = run.steps[name]
+        if step.decision:
+            return decision["key"] is not None and step.decision["key"] == decision["key"]
+        if step.state not in UNSETTLED:
+            return False
+        step.decision = decision
+        self.reached["early decision"] += step.state == "pending"
+        if step.state == "active":
+            self._apply_decision(run, step)
+        return True
+
+    def retry(self, path):
+        run = self.runs()[path]
+        if run.parent or run.live or run.state == "completed":
+            return False
+        self.reached[f"retry when {run.state}"] += 1
+        if run.state == "compensation_failed":
+            self._resume_rollback(run)
+        else:
+            self._retry_forward(run)
+        return True
+
+    # Moves
+
+    def settle(self, choose):
+        """`choose` picks one of a list of labels."""
+        self._choose = choose
+        while moves := dict(self._moves()):
+            moves[choose(list(moves))]()
+        del self._choose
+
+    def _moves(self):
+        for entry in self.inbox:
+            yield ("outcome", entry[0]), partial(self._take_outcome, entry)
+        for run in self.runs().values():
+            if run.state == "compensating":
+                yield from self._rollback_moves(run)
+            elif run.live:
+                yield from self._forward_moves(run)
+
+    def _forward_moves(self, run):
+        timers = [(step.due, name) for name, step in run.steps.items() if step.state == "active" and step.due]
+        timers += [(run.deadline, "")] if run.deadline else []
+        for due, name in timers:
+            if due <= self.now and due == min(timers)[0]:
+                yield ("timer", run.path, name), partial(self._ring, run, name)
+        for name, step in run.steps.items():
+            if step.state == "pending" and all(a.state not in UNSETTLED for a in run.ancestors(step)):
+                yield ("consider", run.path, name), partial(self._consider, run, step)
+            elif step.state == "active" and step.plan.kind in ("fan_out", "sub_workflow"):
+                yield from self._item_moves(run, step)
+        if all(step.state not in UNSETTLED for step in run.steps.values()):
+            yield ("conclude", run.path), partial(self._conclude, run)
+
+    def _item_moves(self, run, step):
+        name = step.plan.name
+        active = [item for item in step.items if item.state == "active"]
+        waiting = [item for item in step.items if item.state == "pending" and not step.ending]
+        if waiting and len(active) < (step.plan.max_parallel or len(step.items)):
+            yield ("launch", run.path, name), partial(self._launch, run, step, waiting[0])
+        for item in active:
+            if item.child and not item.child.live:
+                yield ("hear", item.child.path), partial(self._child_ended, run, step, item)
+        if not active and not waiting:
+            yield ("gather", run.path, name), partial(self._gather, run, step)
+
+    def _ring(self, run, name):
+        if not name:
+            run.deadline = None
+            self.reached["deadline"] += 1
+            self._stop(run, "deadline")
+        elif (step := run.steps[name]).plan.kind == "sleep":
+            self._complete(run, step, None)
+        else:
+            self.reached[f"gate timed out to {step.plan.on_timeout}"] += 1
+            step.decision = {"approved": step.plan.on_timeout == "approve", "by": None, "data": None, "key": None}
+            self._apply_decision(run, step)
+
+    # When a step runs
+
+    def _consider(self, run, step):
+        plan, before = step.plan, run.predecessors(step)
+        met = {
+            "on_success": all(other.lets_dependants_run() for other in before),
+            "on_failure": any(other.failed for other in before),
+            "always": True,
+        }[plan.condition]
+        if not met:
+            return self._settle(step, "skipped", "condition")
+        verdict = run.test(plan.when) if plan.when else True
+        if verdict is None:
+            self.reached["broken when"] += 1
+            return self._fail(run, step)
+        if not verdict:
+            return self._settle(step, "skipped", "when")
+        self.reached["cleanup after a halt"] += run.cause == "halt"
+        step.state, step.seen = "active", run.context
+        getattr(self, f"_start_{plan.kind}")(run, step)
+
+    def _start_task(self, run, step):
+        plan = step.plan
+        if plan.cache:
+            names = run.plan.ancestors(plan.name)
+            step.seen = run.own | {name: value for name, value in run.results.items() if name in names}
+            step.cache_key = json.dumps([plan.name, step.seen], sort_keys=True)
+            result, expires = self.cache.get(step.cache_key, (None, 0))
+            self.reached["cache entry expired"] += 0 < expires <= self.now
+            # The model does not know the words of an item's error, which are part of the key.
+            unsure = '"errors": [' in step.cache_key.replace('"errors": []', "")
+            if expires > self.now and not (unsure and self._choose([("hit", run.path), ("miss", run.path)])[0] == "miss"):
+                run.results[plan.name] = result
+                return self._settle(step, "cache_hit")
+        leading = [run.results.get(name) for name in plan.gathers] if plan.gathers else MISSING
+        self.reached["chord"] += bool(plan.gathers)
+        step.job = self._job(run, step, None, leading)
+
+    def _start_fan_in(self, run, step):
+        source = run.results.get(step.plan.after[0])
+        if source is None:
+            return self._settle(step, "skipped", "no_results")
+        self.reached["fan-in"] += 1
+        step.job = self._job(run, step, None, source["results"])
+
+    def _start_sleep(self, run, step):
+        step.due = self.now + step.plan.duration
+
+    def _start_gate(self, run, step):
+        step.due = step.plan.duration and self.now + step.plan.duration
+        if step.decision:
+            self._apply_decision(run, step)
+
+    def _apply_decision(self, run, step):
+        decision = step.decision = {**step.decision, "applied": True}
+        if decision["approved"]:
+            self._complete(run, step, {"approved": True, "by": decision["by"], "data": decision["data"]})
+        else:
+            self._fail(run, step)
+
+    def _start_sub_workflow(self, run, step):
+        step.items = step.items or [Item(None)]
+
+    def _start_fan_out(self, run, step):
+        elements = run.look_up(step.plan.path)
+        if not isinstance(elements, list):
+            self.reached["fan-out over no array"] += 1
+            return self._fail(run, step)
+        # Reading: a fan-out whose array changed across a retry starts afresh.
+        if elements != [item.element for item in step.items]:
+            self.reached["array changed across a retry"] += bool(step.items)
+            step.items = [Item(element) for element in elements]
+        self.reached["fan-out kept an item"] += any(item.state == "completed" for item in step.items)
+
+    def _job(self, run, step, index, leading):
+        key = (run.path, step.plan.name, index, step.times_undone)
+        return Job(key, step.plan.name, step.seen, leading, step.plan.max_retries, self.now)
+
+    # Items and children
+
+    def _launch(self, run, step, item):
+        plan, index = step.plan, step.items.index(item)
+        item.state = "active"
+        # Reading: every item sees the context as it was when the fan-out was reached, however late it starts.
+        if not plan.child:
+            item.job = self._job(run, step, index, item.element)
+        elif item.child:
+            self.reached["child retried"] += 1
+            self._retry_forward(item.child)
+        else:
+            own = plan.child.context | plan.payload
+            own |= {"item": item.element, "_index": index} if plan.kind == "fan_out" else {}
+            prefix = f"{run.path}/{plan.name}[{index}]#"
+            earlier = sum(child.path.startswith(prefix) for child in step.children)
+            self.reached["child started afresh"] += bool(earlier)
+            item.child = Run(f"{prefix}{earlier}", plan.child, own | {"_parent": step.seen}, self.now, run)
+            step.children.append(item.child)
+
+    def _child_ended(self, run, step, item):
+        if item.child.state == "completed":
+            item.state = "completed"
+            item.result = {name: value for name, value in item.child.context.items() if name != "_parent"}
+        else:
+            self._item_failed(step, item)
+
+    def _item_failed(self, step, item):
+        item.state, item.job = "failed", None
+        too_many = sum(other.state == "failed" for other in step.items) > step.plan.tolerate
+        if not step.ending and (step.undo_failed() or (too_many and step.plan.policy == "halt")):
+            step.ending = "failure"
+            self._stop_items(step, True)
+
+    def _stop_items(self, step, compensate):
+        for item in step.items:
+            if item.job:
+                item.state, item.job = "failed", None
+            elif item.child and item.child.state in ("running", "paused"):
+                self._stop(item.child, "cancel", compensate)
+
+    def _gather(self, run, step):
+        failed = [index for index, item in enumerate(step.items) if item.state == "failed"]
+        if step.ending not in (None, "failure"):
+            self._settle(step, "cancelled", step.ending)
+        elif step.ending or len(failed) > step.plan.tolerate:
+            self._fail(run, step)
+        elif step.plan.kind == "sub_workflow":
+            self._complete(run, step, step.items[0].result)
+        else:
+            self.reached["failure tolerated"] += bool(failed)
+            # Reading: a tolerant fan-out always has `errors`.
+            errors = {"errors": failed} if step.plan.tolerate else {}
+            self._complete(run, step, {"results": [item.result for item in step.items], **errors})
+
+    # Jobs
+
+    def _take_outcome(self, entry):
+        self.inbox.remove(entry)
+        place, job, ending, result, retry_after = entry
+        run, step, holder = self.jobs().get(place, (None, None, None))
+        if holder is None or holder.job is not job:
+            return
+        job.running, job.interrupted = False, ending in ("lost", "released")
+        step.timed_out |= ending == "timed_out" and step.state == "active"
+        if job.interrupted:
+            self.reached["redelivered though the run stopped"] += bool(step.ending)
+        elif ending == "completed":
+            self._job_completed(run, step, holder, result)
+        elif ending == "refused" or not job.retries_left or (step.ending and step.state == "active"):
+            self._job_failed(run, step, holder)
+        else:
+            job.retries_left -= 1
+            job.attempt += 1
+            job.due = self.now + (RETRY_DELAY if retry_after is None else retry_after)
+
+    def _job_completed(self, run, step, holder, result):
+        holder.job = None
+        if holder is not step:
+            holder.state, holder.result = "completed", result
+        elif step.state == "compensating":
+            step.state, step.started = "compensated", False
+            step.times_undone += 1
+        else:
+            self.reached["completed though the run stopped"] += bool(step.ending)
+            self._complete(run, step, result)
+            if step.plan.cache and not step.plan.compensate:
+                self._remember(run, step)
+
+    def _job_failed(self, run, step, holder):
+        holder.job = None
+        if holder is not step:
+            self._item_failed(step, holder)
+        elif step.state == "compensating":
+            step.state = "compensation_failed"
+        else:
+            self._fail(run, step)
+
+    def _remember(self, run, step):
+        lifetime = float("inf") if step.plan.cache is True else step.plan.cache
+        self.cache[step.cache_key] = (run.results[step.plan.name], self.now + lifetime)
+
+    # Endings
+
+    def _settle(self, step, state, reason=None):
+        step.state, step.reason, step.job, step.due, step.ending = state, reason, None, None, None
+        self.reached[f"step {state}" + (f" by {reason}" if reason else "")] += 1
+
+    def _complete(self, run, step, result):
+        run.results[step.plan.name] = result
+        self._settle(step, "completed")
+
+    def _fail(self, run, step):
+        policy = "halt" if step.undo_failed() else step.plan.policy
+        self._settle(step, "skipped" if policy == "skip" else "failed", "failure")
+        if policy == "halt":
+            run.culprit = run.culprit if run.cause else step.plan.name
+            self._stop(run, "halt")
+
+    def _stop(self, run, cause, compensate=True):
+        # Reading: the first cause decides how the run ends, and a rollback once declined stays declined.
+        run.cause = run.cause or cause
+        run.declined |= not compensate
+        if cause != "halt":
+            run.state = "running"
+        for _ in run.steps:
+            for step in run.steps.values():
+                behind_gate = any(
+                    other.plan.kind == "gate" and other.state == "cancelled" for other in run.predecessors(step)
+                )
+                spared = cause == "halt" and step.plan.condition != "on_success"
+                if step.state in UNSETTLED and (not spared or behind_gate):
+                    self.reached["cleanup behind a cancelled gate"] += spared
+                    self._cancel_step(step, cause, not run.declined)
+
+    def _cancel_step(self, step, cause, compensate):
+        step.ending = step.ending or cause
+        if step.state == "active":
+            self._stop_items(step, compensate)
+        # Reading: an attempt that was handed back may have begun, so it counts as a lost one does.
+        protected = step.plan.compensate and step.job and (step.job.running or step.job.interrupted)
+        if not protected and not any(item.state == "active" for item in step.items):
+            self._settle(step, *(("failed", "failure") if step.ending == "failure" else ("cancelled", cause)))
+
+    def _conclude(self, run):
+        steps = run.steps.values()
+        if run.cause or all(step.state == "failed" for step in steps):
+            if run.owes_undo() or any(step.undo_failed() for step in steps):
+                run.state = "compensating"
+            else:
+                self._end(run, "cancelled" if run.cause == "cancel" else "failed")
+        else:
+            self._end(run, "completed_with_failures" if any(step.failed for step in steps) else "completed")
+
+    def _end(self, run, state):
+        run.state = state
+        run.had_completed |= state == "completed"
+        self.reached[f"{'child' if run.parent else 'run'} {state}"] += 1
+        if state == "completed" and not run.parent:
+            for member in run.family():
+                for step in member.steps.values():
+                    if step.plan.cache and step.plan.compensate and step.state == "completed":
+                        self.reached["cache entry deferred"] += 1
+                        self._remember(member, step)
+
+    # Sagas
+
+    def _rollback_moves(self, run):
+        busy = False
+        for name, step in run.steps.items():
+            undoable = [c for c in step.children if c.owes_undo() and c.state != "compensation_failed"]
+            waiting = [child for child in undoable if not child.live]
+            own = step.owes_own_undo() and step.state not in ("compensating", "compensation_failed")
+            free = not run.declined and not any(other.owes_undo() for other in run.descendants(step))
+            if free and (own or waiting):
+                yield ("undo", run.path, name), partial(self._undo, run, step, waiting)
+            elif step.job or any(child.live for child in step.children):
+                pass
+            elif step.state == "compensating":
+                yield ("undone", run.path, name), partial(self._children_undone, step)
+            else:
+                continue
+            busy = True
+        if not busy:
+            failed = any(step.undo_failed() for step in run.steps.values())
+            yield ("end", run.path), partial(self._end, run, "compensation_failed" if failed else "compensated")
+
+    def _undo(self, run, step, children):
+        for child in children:
+            self.reached["child undone by its parent"] += 1
+            child.state = "compensating"
+        # Reading: a step that did not complete keeps its state while its child runs are undone.
+        if not children or step.state == "completed":
+            step.state = "compensating"
+        if not children:
+            name = step.plan.name
+            self.reached["undone without a result"] += name not in run.results
+            key = (run.path, name, "undo", step.times_undone)
+            step.job = Job(key, f"undo_{name}", run.context, run.results.get(name), COMPENSATOR_RETRIES, self.now)
+
+    def _children_undone(self, step):
+        step.state = "compensation_failed" if step.undo_failed() else "compensated"
+
+    def _resume_rollback(self, run):
+        run.state = "compensating"
+        for step in run.steps.values():
+            if step.state == "compensation_failed":
+                if step.children:
+                    step.state = "compensating"
+                else:
+                    self._undo(run, step, [])
+            for child in step.children:
+                if child.state == "compensation_failed":
+                    self.reached["rollback resumed in a child"] += 1
+                    self._resume_rollback(child)
+
+    # Retry
+
+    def _retry_forward(self, run):
+        steps = list(run.steps.values())
+        undone = [step for step in steps if step.was_undone()]
+        stale = [step for step in steps if any(other in undone for other in run.ancestors(step))]
+        run.declined = False
+        kept = [step for step in steps if step.state == "completed" and step.owes_undo()]
+        reset = [
+            step
+            for step in steps
+            if step in undone + stale
+            or step.state in ("failed", "cancelled")
+            or (step.state == "skipped" and step.reason != "when")
+        ]
+        self.reached["kept because it is not undone"] += any(step in kept for step in reset)
+        reset = [step for step in reset if step not in kept]
+        reset += [
+            step
+            for step in steps
+            if (step.plan.condition != "on_success" or step.reason == "when")
+            and any(other in reset for other in run.ancestors(step))
+            and step not in kept + reset
+        ]
+        for step in reset:
+            self._reset(run, step, afresh=step in stale or step.plan.name in run.results)
+        run.go_forward(self.now)
+
+    def _reset(self, run, step, afresh):
+        run.results.pop(step.plan.name, None)
+        fresh = Step(step.plan)
+        step.state, step.reason, step.timed_out = fresh.state, None, False
+        if step.decision and step.decision.get("applied"):
+            step.decision = None
+        if afresh:
+            step.items = []
+        for item in step.items:
+            if item.child and item.child.had_completed and item.child.state != "completed":
+                item.state, item.result, item.child = "pending", None, None
+            elif item.state != "completed":
+                item.state = "pending"

@@ -1,0 +1,170 @@
+"""What the model remembers of runs, steps and jobs, and the questions that it asks of them.
+
+Nothing is counted or indexed: every answer is worked out again from the states.
+"""
+
+from dataclasses import dataclass, field
+
+from tests.model.plans import StepPlan
+
+UNSETTLED = ("pending", "active")
+LIVE = ("running", "paused", "compensating")
+MISSING = "<missing>"
+
+
+@dataclass(eq=False)
+class Job:
+    key: tuple
+    """Equal for two jobs exactly when their idempotency keys must be."""
+    task: str
+    context: dict
+    leading: object
+    retries_left: int
+    due: float
+    running: bool = False
+    interrupted: bool = False
+    """Its last delivery was lost or handed back."""
+    attempt: int = 1
+
+
+@dataclass(eq=False)
+class Item:
+    element: object
+    state: str = "pending"
+    result: object = None
+    job: Job | None = None
+    child: "Run | None" = None
+
+
+@dataclass(eq=False)
+class Step:
+    plan: StepPlan
+    state: str = "pending"
+    """As the engine shows it, but `active` for ready, running, sleeping and waiting_approval."""
+    reason: str | None = None
+    job: Job | None = None
+    due: float | None = None
+    decision: dict | None = None
+    items: list = field(default_factory=list)
+    """A fan-out's items. A sub-workflow has one."""
+    seen: dict | None = None
+    """The context when the step was reached."""
+    children: list = field(default_factory=list)
+    """Every child run that it has ever started."""
+    ending: str | None = None
+    """What it becomes once the work that cannot be interrupted has ended."""
+    started: bool = False
+    timed_out: bool = False
+    times_undone: int = 0
+    cache_key: str | None = None
+
+    @property
+    def failed(self):
+        return self.reason == "failure"
+
+    def shown_state(self):
+        if self.state != "active":
+            return self.state
+        if self.job:
+            return "running" if self.job.running else "ready"
+        return {"gate": "waiting_approval", "sleep": "sleeping"}.get(self.plan.kind, "running")
+
+    def lets_dependants_run(self):
+        return (
+            self.state in ("completed", "cache_hit")
+            or self.reason == "when"
+            or (self.state == "failed" and self.plan.policy == "continue")
+        )
+
+    def owes_own_undo(self):
+        if not self.plan.compensate or self.state in ("compensated", "cache_hit"):
+            return False
+        if self.state in ("completed", "compensating", "compensation_failed"):
+            return True
+        # Reading: a step that started stays so across a retry, until it is undone.
+        return self.plan.compensate_failed and self.started
+
+    def owes_undo(self):
+        return self.owes_own_undo() or any(child.owes_undo() for child in self.children)
+
+    def undo_failed(self):
+        return self.state == "compensation_failed" or any(
+            child.state == "compensation_failed" for child in self.children
+        )
+
+    def was_undone(self):
+        return self.state == "compensated" or any(
+            step.was_undone() for item in self.items if item.child for step in item.child.steps.values()
+        )
+
+
+class Run:
+    def __init__(self, path, plan, own, now, parent=None):
+        self.path = path
+        self.plan = plan
+        self.own = own
+        self.parent = parent
+        self.steps = {step.name: Step(step) for step in plan.steps}
+        self.results = {}
+        self.had_completed = False
+        self.go_forward(now)
+
+    def go_forward(self, now):
+        self.state = "paused" if self.parent and self.parent.state == "paused" else "running"
+        self.cause = None
+        """Why it stopped first: halt, cancel or deadline."""
+        self.culprit = None
+        self.declined = False
+        self.deadline = self.plan.timeout and now + self.plan.timeout
+
+    @property
+    def live(self):
+        return self.state in LIVE
+
+    @property
+    def context(self):
+        return self.own | self.results
+
+    def status(self):
+        if self.state in ("compensated", "compensation_failed"):
+            return "cancelled" if self.cause == "cancel" else "failed"
+        return "running" if self.live else self.state.replace("completed_with_failures", "partially_failed")
+
+    def children(self):
+        return [child for step in self.steps.values() for child in step.children]
+
+    def family(self):
+        return [self, *(member for child in self.children() for member in child.family())]
+
+    def ancestors(self, step):
+        return [self.steps[name] for name in self.plan.ancestors(step.plan.name)]
+
+    def descendants(self, step):
+        return [other for other in self.steps.values() if step in self.ancestors(other)]
+
+    def predecessors(self, step):
+        return [self.steps[name] for name in step.plan.after]
+
+    def owes_undo(self):
+        if self.state == "compensation_failed":
+            return True
+        return not self.declined and any(step.owes_undo() for step in self.steps.values())
+
+    def look_up(self, path):
+        value = self.context
+        for segment in path.split("."):
+            if not isinstance(value, dict) or segment not in value:
+                return MISSING
+            value = value[segment]
+        return value
+
+    def test(self, when):
+        """True, False, or None if the predicate is broken."""
+        value, op, first = self.look_up(when["path"]), when["op"], when["path"].split(".")[0]
+        if op == "exists":
+            return value not in (MISSING, None)
+        if value == MISSING:
+            return op == "ne" if first in self.steps and first not in self.results else None
+        if op == "gt":
+            return None if isinstance(when["value"], str) else value > when["value"]
+        return (value == when["value"]) == (op == "eq")
