@@ -7,6 +7,7 @@ from math import inf
 from typing import Any, Final, TypeVarTuple
 
 from .clock import Alarm, Clock
+from .virtual_clock import VirtualClock
 
 Values = TypeVarTuple("Values")
 
@@ -26,6 +27,7 @@ class Timer:
 class Timers:
     def __init__(self, clock: Clock, after_firing: Callable[[], None]) -> None:
         self._clock = clock
+        self._longest_sleep = inf if isinstance(clock, VirtualClock) else _LONGEST_SLEEP
         self._after_firing = after_firing
         self._heap: list[tuple[float, int, Timer]] = []
         self._numbers = count()
@@ -68,7 +70,7 @@ class Timers:
             self._alarm.cancel()
         self._alarm_at = when
         self._alarm = self._clock.call_later(
-            min(max(when - self._clock.now(), 0), _LONGEST_SLEEP), self._fire
+            min(max(when - self._clock.now(), 0), self._longest_sleep), self._fire
         )
 
     def _fire(self, most: int = _MOST_PER_TURN) -> None:
