@@ -22,6 +22,11 @@ def current_format() -> int:
     return len(MIGRATIONS) + 1
 
 
+def require_current(found: int, store: str) -> None:
+    if migrations_from(found, store):
+        raise StoreError(f"{store} is in the older format {found}: start an engine on it once to migrate it")
+
+
 def migrations_from(found: int, store: str) -> list[Migration]:
     """What a store in the given format still needs. Raises if this release cannot use that format."""
     if found > current_format():

@@ -38,16 +38,16 @@ LOOKUPS: dict[Table, tuple[str, ...]] = {
 """Columns with an index of their own, the most selective first. A row costs it nothing while it is null."""
 
 # A fan-out gives one of these values to very many rows, which are then listed a page at a time.
-_THEN_BY_ID = frozenset({"run_id", "parent_id", "root_id"})
+THEN_BY_ID = frozenset({"run_id", "parent_id", "root_id"})
 
 EXACT = ("=", "in")
 RANGE = ("<", "<=", ">", ">=")
 
 
-def create_lookups() -> list[str]:
+def create_lookups(key: str = "id") -> list[str]:
     return [
         f"CREATE INDEX {table.name}_by_{column} ON {table.name}"
-        f" ({column}{', id' if column in _THEN_BY_ID else ''}) WHERE {column} IS NOT NULL"
+        f" ({column}{f', {key}' if column in THEN_BY_ID else ''}) WHERE {column} IS NOT NULL"
         for table, columns in LOOKUPS.items()
         for column in columns
     ]

@@ -1,5 +1,6 @@
 """The SQL that both databases share. Names come from the schema, and every value is a parameter."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
@@ -26,6 +27,11 @@ def create_table(table: Table, types: dict[ColumnType, str]) -> str:
 def on_conflict(table: Table) -> str:
     changes = ", ".join(f"{name} = excluded.{name}" for name in table.changing)
     return f"ON CONFLICT (id) DO UPDATE SET {changes}" if changes else "ON CONFLICT (id) DO NOTHING"
+
+
+def missing_objects(layout: Sequence[str], present: set[str]) -> list[str]:
+    made = (re.match(r"CREATE (TABLE|INDEX) (\w+)", statement) for statement in layout)
+    return [f"{m[1].lower()} {m[2]} is missing" for m in made if m and m[2] not in present]
 
 
 class Statement(ABC):
@@ -99,7 +105,7 @@ class Statement(ABC):
         return " AND ".join(f"{row}.{name} {self.equals} {group}.{name}" for name in columns) or "true"
 
     def with_groups(self, columns: Sequence[str]) -> str:
-        """Defines `chosen`: each combination of values, in the index's first columns, that passes their tests.
+        """Defines `chosen`: the combinations of values in the index's first columns that pass their tests.
 
         It hops from each value to the next, one seek a group. Each list of values ends with a null.
         """

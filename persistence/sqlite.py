@@ -5,7 +5,7 @@ import os
 import secrets
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Generator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -14,12 +14,13 @@ from typing import Any, Self, TypeVar
 import apsw
 
 from ..workflow.errors import StoreError
-from . import sqlite_file, sqlite_rows
+from . import sqlite_file, sqlite_rows, sqlite_transfer
 from .schema import Row
 from .sqlite_database import Database
 from .sqlite_election import Election
 from .store import Batch, Deposed, Leadership, Query, StoreUnavailable
 from .threads import CallThread
+from .transfer import Part
 
 T = TypeVar("T")
 
@@ -202,6 +203,35 @@ class FileStore(_SqliteStore):
         except Deposed:
             await self._look_for_successor()
             raise
+
+    async def export(self) -> AsyncGenerator[Part, None]:
+        parts = sqlite_transfer.export(self._reader)
+        try:
+            while part := await self._read(lambda: next(parts, None)):
+                yield part
+        finally:
+            self._abort(self._reading, parts)
+
+    async def fill(self, parts: AsyncIterator[Part]) -> None:
+        filling = sqlite_transfer.fill(self._writer)
+        try:
+            await self._write(next, filling)
+            async for part in parts:
+                await self._write(filling.send, part)
+            await self._write(filling.send, None)
+        finally:
+            self._abort(self._writing, filling)
+
+    def _abort(self, thread: CallThread, steps: Generator[Any, Any, None]) -> None:
+        """Rolls back an unfinished transaction. It does not wait, so a cancelled caller can do it too."""
+        if not self._refusal:
+            thread.call(steps.close)
+
+    async def snapshot(self, target: Path) -> None:
+        await self._read(sqlite_transfer.snapshot, self._reader, target)
+
+    async def damage(self) -> list[str]:
+        return await self._read(sqlite_transfer.damage, self._reader)
 
     async def close(self) -> None:
         if self._refusal:

@@ -79,7 +79,11 @@ class Database:
             self._cursor.execute(";".join(layout()))
             self._cursor.execute(f"PRAGMA application_id = {APPLICATION_ID}")
             self._cursor.execute(f"PRAGMA user_version = {current_format()}")
-            self._cursor.execute(_MARK, (0, 0))
+            self.mark(0)
+
+    def mark(self, epoch: int, entry: bytes | None = None) -> None:
+        """Adds a row to the journal that comes before the first batch of an epoch."""
+        self._cursor.execute("INSERT INTO journal (epoch, number, entry) VALUES (?, 0, ?)", (epoch, entry))
 
     def last_batch(self) -> tuple[int, int]:
         last: tuple[int, int] | None = self.connection.execute(_LAST).get
@@ -95,7 +99,7 @@ class Database:
                         self._cursor.execute(statement).fetchall()
                 self._cursor.execute(f"PRAGMA user_version = {current_format()}")
             epoch = self.last_batch()[0] + 1
-            self._cursor.execute(_MARK, (epoch, 0))
+            self.mark(epoch)
         return epoch
 
     def commit(self, batch: Batch) -> None:
@@ -119,6 +123,9 @@ class Database:
             for query in checkpoint.deletions:
                 sqlite_rows.delete(self.connection, query)
 
-    def read_journal(self) -> list[bytes]:
+    def entries(self) -> Iterator[bytes]:
         rows = self.connection.execute("SELECT entry FROM journal WHERE entry IS NOT NULL ORDER BY position")
-        return [entry for (entry,) in rows]
+        return (entry for (entry,) in rows)
+
+    def read_journal(self) -> list[bytes]:
+        return list(self.entries())

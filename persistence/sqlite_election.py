@@ -16,6 +16,7 @@ class Election:
     def __init__(self, store: Path) -> None:
         self._store = store
         self._notice = Path(f"{store}-leader")
+        self._announced: Leadership | None = None
         self._lock = filelock.FileLock(
             f"{store}-lock", mode=self._writers_only(), thread_local=False, fallback_to_soft=False
         )
@@ -42,6 +43,7 @@ class Election:
             mode = self._writers_only()
             os.chmod(draft, mode if self._give_to_owner(draft) else mode & 0o600)
             os.replace(draft, self._notice)
+            self._announced = leadership
         except BaseException:
             os.unlink(draft)
             raise
@@ -60,17 +62,14 @@ class Election:
     def winner(self) -> Leadership | None:
         try:
             return Leadership(**orjson.loads(self._notice.read_bytes()))
-        except (
-            FileNotFoundError,
-            orjson.JSONDecodeError,
-        ):  # The notice is not flushed: a power cut empties it.
-            return None
+        except (FileNotFoundError, orjson.JSONDecodeError):
+            return None  # The notice is not flushed, so a power cut can empty it.
         except PermissionError as error:
             raise StoreError(f"no permission to read {self._notice}, which names the leader") from error
 
-    def resign(self, *, withdraw: bool = True) -> None:
+    def resign(self) -> None:
         if self._lock.is_locked:
-            if withdraw:
-                with suppress(OSError):
+            with suppress(OSError, StoreError):
+                if self.winner() == self._announced:  # Otherwise it is a successor's.
                     self._notice.unlink()
             self._lock.release(force=True)

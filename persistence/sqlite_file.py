@@ -42,7 +42,10 @@ def open_writer(path: Path, *, create: bool = True) -> Database:
         try:
             _prepare(database, path)
         except BaseException:
-            abandon(database)
+            # Closing tidies an empty log away, but would fold any other into the refused file.
+            if _has_log(path):
+                abandon(database)
+            database.connection.close(force=True)
             raise
     except apsw.Error as error:
         raise explain(error, str(path)) from error
@@ -123,9 +126,16 @@ def _inspect_header(path: Path, size: int) -> None:
     migrations_from(int.from_bytes(header[60:64]), str(path))
     # With a log beside it the file may be part way through growing, and the log has the rest.
     expected = int.from_bytes(header[16:18]) * int.from_bytes(header[28:32])
-    logged = any(os.path.exists(f"{path}-{log}") for log in ("wal", "journal"))
-    if not logged and path.stat().st_size < expected:
+    if not _has_log(path) and path.stat().st_size < expected:
         raise StoreError(f"{path} is truncated ({size} of {expected} bytes): restore it from a backup")
+
+
+def _has_log(path: Path) -> bool:
+    for log in ("wal", "journal"):
+        with suppress(FileNotFoundError):
+            if os.path.getsize(f"{path}-{log}"):
+                return True
+    return False
 
 
 def _prepare(database: Database, path: Path) -> None:

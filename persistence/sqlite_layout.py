@@ -4,7 +4,8 @@ from .indexes import GROUPINGS, create_lookups
 from .schema import TABLES, ColumnType
 from .sql import create_table
 
-_TYPES: dict[ColumnType, str] = {"text": "TEXT", "integer": "INTEGER", "real": "REAL", "json": "TEXT"}
+# INT, because a key of type INTEGER would become the rowid: it would have no index, and would accept a null.
+_TYPES: dict[ColumnType, str] = {"text": "TEXT", "integer": "INT", "real": "REAL", "json": "TEXT"}
 
 # The newest row says which batch was stored last, so an ordinary commit touches no other table. A checkpoint
 # and the start of an epoch each leave a row with no entry.

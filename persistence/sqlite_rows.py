@@ -60,7 +60,8 @@ class _Statement(Statement):
         columns = grouping.by if self.is_paged else _leading(grouping, tested)
         groups = f"({self.with_groups(columns)} SELECT * FROM chosen) g"
         rest = self.where([test for test in self.query.where if test[0] not in columns])
-        return f"{groups} CROSS JOIN {self.grouped_table('t')} WHERE {self.in_group('t', 'g', columns)} AND {rest}"
+        same = self.in_group("t", "g", columns)
+        return f"{groups} CROSS JOIN {self.grouped_table('t')} WHERE {same} AND {rest}"
 
     @property
     def names_its_rows(self) -> bool:
@@ -126,7 +127,8 @@ class _Statement(Statement):
             sums.append("coalesce(sum(total), 0)")
         keys = [column_of(self.table, key) for key in by]
         return (
-            f"{self.with_groups(columns)}, counted AS MATERIALIZED (SELECT t.*, {', '.join(cells)} FROM chosen t)"
+            f"{self.with_groups(columns)},"
+            f" counted AS MATERIALIZED (SELECT t.*, {', '.join(cells)} FROM chosen t)"
             f" SELECT {', '.join(keys + sums)} FROM counted WHERE n > 0"
             + (f" GROUP BY {', '.join(keys)}" if keys else "")
         )
@@ -183,13 +185,18 @@ def _fetch(connection: apsw.Connection, lines: str, parameters: list[Any]) -> li
 
 
 def every_line(connection: apsw.Connection, table: Table) -> apsw.Cursor:
-    """Each row as JSON, one at a time."""
-    return connection.execute(f"{_Statement(Query(table)).lines()} FROM {table.name} t ORDER BY t.id")
+    """Each row as JSON, one at a time. Stored JSON goes in unparsed, so a check can say where it is bad."""
+    cells = (
+        f"coalesce({name}, 'null')" if kind == "json" else f"json_quote({name})"
+        for name, kind in table.columns.items()
+    )
+    line = f"'[' || concat_ws(',', {', '.join(cells)}) || ']'"
+    return connection.execute(f"SELECT CAST({line} AS BLOB) FROM {table.name} ORDER BY id")
 
 
 def count(connection: apsw.Connection, query: Query, by: Sequence[str], total: str | None) -> list[Row]:
     s = _Statement(replace(query, limit=None, offset=0))
     totals = s.totals_by_group(by, total) or s.totals(s.source(), by, total)
-    cells = [f"c{index}" for index in range(len(by) + 1 + bool(total))]
-    lines = f"WITH totals ({', '.join(cells)}) AS ({totals}) SELECT json_array({', '.join(cells)}) AS line FROM totals"
+    cells = ", ".join(f"c{index}" for index in range(len(by) + 1 + bool(total)))
+    lines = f"WITH totals ({cells}) AS ({totals}) SELECT json_array({cells}) AS line FROM totals"
     return _fetch(connection, lines, s.parameters)

@@ -1,0 +1,140 @@
+"""Backs up, checks and copies whole stores."""
+
+import os
+import tempfile
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing, asynccontextmanager, suppress
+from pathlib import Path
+from typing import TypeAlias
+
+import orjson
+
+from ..workflow.errors import StoreError
+from .opening import is_file, open_durable
+from .schema import DEFINITIONS, RUNS
+from .sqlite import FileStore
+from .store import Query, StoreUnavailable, Test
+from .transfer import DurableStore, Entry, Part, Rows
+
+Location: TypeAlias = str | os.PathLike[str]
+
+_EXAMPLES = 20
+
+
+@asynccontextmanager
+async def _opened(location: Location, *, create: bool = True) -> AsyncIterator[DurableStore]:
+    store = await open_durable(location, create=create)
+    try:
+        yield store
+    finally:
+        await store.close()
+
+
+async def backup(location: Location, target: Location) -> None:
+    """Writes the store as it was at one instant to a new SQLite file. Its leader need not stop."""
+    if not is_file(target):
+        raise StoreError("a backup is a SQLite file: give a path to write it to")
+    path = Path(target).expanduser().absolute()
+    _require_unused(path)
+    async with _opened(location, create=False) as source:
+        try:
+            # The file gets its name only when it is whole.
+            with tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as folder:
+                draft = Path(folder, "backup")
+                draft.touch(0o600)
+                await _write(source, draft)
+                _flush(draft)
+                _require_unused(path)
+                draft.rename(path)
+            if os.name == "posix":
+                _flush(path.parent)
+        except OSError as error:
+            raise StoreError(f"cannot write {path}: {error.strerror}") from error
+
+
+def _require_unused(path: Path) -> None:
+    # SQLite would replay a log left by an earlier file of this name into the new one.
+    for taken in (str(path), f"{path}-wal"):
+        if os.path.lexists(taken):
+            raise StoreError(f"{taken} already exists: a backup replaces nothing")
+
+
+async def _write(source: DurableStore, draft: Path) -> None:
+    if isinstance(source, FileStore):
+        await source.snapshot(draft)
+        return
+    async with _opened(draft) as target, aclosing(source.export()) as parts:
+        await target.fill(parts)
+    if Path(f"{draft}-wal").exists():
+        raise StoreError("cannot finish the backup: its log could not be folded in. Is the disk full?")
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+async def copy(source: Location, target: Location) -> None:
+    """Moves everything, live runs included, into an empty store. If it fails, the target stays empty.
+
+    It leads both meanwhile, so that no work can be acknowledged by the source and missed by the copy.
+    """
+    async with _opened(source, create=False) as old:
+        epoch = await old.try_lead()
+        if epoch is None:
+            raise StoreError("the source is in use: stop every engine on it before copying, or make a backup")
+        async with _opened(target) as new:
+            if await new.try_lead() is None:
+                raise StoreError("the target is in use, or is the source: copy into a new store")
+            async with aclosing(_export_undisturbed(old, epoch)) as parts:
+                await new.fill(parts)
+
+
+async def _export_undisturbed(store: DurableStore, epoch: int) -> AsyncGenerator[Part, None]:
+    async with aclosing(store.export()) as parts:
+        async for part in parts:
+            yield part
+    leader = await store.leader()
+    if leader is None or leader.epoch != epoch:
+        raise StoreError("an engine may have started on the source during the copy: stop it and copy again")
+
+
+async def check(location: Location) -> list[str]:
+    """What is wrong with a store, a line for each problem. Raises only if the store cannot be reached."""
+    try:
+        async with _opened(location, create=False) as store:
+            return await store.damage() or await _check_contents(store)
+    except StoreUnavailable:
+        raise
+    except StoreError as error:
+        return [str(error)]
+
+
+async def _check_contents(store: DurableStore) -> list[str]:
+    problems = []
+    entries = 0
+    async with aclosing(store.export()) as parts:
+        async for part in parts:
+            match part:
+                case Rows(table, rows) if not _is_json(rows):
+                    problems.append(f"table {table.name} holds a value that is not JSON")
+                case Entry(entry):
+                    entries += 1
+                    if not _is_json(entry):
+                        problems.append(f"entry {entries} of the journal is not JSON")
+    lost: list[Test] = [
+        ("definition", "not null", None),
+        ("definition", "missing from", [(DEFINITIONS, "id")]),
+    ]
+    orphans = await store.select(Query(RUNS, lost, limit=_EXAMPLES, columns=["id"]))
+    return list(dict.fromkeys(problems)) + [f"run {run_id} has lost its definition" for (run_id,) in orphans]
+
+
+def _is_json(text: bytes) -> bool:
+    with suppress(orjson.JSONDecodeError):
+        orjson.loads(text)
+        return True
+    return False

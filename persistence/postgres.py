@@ -1,0 +1,203 @@
+"""The PostgreSQL store. Importing this needs the `postgres` extra."""
+
+import os
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from typing import Self
+
+from ..workflow.errors import StoreError
+from . import postgres_layout, postgres_rows
+from .formats import require_current
+from .postgres_lease import Lease, writer_name
+from .postgres_link import BULK_SECONDS, CALL_SECONDS, MAINTENANCE_SECONDS, Connection, Link
+from .postgres_url import Location, parse
+from .schema import TABLES, Row
+from .sql import missing_objects
+from .store import Batch, Checkpoint, Deposed, Leadership, Query, is_repeat
+from .transfer import Entry, Epoch, Packer, Part, Rows, not_empty
+
+_READERS = 3
+
+_ADVANCE = "UPDATE progress SET number = $2, written = written + 1 WHERE epoch = $1 AND number = $2::int8 - 1"
+_APPEND = (
+    f"WITH advanced AS ({_ADVANCE} RETURNING written) INSERT INTO journal SELECT written, $3 FROM advanced"
+)
+# Going by position steps over the dead rows of earlier checkpoints, which stay until the next vacuum.
+_UNCLEARED = "position > (SELECT cleared FROM progress)"
+_ENTRIES = f"SELECT entry FROM journal WHERE {_UNCLEARED} ORDER BY position"
+_CLEAR = f"DELETE FROM journal WHERE {_UNCLEARED}; UPDATE progress SET cleared = written"
+
+# A plan made for a table's first few rows, or for a common value, would be kept for a million or a rare one.
+_REPLAN = "force_custom_plan"
+
+
+class PostgresStore:
+    """A leader keeps one connection for its lease, one for commits and a few for reads."""
+
+    def __init__(self, location: Location) -> None:
+        self._location = location
+        self._closed = False
+        self._lease = Lease(location)
+        holder = self._lease.holder
+        # The timeout lets in a successor whose role may not end this connection.
+        idle = str(round(max(location.lease, 4) * 1000))
+        self._writer = Link(location, writer_name(holder), idle_in_transaction_session_timeout=idle)
+        self._readers = [
+            Link(location, f"callboard {holder} reader {number}", plan_cache_mode=_REPLAN)
+            for number in range(_READERS)
+        ]
+        self._links = [self._lease.link, self._writer, *self._readers]
+
+    @classmethod
+    async def open(cls, url: str, *, create: bool = True) -> Self:
+        store = cls(parse(url))
+        _open_stores.add(store)
+        try:
+            async with store._lease.link.use(3 * CALL_SECONDS) as connection:
+                await postgres_layout.prepare(connection, store._location, create=create)
+        except BaseException:
+            await store.close()
+            raise
+        return store
+
+    async def try_lead(self, address: str | None = None) -> int | None:
+        return await self._lease.take(address)
+
+    async def publish(self, address: str) -> None:
+        await self._lease.publish(address)
+
+    async def leader(self) -> Leadership | None:
+        return await self._lease.holder_now()
+
+    async def deposed(self) -> None:
+        await self._lease.lost()
+
+    def is_leading(self) -> bool:
+        return self._lease.is_certain()
+
+    async def commit(self, batch: Batch) -> None:
+        self._lease.require()
+        try:
+            if isinstance(batch.content, Checkpoint):
+                await self._checkpoint(batch, batch.content)
+            else:
+                await self._append(batch, batch.content)
+        except Deposed:
+            if batch.epoch == self._lease.epoch:
+                self._lease.lose()
+            raise
+
+    async def _append(self, batch: Batch, entry: bytes) -> None:
+        async with self._writer.use(CALL_SECONDS + len(entry) / 1e6) as connection:
+            if await connection.execute(_APPEND, batch.epoch, batch.number, entry) != "INSERT 0 1":
+                await self._require_repeat(connection, batch)
+
+    async def _checkpoint(self, batch: Batch, checkpoint: Checkpoint) -> None:
+        async with self._writer.use(BULK_SECONDS) as connection:
+            await connection.execute(f"BEGIN; SET LOCAL plan_cache_mode = {_REPLAN}")
+            if await connection.execute(_ADVANCE, batch.epoch, batch.number) != "UPDATE 1":
+                await connection.execute("ROLLBACK")
+                await self._require_repeat(connection, batch)
+                return
+            for table, rows in checkpoint.puts:
+                await postgres_rows.put(connection, table, rows)
+            for query in checkpoint.deletions:
+                await postgres_rows.delete(connection, query)
+            await connection.execute(f"{_CLEAR}; COMMIT")
+
+    async def _require_repeat(self, connection: Connection, batch: Batch) -> None:
+        if not is_repeat(batch, *await connection.fetchrow("SELECT epoch, number FROM progress")):
+            raise StoreError(f"batch {batch.number} was sent before the one that it follows was stored")
+
+    def _reading(self, seconds: float = BULK_SECONDS) -> AbstractAsyncContextManager[Connection]:
+        return min(self._readers, key=lambda link: link.callers).use(seconds)
+
+    async def read_journal(self) -> list[bytes]:
+        async with self._reading() as connection:
+            return [entry for (entry,) in await connection.fetch(_ENTRIES)]
+
+    async def select(self, query: Query) -> list[Row]:
+        async with self._reading() as connection:
+            return await postgres_rows.select(connection, query)
+
+    async def count(self, query: Query, by: Sequence[str] = (), total: str | None = None) -> list[Row]:
+        async with self._reading() as connection:
+            return await postgres_rows.count(connection, query, by, total)
+
+    async def export(self) -> AsyncGenerator[Part, None]:
+        async with (
+            self._reading(MAINTENANCE_SECONDS) as connection,
+            connection.transaction(isolation="repeatable_read", readonly=True),
+        ):
+            require_current(await postgres_layout.read_format(connection), self._location.name)
+            yield Epoch(await connection.fetchval("SELECT epoch FROM progress"))
+            for table in TABLES.values():
+                packer = Packer(table)
+                everything = f"SELECT {', '.join(table.columns)} FROM {table.name} ORDER BY id"
+                async for record in connection.cursor(everything, prefetch=32):
+                    if packer.add(postgres_rows.encode(table, record)):
+                        yield packer.take()
+                yield packer.take()
+            async for (entry,) in connection.cursor(_ENTRIES, prefetch=8):
+                yield Entry(entry)
+
+    async def fill(self, parts: AsyncIterator[Part]) -> None:
+        async with self._writer.use(MAINTENANCE_SECONDS) as connection:
+            await connection.execute("BEGIN; SET LOCAL idle_in_transaction_session_timeout = 0")
+            if await connection.fetchval("SELECT epoch FROM progress FOR UPDATE") != self._lease.epoch:
+                raise Deposed(f"another process has taken over {self._location.name}")
+            for name in ("journal", *TABLES):
+                if await connection.fetchval(f"SELECT EXISTS (SELECT 1 FROM {name})"):
+                    raise not_empty(self._location.name)
+            async for part in parts:
+                match part:
+                    case Epoch(number):
+                        await connection.execute("UPDATE progress SET epoch = greatest(epoch, $1)", number)
+                    case Rows(table, rows):
+                        await postgres_rows.put(connection, table, rows)
+                    case Entry(entry):
+                        await connection.execute(
+                            "WITH advanced AS (UPDATE progress SET written = written + 1 RETURNING written)"
+                            " INSERT INTO journal SELECT written, $1 FROM advanced",
+                            entry,
+                        )
+            await connection.execute(f"ANALYZE {', '.join(TABLES)}; COMMIT")
+
+    async def damage(self) -> list[str]:
+        async with self._reading() as connection:
+            present = await connection.fetch(
+                "SELECT relname FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace"
+                " LEFT JOIN pg_index ON indexrelid = c.oid WHERE nspname = $1 AND indisvalid IS NOT false",
+                self._location.schema,
+            )
+            require_current(await postgres_layout.read_format(connection), self._location.name)
+        return missing_objects(postgres_layout.layout(), {name for (name,) in present})
+
+    async def close(self) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        _open_stores.discard(self)
+        async with AsyncExitStack() as stack:
+            for link in self._links:
+                stack.push_async_callback(link.close)
+            await self._lease.release()
+
+    def _disown(self) -> None:
+        self._closed = True
+        self._lease.epoch = None
+        for link in self._links:
+            link.disown()
+
+
+_open_stores: set[PostgresStore] = set()
+
+
+def _after_fork_in_child() -> None:
+    # They stay in the set: collecting a connection would say goodbye on the parent's socket.
+    for store in _open_stores:
+        store._disown()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork_in_child)

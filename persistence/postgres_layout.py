@@ -1,0 +1,126 @@
+"""The tables and indexes of a PostgreSQL store, and their creation and migration."""
+
+from ..workflow.errors import StoreError
+from .formats import current_format, migrations_from
+from .indexes import GROUPINGS, create_lookups
+from .postgres_link import Connection
+from .postgres_url import Location
+from .schema import TABLES, ColumnType
+from .sql import create_table
+
+# JSON is kept as text, because jsonb rewrites numbers.
+_TYPES: dict[ColumnType, str] = {
+    "text": 'text COLLATE "C"',
+    "integer": "bigint",
+    "real": "double precision",
+    "json": "text",
+}
+
+INDEXED_ID = 'id COLLATE "POSIX"'
+"""The id in other indexes than the primary key: the same order as "C", under another name.
+
+A page asked for in this order cannot be read from the primary key. Otherwise the planner, guessing that
+matches are spread evenly, walks the whole table for a rare value or an old run.
+"""
+
+# The lease has a row of its own so that a long checkpoint, which locks `progress`, never holds up a renewal.
+_BOOKKEEPING = [
+    "CREATE TABLE callboard_format (version integer NOT NULL)",
+    "CREATE TABLE lease"
+    " (epoch bigint NOT NULL, holder text, expires_at timestamptz, address text, secret text)",
+    "CREATE TABLE progress"
+    " (epoch bigint NOT NULL, number bigint NOT NULL, written bigint NOT NULL, cleared bigint NOT NULL)",
+    "CREATE TABLE journal (position bigint PRIMARY KEY, entry bytea NOT NULL)",
+    # An entry lasts moments, and compressing it would cost more than writing it.
+    "ALTER TABLE journal ALTER entry SET STORAGE EXTERNAL",
+    "INSERT INTO lease (epoch) VALUES (0)",
+    "INSERT INTO progress VALUES (0, 0, 0, 0)",
+]
+
+_RELATIONS = """
+SELECT relname, has_table_privilege(c.oid, 'SELECT') AND has_table_privilege(c.oid, 'INSERT')
+    AND has_table_privilege(c.oid, 'UPDATE') AND has_table_privilege(c.oid, 'DELETE')
+FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE nspname = $1 AND relkind IN ('r', 'p', 'v')
+"""
+
+
+def layout() -> list[str]:
+    statements = [
+        *_BOOKKEEPING,
+        *(create_table(table, _TYPES) for table in TABLES.values()),
+        *create_lookups(INDEXED_ID),
+    ]
+    for table, grouping in GROUPINGS.items():
+        name = table.name
+        key = "id" if table.key_type != "text" else INDEXED_ID
+        carried = ", ".join(filter(None, (*grouping.carried, grouping.summed)))
+        statements += [
+            f"CREATE INDEX {name}_grouped ON {name} ({', '.join(grouping.by)}, {key}) INCLUDE ({carried})",
+            f"CREATE INDEX {name}_ungrouped ON {name} (id) WHERE {ungrouped(grouping.by)}",
+        ]
+    # Searching the grouped index for a time is several times slower here than in SQLite.
+    return statements + [
+        f"CREATE INDEX {name}_by_created_at ON {name} (created_at)" for name in ("jobs", "runs")
+    ]
+
+
+def ungrouped(columns: tuple[str, ...]) -> str:
+    """The rows that no group holds, because an index cannot match a null with a null. Normally none."""
+    return f"({' OR '.join(f'{name} IS NULL' for name in columns)})"
+
+
+async def prepare(connection: Connection, location: Location, *, create: bool) -> None:
+    """Makes sure that the schema is a store which this role and this release can use."""
+    if (encoding := connection.get_settings().server_encoding) != "UTF8":
+        raise StoreError(f"{location.name} is in a database whose encoding is {encoding}: it must be UTF8")
+    tables = dict(await connection.fetch(_RELATIONS, location.schema))
+    if not tables and create:
+        await _create(connection, location)
+        tables = dict(await connection.fetch(_RELATIONS, location.schema))
+    if not tables:
+        raise StoreError(f"there is no store in {location.name}")
+    if "callboard_format" not in tables:
+        raise StoreError(
+            f"{location.name} is not a Callboard store: it has other tables. Choose a schema with ?schema="
+        )
+    if not await connection.fetchval("SELECT has_schema_privilege($1, 'USAGE')", location.schema):
+        raise StoreError(f"{location.name}: permission denied: this role needs USAGE on the schema")
+    migrations_from(await read_format(connection), location.name)
+    if denied := [name for name in ("lease", "progress", "journal", *TABLES) if not tables.get(name, True)]:
+        raise StoreError(
+            f"{location.name}: permission denied for table {denied[0]}:"
+            " this role needs SELECT, INSERT, UPDATE and DELETE on every table of the schema"
+        )
+
+
+async def _create(connection: Connection, location: Location) -> None:
+    await connection.execute("BEGIN")
+    await connection.execute(
+        "SELECT pg_advisory_xact_lock(hashtext('callboard'), hashtext($1))", location.schema
+    )
+    if not await connection.fetch(_RELATIONS, location.schema):
+        # IF NOT EXISTS would need the right to create schemas even when an administrator has made this one.
+        if not await connection.fetch("SELECT 1 FROM pg_namespace WHERE nspname = $1", location.schema):
+            await connection.execute(f'CREATE SCHEMA "{location.schema}"')
+        allowed = "SELECT has_schema_privilege($1, 'USAGE') AND has_schema_privilege($1, 'CREATE')"
+        if not await connection.fetchval(allowed, location.schema):
+            raise StoreError(
+                f"{location.name}: permission denied: this role needs USAGE and CREATE on the schema"
+            )
+        await connection.execute(
+            ";".join([*layout(), f"INSERT INTO callboard_format VALUES ({current_format()})"])
+        )
+    await connection.execute("COMMIT")
+
+
+async def read_format(connection: Connection) -> int:
+    return await connection.fetchval("SELECT version FROM callboard_format") or 0
+
+
+async def migrate(connection: Connection, location: Location) -> None:
+    """Inside the caller's transaction."""
+    if migrations := migrations_from(await read_format(connection), location.name):
+        for migration in migrations:
+            for statement in migration.postgres:
+                await connection.execute(statement)
+        await connection.execute("UPDATE callboard_format SET version = $1", current_format())
