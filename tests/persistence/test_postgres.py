@@ -1,0 +1,208 @@
+import asyncio
+import signal
+import sys
+import traceback
+
+import anyio
+import pytest
+from callboard.persistence.opening import open_store
+from callboard.persistence.schema import JOBS
+from callboard.persistence.store import Query, StoreUnavailable
+from callboard.workflow.errors import StoreError
+
+from tests.persistence.stores import Leader, hear, job, process, take_over
+
+
+@pytest.fixture
+def url(new_location):
+    return new_location("postgres")
+
+
+async def refusal(location, *passwords):
+    with pytest.raises(StoreError) as caught:
+        await open_store(location)
+    shown = "".join(traceback.format_exception(caught.value.with_traceback(None)))
+    assert not [password for password in passwords if password in shown]
+    assert "\n" not in str(caught.value)
+    return str(caught.value)
+
+
+async def until(condition):
+    with anyio.fail_after(30):
+        while not condition():
+            await anyio.sleep(0.01)
+
+
+@pytest.mark.parametrize(
+    ("rest", "cause"),
+    [
+        (":hunter@two2@{server}/postgres", "percent-encode"),
+        (":hunter/two2@{server}/postgres", "percent-encode"),
+        (":hunter?two2@{server}/postgres", "percent-encode"),
+        (":hunter#two2@{server}/postgres", "percent-encode"),
+        (":hunter[two2@{server}/postgres", "percent-encode"),
+        (":hunter/postgres", "port"),
+        (":hunter@{server}/postgres", "password authentication failed"),
+        ("@{server}/postgres?password=hunter", "password authentication failed"),
+        (":hunter@{server}/postgres?sslmode=maybe", "sslmode"),
+        (":hunter@{server}/postgres?schema=a;b", "schema"),
+        (":hunter@{server}/postgres?lease=soon", "lease"),
+        (":{password}@{server}/absent", 'database "absent" does not exist'),
+    ],
+)
+async def test_a_wrong_url_gets_one_line_with_no_password(postgres, rest, cause):
+    url = f"postgresql://{postgres.user}" + rest.format(
+        server=f"127.0.0.1:{postgres.port}", password=postgres.password
+    )
+    assert cause in await refusal(url, "hunter", "two2", postgres.password)
+
+
+@pytest.mark.parametrize(
+    "location",
+    [
+        "mysql://me:hunter@db/x",
+        "postgresql+asyncpg://me:hunter@db",
+        "postgres:/me:hunter",
+        "user=me password=hunter",
+        "",
+    ],
+)
+async def test_what_is_meant_for_a_server_never_becomes_a_file(location, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert "postgresql:// URL" in await refusal(location, "hunter")
+    assert list(tmp_path.iterdir()) == []
+
+
+async def test_a_missing_extra_is_named(url, monkeypatch):
+    monkeypatch.setitem(sys.modules, "asyncpg", None)
+    assert "callboard[postgres]" in await refusal(url)
+
+
+async def test_a_role_is_told_which_permission_it_lacks_and_needs_no_more(postgres, postgres_url, opened):
+    postgres.sql("CREATE ROLE visitor LOGIN PASSWORD 'hunter'")
+    as_visitor = postgres_url.replace(f"{postgres.user}:{postgres.password}", "visitor:hunter")
+    assert "permission denied for database" in await refusal(as_visitor, "hunter")
+    await opened(postgres_url.replace("postgresql://", " postgres://") + "\n")
+    assert "needs USAGE" in await refusal(as_visitor, "hunter")
+    postgres.sql("GRANT USAGE ON SCHEMA callboard TO visitor", postgres_url)
+    postgres.sql("GRANT SELECT ON ALL TABLES IN SCHEMA callboard TO visitor", postgres_url)
+    assert "INSERT" in await refusal(as_visitor, "hunter")
+    postgres.sql("GRANT INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA callboard TO visitor", postgres_url)
+    leader = await Leader.of(await opened(as_visitor))
+    await leader.put(JOBS, [job(1)])
+
+    postgres.sql("CREATE SCHEMA theirs AUTHORIZATION visitor", postgres_url)
+    assert await (await opened(as_visitor + "?schema=theirs")).try_lead() == 1
+
+
+async def test_a_newer_format_or_someone_elses_schema_is_refused(postgres, postgres_url, opened):
+    await opened(postgres_url)
+    postgres.sql(
+        "UPDATE callboard.callboard_format SET version = 99; CREATE TABLE public.orders ()", postgres_url
+    )
+    assert "format 99" in await refusal(postgres_url, postgres.password)
+    assert "not a Callboard store" in await refusal(postgres_url + "?schema=public", postgres.password)
+
+
+async def test_commits_are_synchronous_whatever_the_url_says(url, opened):
+    store = await opened(url + "&synchronous_commit=off&connect_timeout=5")
+    async with store._writer.use(10) as connection:
+        assert await connection.fetchval("SHOW synchronous_commit") == "on"
+
+
+async def test_a_leader_keeps_its_lease_by_itself(url, opened):
+    store, rival = await opened(url + "&lease=1"), await opened(url)
+    await store.try_lead()
+    with anyio.move_on_after(1.3):
+        while True:
+            assert await rival.try_lead() is None
+            await anyio.sleep(0.05)
+    assert store.is_leading()
+
+
+_FREEZE_IN_A_CHECKPOINT = """
+class Freezing(list):
+    def __iter__(self):
+        yield SETTINGS, b'[["stale", 1]]'
+        say("freezing")
+        os.kill(os.getpid(), signal.SIGSTOP)
+        say(store.is_leading())
+
+async def main():
+    global store
+    store = await open_store(location)
+    epoch = await store.try_lead("old")
+    await store.commit(Batch(epoch, 1, b"acknowledged"))
+    batch = Batch(epoch, 2, Checkpoint(Freezing()))
+    while True:
+        try:
+            await store.commit(batch)
+            return say("committed")
+        except StoreUnavailable:
+            pass
+        except Deposed:
+            await store.deposed()
+            await store.close()
+            return say("deposed")
+"""
+
+
+async def test_a_leader_frozen_inside_a_transaction_is_replaced_and_wakes_deposed(url, opened):
+    store = await opened(url)
+    with process(_FREEZE_IN_A_CHECKPOINT, url + "&lease=0.4") as old:
+        assert await hear(old) == "freezing"
+        new = await take_over(store)
+        await store.publish("new")
+        await new.commit(b"successor")
+        old.send_signal(signal.SIGCONT)
+        assert [await hear(old), await hear(old)] == ["False", "deposed"]
+    assert await store.read_journal() == [b"acknowledged", b"successor"]
+    assert (await store.leader()).address == "new"
+
+
+async def test_an_idle_leader_learns_that_it_was_deposed(url, opened):
+    rival = await opened(url)
+    store = await opened(url + "&lease=0.2")
+    await store.try_lead()
+    async with store._lease.link.use(30):  # Renewals cannot get through.
+        await take_over(rival)
+        assert not store.is_leading()
+    with anyio.fail_after(30):
+        await store.deposed()
+    await rival.close()
+    assert await store.try_lead() == 3
+    assert store.is_leading()
+
+
+async def test_a_commit_that_gets_no_answer_times_out_and_can_be_repeated(url, opened, monkeypatch):
+    leader, other = await Leader.of(await opened(url)), await opened(url)
+    batch = leader.batch(b"entry")
+    async with other._writer.use(30) as connection, connection.transaction():
+        await connection.execute("LOCK progress")
+        with monkeypatch.context() as patch, pytest.raises(StoreUnavailable, match="in time"):
+            patch.setattr("callboard.persistence.postgres.CALL_SECONDS", 0.1)
+            await leader.store.commit(batch)
+    await leader.store.commit(batch)
+    assert await leader.store.read_journal() == [b"entry"]
+
+
+async def test_the_same_leader_goes_on_after_the_database_restarts(postgres, url, opened):
+    leader = await Leader.of(await opened(url + "&lease=0.4"))
+    store = leader.store
+    await leader.commit(b"before")
+    deposed = asyncio.create_task(store.deposed())
+    batch = leader.batch(b"during")
+    await anyio.to_thread.run_sync(postgres.stop)
+    try:
+        for call in (store.commit(batch), store.select(Query(JOBS))):
+            with pytest.raises(StoreUnavailable):
+                await call
+        assert "cannot be used now" in await refusal(url, postgres.password)
+        await until(lambda: not store.is_leading())
+    finally:
+        await anyio.to_thread.run_sync(postgres.start)
+    await until(store.is_leading)
+    await store.commit(batch)
+    assert await store.read_journal() == [b"before", b"during"]
+    assert not deposed.done()
+    deposed.cancel()
