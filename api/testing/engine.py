@@ -1,0 +1,229 @@
+"""The engine on a store in memory and a virtual clock."""
+
+import asyncio
+import threading
+import time
+from collections.abc import Iterable, Mapping
+from datetime import datetime, timedelta
+from random import Random
+from typing import Any, Final, overload
+
+from ..actors.attempt import Attempt
+from ..actors.handler_context import Host
+from ..actors.service import DEFAULT_TENANT, Service
+from ..actors.task import Task
+from ..actors.views import JobView, RunView
+from ..actors.virtual_clock import VirtualClock
+from ..app import App
+from ..engine import Engine
+from ..handles import JobHandle, RunHandle
+from ..persistence.sqlite import MemoryStore
+from ..persistence.store import Batch
+from ..workflow.errors import InvalidInput, Unavailable
+from ..workflow.limits import DEFAULT_LIMITS, Limits
+from ..workflow.options import Duration, seconds
+from .parked import frames_of, future_is_parked, place, thread_is_parked
+from .stand_ins import Call, StandIns
+
+# A caller that has just been answered needs a few turns of the loop to make its next call.
+_QUIET_TURNS: Final = 5
+_POLL_SECONDS: Final = 0.0005
+
+
+class _Store(MemoryStore):
+    crashed = False
+
+    async def commit(self, batch: Batch) -> None:
+        if not self.crashed:
+            await super().commit(batch)
+
+
+class TestEngine(Engine):
+    """An `Engine` whose time stands still until `advance` or `finish` moves it.
+
+    `fakes` maps a task, or its name, to a value to return, an exception to raise or a function to call.
+    `patience` is how long, in real time, to wait for handlers that are working. `now` is where the clock
+    starts, and `seed` decides the jitter of retries.
+    """
+
+    __test__ = False
+
+    def __init__(
+        self,
+        app: App | None = None,
+        *,
+        fakes: Mapping[Any, Any] | None = None,
+        now: datetime | None = None,
+        patience: Duration = 10,
+        seed: int = 0,
+        concurrency: int = 100,
+        queues: Iterable[str] | None = None,
+        default_queue: str = "default",
+        tenant: str = DEFAULT_TENANT,
+        limits: Limits = DEFAULT_LIMITS,
+    ) -> None:
+        if now is not None and (not isinstance(now, datetime) or now.utcoffset() is None):
+            raise InvalidInput("now must be a datetime with a time zone, as in datetime.now(UTC)")
+        self.calls: list[Call] = []
+        """Every start of a handler, oldest first, across restarts."""
+        self._patience = seconds(patience, "patience")
+        self._virtual_clock = VirtualClock(int(time.time()) if now is None else now.timestamp())
+        self._memory = _Store()
+        self._stand_ins = StandIns(app, fakes or {}, self._started)
+        self._threads_of: dict[Attempt, int] = {}
+        self._restarting = False
+        super().__init__(
+            self._memory,
+            self._stand_ins,
+            concurrency=concurrency,
+            queues=queues,
+            drain_timeout=0,
+            default_queue=default_queue,
+            tenant=tenant,
+            limits=limits,
+            clock=self._virtual_clock,
+            random=Random(seed),
+        )
+
+    def fake(self, task: Task[..., Any] | str, fake: Any) -> None:
+        """Sets or changes a fake, for the attempts that start from now on."""
+        self._stand_ins.fake(task, fake)
+
+    def calls_to(self, task: Task[..., Any] | str) -> list[Call]:
+        name = task if isinstance(task, str) else task.name
+        if name not in self._stand_ins.tasks:
+            raise InvalidInput(f"this engine has no task {name!r}")
+        return [call for call in self.calls if call.task == name]
+
+    async def settle(self) -> None:
+        """Returns when nothing more can happen until the test acts or moves the clock.
+
+        A handler that waits for an event, a queue or a future of the test's does not hold it up. Any other
+        does, and after `patience` TimeoutError says which is still working.
+        """
+        await self._settle(self._virtual_clock.now())
+
+    async def advance(self, duration: Duration) -> None:
+        """Moves the clock. Each timer on the way fires at its own instant, and the engine settles after it."""
+        until = self._virtual_clock.now() + seconds(duration, "the duration")
+        await self._settle(until)
+        self._virtual_clock.move_to(until)
+
+    @overload
+    async def finish(self, handle: RunHandle, within: Duration = ...) -> RunView: ...
+
+    @overload
+    async def finish(self, handle: JobHandle, within: Duration = ...) -> JobView: ...
+
+    async def finish(
+        self, handle: RunHandle | JobHandle, within: Duration = timedelta(days=365)
+    ) -> RunView | JobView:
+        """Moves the clock as far as the run or job needs to end, and gives its view.
+
+        If time alone will not end it `within` that long, TimeoutError says what it is waiting for.
+        """
+        until = self._virtual_clock.now() + seconds(within, "within")
+        while True:
+            await self.settle()
+            view = await handle.get()
+            if view.done:
+                return view
+            if not self._virtual_clock.ring_next(until):
+                why = "; ".join(view.waiting_for) if isinstance(view, RunView) else view.waiting_for
+                raise TimeoutError(f"moving the clock does not end {view.id}, which is {view.state}: {why}")
+
+    async def restart(self, *, clean: bool = False, downtime: Duration = 0) -> None:
+        """Stops the engine as a crash would, and starts it on the same store `downtime` later.
+
+        Attempts that were running are lost and delivered again. With `clean`, those that are working
+        finish first, and the rest are handed back. It settles before it returns.
+        """
+        downtime = seconds(downtime, "downtime")
+        if clean:
+            await self.settle()
+        self._restarting = True
+        try:
+            # A call that is under way gets its commit first, so that nothing is acknowledged and then lost.
+            while not self._engine_is_idle():
+                await asyncio.sleep(0)
+            self._memory.crashed = not clean
+            await self.close()
+        finally:
+            self._memory.crashed = self._restarting = False
+        self._virtual_clock.move_to(self._virtual_clock.now() + downtime)
+        await self.start()
+        await self.settle()
+
+    async def close(self, drain_timeout: Duration | None = None) -> None:
+        """Never drains, since that wait would be on a clock that nobody is moving."""
+        await super().close()
+
+    @property
+    def service(self) -> Service:
+        if self._restarting:
+            raise Unavailable("the engine is restarting")
+        return super().service
+
+    # Settling
+
+    def _engine_is_idle(self) -> bool:
+        if self._leader is None:
+            raise Unavailable(self._why_closed)
+        return self._leader.hub.idle
+
+    def _unreported(self) -> int:
+        return self._worker.running if self._worker else 0
+
+    def _started(self, call: Call, attempt: Host) -> None:
+        assert isinstance(attempt, Attempt)
+        self._threads_of[attempt] = threading.get_ident()
+        self.calls.append(call)
+
+    async def _settle(self, until: float) -> None:
+        await self._quiet()
+        rung_at, rings = self._virtual_clock.now(), 0
+        while self._virtual_clock.ring_next(until):
+            await self._quiet()
+            rings = rings + 1 if self._virtual_clock.now() == rung_at else 0
+            rung_at = self._virtual_clock.now()
+            if rings > 10_000:
+                raise TimeoutError("the engine cannot settle: timers keep being set for the present instant")
+
+    async def _quiet(self) -> None:
+        quiet_turns, gives_up_at = 0, time.monotonic() + self._patience
+        while quiet_turns < _QUIET_TURNS:
+            idle = self._engine_is_idle()
+            working = self._working() if idle else []
+            started = sum(not attempt.reported for attempt in self._threads_of.copy()) if idle else 0
+            if idle and not working and started >= self._unreported():
+                quiet_turns += 1
+            elif time.monotonic() > gives_up_at:
+                raise TimeoutError(self._why_unsettled())
+            else:
+                quiet_turns = 0
+            # Spinning would keep the interpreter from the very threads that are being waited for.
+            await asyncio.sleep(_POLL_SECONDS if idle and not quiet_turns else 0)
+
+    def _working(self) -> list[Attempt]:
+        working = []
+        for attempt, thread in self._threads_of.copy().items():
+            if attempt.in_thread:
+                parked = thread_is_parked(thread)
+            elif attempt.runner is not None and not attempt.runner.done():
+                parked = future_is_parked(attempt.runner, self._patience)
+            else:
+                del self._threads_of[attempt]
+                continue
+            if not parked:
+                working.append(attempt)
+        return working
+
+    def _why_unsettled(self) -> str:
+        why = "work keeps starting"
+        for attempt in self._working()[:1]:
+            where = place(frames_of(attempt.runner or self._threads_of[attempt]))
+            why = f"task {attempt.task.name!r} is still working{where}"
+        return (
+            f"the engine did not settle in {self._patience:g} s of real time: {why}. Raise patience=, "
+            "or, to hold a handler on purpose, have it wait for an Event or fake it with HANG"
+        )

@@ -1,0 +1,99 @@
+"""Tells a handler that only the test can wake from one that is working, by where it has stopped.
+
+When in doubt the answer is "working": that costs a wait and an error, where the other costs a flaky test.
+"""
+
+import asyncio
+import sys
+from types import FrameType
+from typing import Any
+
+_PRIMITIVES = {"asyncio.locks", "asyncio.queues", "threading", "queue"}
+_ANYIO_PRIMITIVES = ("Event", "Lock", "Semaphore", "Condition", "CapacityLimiter", "MemoryObjectReceive")
+
+
+def thread_is_parked(ident: int) -> bool:
+    frame = sys._current_frames().get(ident)
+    if frame is None or (_module(frame), frame.f_code.co_qualname) != ("threading", "Condition.wait"):
+        return False
+    # A thread that has been notified is still in this frame, but no longer among the waiters.
+    names = frame.f_locals
+    if names.get("waiter") not in names["self"]._waiters:
+        return False
+    while frame is not None and _is_primitive(frame):
+        if frame.f_code.co_qualname.startswith("Thread."):
+            return False
+        frame = frame.f_back
+    return frame is not None and not _is_library(frame)
+
+
+def future_is_parked(future: "asyncio.Future[Any]", patience: float) -> bool:
+    """A sleep that is longer than `patience` counts as parked."""
+    if future.done():
+        return False
+    if (children := getattr(future, "_children", None)) is not None:
+        unfinished = [child for child in children if not child.done()]
+        return bool(unfinished) and all(future_is_parked(child, patience) for child in unfinished)
+    if not isinstance(future, asyncio.Task):
+        # One that stands for work in a thread has a callback of asyncio's, which passes on a cancel.
+        callbacks = [callback for callback, _ in future._callbacks or ()]
+        return all(getattr(callback, "__module__", None) != "asyncio.futures" for callback in callbacks)
+    waiter = getattr(future, "_fut_waiter", None)
+    frames = _frames(future)
+    if waiter is None or waiter.done() or not frames:
+        return False
+    innermost = frames[-1]
+    match _module(innermost), innermost.f_code.co_name:
+        case "asyncio.tasks", "sleep":
+            return bool(innermost.f_locals["delay"] > patience)
+        case "asyncio.tasks", "wait_for":
+            waiter = innermost.f_locals["fut"]
+    while frames and _is_primitive(frames[-1]):
+        frames.pop()
+    # A library that waits for an event of its own is most likely waiting for the network.
+    return not (frames and _is_library(frames[-1])) and future_is_parked(waiter, patience)
+
+
+def place(frames: list[FrameType]) -> str:
+    own = [frame for frame in frames if not _is_library(frame) and _package(frame) != "callboard"] or frames
+    return f" at {own[-1].f_code.co_filename}:{own[-1].f_lineno}" if own else ""
+
+
+def frames_of(runner: "asyncio.Task[Any] | int") -> list[FrameType]:
+    """Of a task or of a thread, outermost first."""
+    if not isinstance(runner, int):
+        return _frames(runner)
+    frames, frame = [], sys._current_frames().get(runner)
+    while frame is not None:
+        frames.append(frame)
+        frame = frame.f_back
+    return frames[::-1]
+
+
+def _frames(task: "asyncio.Task[Any]") -> list[FrameType]:
+    frames, awaited = [], task.get_coro()
+    while (frame := getattr(awaited, "cr_frame", None)) is not None:
+        frames.append(frame)
+        awaited = getattr(awaited, "cr_await", None)
+    return frames
+
+
+def _module(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__", ""))
+
+
+def _package(frame: FrameType) -> str:
+    return _module(frame).partition(".")[0]
+
+
+def _is_primitive(frame: FrameType) -> bool:
+    name = frame.f_code.co_qualname
+    if _package(frame) == "anyio":
+        return name.startswith(_ANYIO_PRIMITIVES)
+    return _module(frame) in _PRIMITIVES or (_module(frame), name) == ("asyncio.tasks", "wait_for")
+
+
+def _is_library(frame: FrameType) -> bool:
+    package, path = _package(frame), frame.f_code.co_filename
+    installed = "site-packages" in path or "dist-packages" in path
+    return package in sys.stdlib_module_names or (installed and package != "callboard")

@@ -1,0 +1,123 @@
+"""The tasks that a test engine runs: each records its calls, and runs either the real handler or a fake."""
+
+import asyncio
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Final
+
+from ..actors.delivery import Delivery
+from ..actors.handler_context import Context, Host
+from ..actors.task import Task
+from ..app import App
+from ..workflow.errors import InvalidInput
+
+
+async def _hang() -> None:
+    await asyncio.Event().wait()
+
+
+HANG: Final = _hang
+"""A fake that never returns, for testing timeouts, cancels and crashes."""
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """One start of a handler or of its fake."""
+
+    task: str
+    step: str | None
+    attempt: int
+    arguments: dict[str, Any]
+    """By parameter, as they were before the handler could change them. A Context is left out."""
+    job_id: str
+    run_id: str | None
+
+
+async def _any_signature(*args: Any, **payload: Any) -> None: ...
+
+
+class StandIn(Task[..., Any]):
+    """Declares exactly what the real task does, so that options, limits and cache keys are the real ones."""
+
+    def __init__(self, real: Task[..., Any], started: Callable[[Call, Host], None]) -> None:
+        vars(self).update(vars(real), declaration=real.declaration, bind=self._bind)
+        self._real = real
+        self._parameters = inspect.Signature(real._signature.parameters)
+        self._started = started
+        self._fake: Task[..., Any] | None = None
+        self._become(real)
+
+    def _become(self, task: Task[..., Any]) -> None:
+        self.function, self.is_async = task.function, task.is_async
+        # In another process a call could not be recorded, nor would a test's patches reach it.
+        self.executor = "thread" if task.executor == "process" else task.executor
+
+    def fake(self, fake: Any) -> None:
+        is_error = isinstance(fake, BaseException) or (
+            isinstance(fake, type) and issubclass(fake, BaseException)
+        )
+
+        async def answer() -> Any:
+            if is_error:
+                raise fake if isinstance(fake, type) else fake.with_traceback(None)
+            return fake
+
+        function = fake if callable(fake) and not is_error else answer
+        self._fake = Task(function, name=self.name, version="fake")
+        self._become(self._fake)
+
+    def _bind(self, delivery: Delivery, host: Host) -> tuple[list[Any], dict[str, Any]]:
+        # Bound once for the record and once for the handler, so that they share nothing.
+        arguments = {
+            name: value
+            for name, value in self._by_name(delivery, host).items()
+            if not isinstance(value, Context)
+        }
+        call = Call(self.name, delivery.step, delivery.attempt, arguments, delivery.job_id, delivery.run_id)
+        self._started(call, host)
+        if self._fake is None:
+            return self._real.bind(delivery, host)
+        if self._real.function is not _any_signature:
+            real, wanted = self._by_name(delivery, host), self._fake._signature.parameters
+            if all(each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD) for each in wanted) and wanted:
+                return [], real
+            if all(each.name in real and each.kind is not each.POSITIONAL_ONLY for each in wanted):
+                return [], {each.name: real[each.name] for each in wanted}
+        return self._fake.bind(delivery, host)
+
+    def _by_name(self, delivery: Delivery, host: Host) -> dict[str, Any]:
+        args, keywords = self._real.bind(delivery, host)
+        named: dict[str, Any] = {}
+        for name, value in self._parameters.bind(*args, **keywords).arguments.items():
+            is_keywords = self._parameters.parameters[name].kind is inspect.Parameter.VAR_KEYWORD
+            named |= value if is_keywords else {name: value}
+        return named
+
+
+class StandIns(App):
+    def __init__(
+        self, app: App | None, fakes: Mapping[Any, Any], started: Callable[[Call, Host], None]
+    ) -> None:
+        super().__init__()
+        if app is not None and not isinstance(app, App):
+            raise InvalidInput(f"app must be a callboard.App, not {type(app).__name__}")
+        real = dict(app.tasks if app else {})
+        for task in fakes:
+            if (name := _name(task)) not in real:
+                real[name] = task if isinstance(task, Task) else Task(_any_signature, name=name)
+        self._stand_ins = {name: StandIn(task, started) for name, task in real.items()}
+        self._tasks.update(self._stand_ins)
+        for task, fake in fakes.items():
+            self.fake(task, fake)
+
+    def fake(self, task: Task[..., Any] | str, fake: Any) -> None:
+        if (name := _name(task)) not in self._stand_ins:
+            raise InvalidInput(f"the app has no task {name!r}: to fake one that it lacks, list it in fakes=")
+        self._stand_ins[name].fake(fake)
+
+
+def _name(task: object) -> str:
+    if not isinstance(task, Task | str):
+        raise InvalidInput(f"a fake stands for a task or a task's name, not {task!r}")
+    return task if isinstance(task, str) else task.name
