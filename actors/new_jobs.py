@@ -1,7 +1,7 @@
 """From what a caller passes to `enqueue` to checked requests."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from datetime import datetime
+from datetime import MAXYEAR, MINYEAR, datetime
 from typing import Any, Unpack
 
 from ..workflow.codec import encode, encode_object
@@ -44,7 +44,7 @@ def new_jobs(
         check_options(options) if options else (),
         None if args is None else encode(args, "args", limits),
         0 if delay is None else seconds(delay, "delay"),
-        None if run_at is None else _timestamp(run_at),
+        None if run_at is None else timestamp(run_at),
         None if key is None else check_name(key, "the idempotency key"),
         EMPTY_OBJECT if metadata is None else encode_object(metadata, "the metadata", limits),
     )
@@ -71,9 +71,12 @@ def task_name(task: Declared | str) -> str:
         raise InvalidInput(f"{task!r} is not a task: decorate it with @app.task, or give a name") from None
 
 
-def _timestamp(run_at: datetime) -> float:
+def timestamp(run_at: datetime) -> float:
     if not isinstance(run_at, datetime):
         raise InvalidInput(f"run_at must be a datetime, not {type(run_at).__name__}")
     if run_at.utcoffset() is None:
         raise InvalidInput("run_at has no time zone: give it one, as in datetime.now(UTC) or .astimezone()")
+    # The first and last years of a datetime do not all survive the trip to a timestamp and back.
+    if not MINYEAR < run_at.year < MAXYEAR:
+        raise InvalidInput(f"run_at must be in the years {MINYEAR + 1} to {MAXYEAR - 1}, not {run_at.year}")
     return run_at.timestamp()

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from .workflow.canvas import Group as Group
     from .workflow.canvas import Step as Step
     from .workflow.definition import Definition as Definition
+    from .workflow.errors import AccessDenied as AccessDenied
     from .workflow.errors import CallboardError as CallboardError
     from .workflow.errors import Conflict as Conflict
     from .workflow.errors import EncodingError as EncodingError
@@ -51,8 +52,8 @@ else:
         "workflow.builder": "Workflow",
         "workflow.canvas": "Chain Chord Group Step",
         "workflow.definition": "Definition",
-        "workflow.errors": "CallboardError Conflict EncodingError InvalidInput NonRetryable NotFound "
-        "OutcomeUnknown Retry StoreError Unavailable WorkflowError",
+        "workflow.errors": "AccessDenied CallboardError Conflict EncodingError InvalidInput NonRetryable "
+        "NotFound OutcomeUnknown Retry StoreError Unavailable WorkflowError",
         "workflow.limits": "Limits",
         "workflow.states": "JobState RunState StepState",
         "workflow.when": "at",

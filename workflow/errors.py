@@ -39,6 +39,10 @@ class OutcomeUnknown(Unavailable):
     """The call may or may not have been stored. Repeat it with an idempotency key."""
 
 
+class AccessDenied(CallboardError):
+    """A server does not know the token, or does not let it do this."""
+
+
 class StoreError(CallboardError):
     """The store cannot be opened or used."""
 

@@ -1,0 +1,127 @@
+"""Puts the route table on an aiohttp application."""
+
+import re
+from collections.abc import Awaitable, Callable, Iterable
+from functools import cache, partial
+from typing import Final, TypeAlias
+
+from aiohttp import hdrs, web
+
+from ..actors.service import Host
+from ..workflow.errors import InvalidInput, NotFound
+from ..workflow.limits import DEFAULT_LIMITS, Limits
+from ..workflow.wording import show
+from .auth import Credentials
+from .bodies import RAW_BODIES, BodyReader
+from .browsers import BrowserPolicy
+from .call import Api, Call
+from .failures import Refusal, failure_reply
+from .openapi import describe
+from .queries import read_query
+from .replies import json_reply
+from .routing import API, Route
+from .table import ROUTES
+
+API_KEY: Final = web.AppKey("callboard.api", Api)
+"""Where `create_app` leaves its Api."""
+
+_Answer: TypeAlias = Callable[[web.Request], Awaitable[web.StreamResponse]]
+_ANYTHING: Final = r"/{rest:[\s\S]*}"
+_PREFIX: Final = re.compile(r"(/[\w.~-]+)*", re.ASCII)
+
+
+def create_app(
+    host: Callable[[], Host],
+    credentials: Credentials,
+    *,
+    limits: Limits = DEFAULT_LIMITS,
+    cors_origins: str | Iterable[str] = (),
+) -> web.Application:
+    """An application that is only the API."""
+    app = web.Application(handler_args={"auto_decompress": False})
+    app[RAW_BODIES] = True
+    api = app[API_KEY] = add_api(app, host, credentials, limits=limits, cors_origins=cors_origins)
+    app.router.add_route("*", _ANYTHING, _guarded(api, _no_such_route))
+    return app
+
+
+def add_api(
+    app: web.Application,
+    host: Callable[[], Host],
+    credentials: Credentials,
+    *,
+    prefix: str = "",
+    limits: Limits = DEFAULT_LIMITS,
+    cors_origins: str | Iterable[str] = (),
+) -> Api:
+    """Adds routes and no middleware, so the application's other routes are left as they are."""
+    prefix = prefix.removesuffix("/")
+    if not _PREFIX.fullmatch(prefix):
+        raise InvalidInput(f"the prefix must be a path such as /callboard, not {show(prefix)}")
+    browsers, bodies = BrowserPolicy(cors_origins, credentials.dev), BodyReader(limits.request_bytes)
+    api = Api(host, credentials, limits, browsers, bodies, prefix, cache(partial(describe, ROUTES)))
+
+    by_path: dict[str, dict[str, Route]] = {}
+    for route in ROUTES:
+        methods = by_path.setdefault(route.path, {})
+        methods[route.method] = route
+        if route.method == hdrs.METH_GET:
+            methods[hdrs.METH_HEAD] = route
+    for path, methods in by_path.items():
+        # aiohttp's own pattern for a segment leaves out braces, which a queue's name may have.
+        resource = app.router.add_resource(prefix + path.replace("}", ":[^/]+}"))
+        for method, route in methods.items():
+            resource.add_route(method, _guarded(api, _answerer(api, route)))
+        resource.add_route("*", _guarded(api, partial(_other_method, ", ".join([*methods, "OPTIONS"]))))
+    app.router.add_route("*", prefix + API + _ANYTHING, _guarded(api, _no_such_route))
+
+    async def stop(_: web.Application) -> None:
+        api.stop()
+
+    app.on_shutdown.append(stop)
+    return api
+
+
+def _guarded(api: Api, answer: _Answer) -> _Answer:
+    async def handle(request: web.Request) -> web.StreamResponse:
+        try:
+            api.browsers.check(request)
+            reply = await answer(request)
+        except Exception as fault:
+            reply = failure_reply(fault)
+        if not reply.prepared:
+            api.browsers.add_headers(request, reply)
+        return reply
+
+    return handle
+
+
+def _answerer(api: Api, route: Route) -> _Answer:
+    no_query, name, writes = route.query.model_construct(), route.name, route.method != hdrs.METH_GET
+
+    async def answer(request: web.Request) -> web.StreamResponse:
+        caller = api.credentials.admit(request.headers.get(hdrs.AUTHORIZATION), route.audience, writes)
+        # Probes add parameters of their own, so the open routes read none.
+        asks = request.query_string and route.audience != "anyone"
+        query = read_query(route.query, request) if asks else no_query
+        body = b"" if route.body is None else await api.bodies.read(request)
+        try:
+            data = b"{}" if route.body_optional and not body else body
+            reply = await route.handler(Call(api, request, name, caller, query, data))
+        finally:
+            api.bodies.release(body)
+        if reply is None:
+            return web.Response(status=204)
+        return reply if isinstance(reply, web.StreamResponse) else json_reply(reply, route.status)
+
+    return answer
+
+
+async def _other_method(allowed: str, request: web.Request) -> web.StreamResponse:
+    if request.method == hdrs.METH_OPTIONS:
+        return web.Response(status=204, headers={hdrs.ALLOW: allowed})
+    raise Refusal(405, InvalidInput(f"this route takes {allowed}, not {request.method}"), {"Allow": allowed})
+
+
+async def _no_such_route(request: web.Request) -> web.StreamResponse:
+    raise NotFound(f"route not found: {request.method} {request.path[:200]}")

@@ -1,0 +1,91 @@
+"""Routes for dead letters."""
+
+import asyncio
+import re
+from typing import NotRequired
+
+from ..actors.requests import DeadLetterFilter
+from ..actors.service import Service
+from ..actors.views import DeadLetterView, Page
+from ..workflow.errors import CallboardError, InvalidInput
+from ..workflow.wording import show
+from . import queueflow_views
+from .call import Call
+from .job_requests import BulkFilter
+from .queries import ListQuery
+from .queueflow_shapes import Closed, DeadLetter, JobCreated, Paged
+from .routing import Routes
+
+routes = Routes("dlq")
+
+
+def _number(call: Call) -> int:
+    text = call.request.match_info["number"]
+    if not re.fullmatch(r"-?[0-9]{1,100}", text):
+        raise InvalidInput(f"a dead letter's id is an integer, not {show(text)}")
+    return int(text)
+
+
+class DeadLetterPage(Paged):
+    dead_letters: list[DeadLetter]
+
+
+@routes.on("GET", "/dlq", query=ListQuery, reply=DeadLetterPage, full=Page[DeadLetterView])
+async def list_dead_letters(call: Call) -> object:
+    """List the records of jobs that failed for good."""
+    query = call.query(ListQuery)
+    where = DeadLetterFilter(
+        task=query.task_name, queue=query.queue, replayed=query.replayed, **query.paging(call.limits)
+    )
+    page = await call.service.list_dead_letters(where)
+    if call.full:
+        return page
+    letters = [queueflow_views.dead_letter(letter) for letter in page.items]
+    return query.queueflow_page("dead_letters", letters, page, call.limits)
+
+
+class Replay(Closed):
+    dead_letter_id: int
+    job_id: NotRequired[str]
+    error: NotRequired[str]
+
+
+class Replays(Closed):
+    replayed: int
+    results: list[Replay]
+
+
+@routes.on("POST", "/dlq/replay", body=BulkFilter, reply=Replays)
+async def replay_dead_letters(call: Call) -> object:
+    """Replay the dead letters that match and have not been replayed, oldest first."""
+    where = DeadLetterFilter(replayed=False, **call.body(BulkFilter).keywords(call.limits))
+    # A call id covers one write, and this is many. Each letter is replayed only once in any case.
+    service, results = call.host.service(call.tenant), list[Replay]()
+    while where.limit > 0:
+        page = await service.list_dead_letters(where)
+        # Together, so that they share commits.
+        results += await asyncio.gather(*[_replay(service, letter.id) for letter in page.items])
+        where.cursor, where.limit = page.next_cursor, where.limit - len(page.items)
+        if where.cursor is None:
+            break
+    return {"replayed": sum("job_id" in result for result in results), "results": results}
+
+
+async def _replay(service: Service, number: int) -> Replay:
+    try:
+        return {"dead_letter_id": number, "job_id": await service.replay_dead_letter(number)}
+    except CallboardError as error:
+        return {"dead_letter_id": number, "error": str(error)}
+
+
+@routes.on("GET", "/dlq/{number}", reply=DeadLetter, full=DeadLetterView)
+async def get_dead_letter(call: Call) -> object:
+    """Read a dead letter."""
+    letter = await call.service.get_dead_letter(_number(call))
+    return letter if call.full else queueflow_views.dead_letter(letter)
+
+
+@routes.on("POST", "/dlq/{number}/replay", status=201, reply=JobCreated, errors=(409,))
+async def replay_dead_letter(call: Call) -> object:
+    """Make a new job like the one that failed. It belongs to no run: to resume a run, retry that."""
+    return {"job_id": await call.service.replay_dead_letter(_number(call))}

@@ -1,0 +1,116 @@
+"""Routes about the engine as one tenant sees it: queues, counts, tasks, workers and the cache."""
+
+from datetime import UTC, datetime
+from typing import Literal
+
+from pydantic import Field
+
+from ..actors.views import QueueView, Stats, WorkerView
+from ..workflow.declaration import TaskDeclaration
+from ..workflow.wire import WireModel
+from . import queueflow_views
+from .call import Call
+from .queries import Query
+from .queueflow_shapes import Closed, QueueControl, QueueStats, StatsSnapshot
+from .routing import Routes
+
+routes = Routes("system")
+
+
+class Queues(Closed):
+    queues: list[QueueStats]
+
+
+class QueueViews(Closed):
+    queues: list[QueueView]
+
+
+@routes.on("GET", "/queues", reply=Queues, full=QueueViews)
+async def list_queues(call: Call) -> object:
+    """List the queues that this tenant has used, by name."""
+    queues, now = await call.service.list_queues(), datetime.now(UTC)
+    return {"queues": queues if call.full else [queueflow_views.queue(queue, now) for queue in queues]}
+
+
+async def _set_paused(call: Call, paused: bool) -> object:
+    name = call.request.match_info["queue"]
+    await call.service.set_queue_paused(name, paused)
+    found = (queue for queue in await call.service.list_queues() if queue.name == name)
+    queue = next(found, QueueView(name, paused, 0, 0, 0, None))
+    return queue if call.full else queueflow_views.queue_control(queue)
+
+
+@routes.on("POST", "/queues/{queue}/pause", reply=QueueControl, full=QueueView)
+async def pause_queue(call: Call) -> object:
+    """Stop this tenant's jobs on a queue from being claimed."""
+    return await _set_paused(call, True)
+
+
+@routes.on("POST", "/queues/{queue}/resume", reply=QueueControl, full=QueueView)
+async def resume_queue(call: Call) -> object:
+    """Let this tenant's jobs on a queue be claimed again."""
+    return await _set_paused(call, False)
+
+
+@routes.on("GET", "/stats", reply=StatsSnapshot, full=Stats)
+async def get_stats(call: Call) -> object:
+    """Count this tenant's stored jobs and runs."""
+    stats = await call.service.stats()
+    return stats if call.full else queueflow_views.stats(stats)
+
+
+class TaskQuery(Query):
+    served_here: bool | None = Field(
+        None, description="Only the tasks that the server runs itself: the default, except in the full view."
+    )
+
+
+class TaskNames(Closed):
+    tasks: list[str]
+
+
+class TaskDeclarations(Closed):
+    tasks: list[TaskDeclaration]
+
+
+@routes.on("GET", "/tasks", query=TaskQuery, reply=TaskNames, full=TaskDeclarations)
+async def list_tasks(call: Call) -> object:
+    """List tasks, by name."""
+    served_here = call.query(TaskQuery).served_here
+    tasks = await call.service.list_tasks(not call.full if served_here is None else served_here)
+    return {"tasks": tasks if call.full else [task.name for task in tasks]}
+
+
+class Workers(Closed):
+    workers: list[WorkerView]
+
+
+@routes.on("GET", "/workers", reply=Workers)
+async def list_workers(call: Call) -> object:
+    """List the workers that were seen lately, each with how many of this tenant's jobs it is running."""
+    return {"workers": await call.service.list_workers()}
+
+
+class ClearCache(WireModel):
+    task_name: str | None = Field(None, description="By default, every task.")
+
+
+class CacheCleared(Closed):
+    cleared: int
+
+
+@routes.on("POST", "/cache/clear", body=ClearCache, body_optional=True, reply=CacheCleared)
+async def clear_cache(call: Call) -> object:
+    """Forget this tenant's cached results."""
+    return {"cleared": await call.service.clear_cache(call.body(ClearCache).task_name)}
+
+
+class Identity(Closed):
+    tenant: str
+    access: Literal["read_write", "read_only"]
+
+
+@routes.on("GET", "/whoami", reply=Identity)
+async def who_am_i(call: Call) -> object:
+    """Say whom the token stands for."""
+    return {"tenant": call.tenant, "access": "read_only" if call.caller.read_only else "read_write"}
