@@ -52,6 +52,8 @@ class Backlog:
             self._on_ready()
         else:
             heappush(lane, entry)
+            if len(self.due) == 1:  # The lane had only cancelled jobs, so its queue was taken for empty.
+                self._on_ready()
 
     def remove(self, job: Job) -> None:
         """Its entry is left where it is, until such entries outnumber the others."""
