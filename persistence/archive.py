@@ -3,11 +3,12 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, TypeAlias
 from weakref import WeakValueDictionary
 
 from ..workflow.context import ContextView
-from ..workflow.definition import Definition
+from ..workflow.definition import EMPTY_OBJECT, Definition
 from ..workflow.errors import StoreError, Unavailable
 from ..workflow.job import Attempt, Job
 from ..workflow.options import JobOptions
@@ -120,7 +121,13 @@ class Archive:
             self.stored_digests.add(digest)
             self._journal.put(DEFINITIONS, [digest, definition.graph_text])
             self._journal.weight += len(definition.graph_text)
-        return self._definitions.setdefault(digest, definition)
+        shared = self._definitions.get(digest)
+        if shared is None:
+            # The context and metadata are one run's, and other runs may be other tenants'.
+            if definition.context or definition.metadata != EMPTY_OBJECT:
+                definition = replace(definition, context={}, metadata=EMPTY_OBJECT)
+            shared = self._definitions[digest] = definition
+        return shared
 
     async def _definitions_of(self, digests: set[str]) -> dict[str, Definition]:
         found = {digest: known for digest in digests if (known := self._definitions.get(digest))}
