@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from datetime import datetime
 from functools import wraps
 from hashlib import sha256
 from typing import Any, Concatenate, Final, ParamSpec, TypeVar, cast
@@ -108,18 +109,22 @@ class Calls:
         return Page(rows[:limit], str(rows[limit - 1][0]) if len(rows) > limit else None, total)
 
 
+def earliest_shown_as(moment: datetime) -> float:
+    """Views show times rounded to the microsecond, and callers pass those back."""
+    return moment.timestamp() - 5e-7
+
+
 def _time_window(table: Table, paging: Paging) -> list[Test]:
     # Ids rise with time, so the window is also a range of keys, which needs no index of its own.
     by_id = table.key_type == "text"
     tests: list[Test] = []
     if paging.created_after is not None:
-        # Views show times rounded to the microsecond, and callers pass those back.
-        start = paging.created_after.timestamp() - 5e-7
+        start = earliest_shown_as(paging.created_after)
         tests.append(("created_at", ">=", start))
         if by_id:
             tests.append(("id", ">=", first_id_at(start - 1e-5)))
     if paging.created_before is not None:
-        end = paging.created_before.timestamp() - 5e-7
+        end = earliest_shown_as(paging.created_before)
         tests.append(("created_at", "<", end))
         if by_id:
             tests.append(("id", "<", first_id_at(end + MOST_AHEAD)))

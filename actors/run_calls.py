@@ -13,7 +13,7 @@ from ..workflow.errors import InvalidInput
 from ..workflow.run import Run
 from ..workflow.states import WAITING_APPROVAL
 from ..workflow.turn import Turn
-from .calls import Calls, not_found, write
+from .calls import Calls, earliest_shown_as, not_found, write
 from .history import events
 from .requests import Decision, NewRun, Paging, RunFilter
 from .viewing import gate_view, run_summary, run_view
@@ -142,8 +142,8 @@ class RunCalls(Calls):
 
     async def _waiting_gates(self, paging: Paging) -> list[tuple[str, int, Run]]:
         """In the order of their runs. Every run that waits is in memory, so no table is read."""
-        start = paging.created_after.timestamp() if paging.created_after else float("-inf")
-        end = paging.created_before.timestamp() if paging.created_before else float("inf")
+        start = earliest_shown_as(paging.created_after) if paging.created_after else float("-inf")
+        end = earliest_shown_as(paging.created_before) if paging.created_before else float("inf")
         gate_indexes: dict[Definition, list[int]] = {}
         gates = []
         for number, supervisor in enumerate(list(self._hub.supervisors.values()), 1):
