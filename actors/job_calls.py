@@ -73,7 +73,7 @@ class JobCalls(Calls):
         if job.run_id is None or job.step is None:
             return None
         run = await self._run(job.run_id)
-        return run.view(run.definition.by_name[job.step], job.position).copy()
+        return run.view(run.definition.by_name[job.step], job.position, job.compensation).copy()
 
     async def get_job_context(self, job_id: str) -> Json:
         job = await self._job(job_id)

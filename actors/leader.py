@@ -8,7 +8,7 @@ from typing import Final
 
 import anyio
 
-from ..persistence.schema import JOBS, RATE_STARTS, RUNS, SETTINGS
+from ..persistence.schema import JOBS, RATE_STARTS, RUNS, SCHEDULES, SETTINGS
 from ..persistence.store import Query, Store
 from ..workflow import machine
 from ..workflow.errors import Unavailable
@@ -41,6 +41,8 @@ class LeaderOptions:
     """Answers calls, but fires no timers: for a one-shot command that found no leader."""
     is_dead: Callable[[str], bool] = _was_in_the_leader
     """Whether the holder of a running job is known to be gone. Any other gets a fresh lease."""
+    retention: float | None = None
+    """Seconds for which finished work is kept. None is for ever."""
 
 
 class Leader:
@@ -62,6 +64,10 @@ class Leader:
     def problem(self) -> str | None:
         return self.hub.journal.problem
 
+    def start_schedules(self) -> None:
+        """None fires until this is called, so that what is owed fires as the app now declares it."""
+        self.hub.cron.start()
+
     async def flush(self) -> None:
         """Before a clean exit. A checkpoint leaves the next leader nothing to replay."""
         with anyio.move_on_after(_LAST_COMMIT_TIMEOUT), suppress(Unavailable):
@@ -82,6 +88,9 @@ async def lead(store: Store, epoch: int, options: LeaderOptions) -> AsyncIterato
             tasks.start_soon(hub.archive.answer_questions)
             await _recover(hub, options)
             tasks.start_soon(hub.journal.run)
+            if not options.passive:
+                tasks.start_soon(hub.retention.run)
+                await hub.retention.begin()
             hub.soon()
             yield Leader(hub)
             tasks.cancel_scope.cancel()
@@ -98,6 +107,8 @@ async def _recover(hub: Hub, options: LeaderOptions) -> None:
             hub.world.ids.continue_after(newest)
     runs = await archive.live_families()
     jobs = await archive.live_jobs()
+    hub.cron.restore(await archive.select(Query(SCHEDULES)))
+    settings = await hub.retention.restore(None if options.passive else options.retention, settings)
 
     hub.settings.restore(settings)
     hub.adopt(runs)
@@ -124,6 +135,6 @@ def _restore_job(hub: Hub, job: Job) -> None:
     hub.jobs[job.id] = job
     if job.run_id is not None and job.step is not None:
         run = hub.supervisors[job.run_id].run
-        job.context = run.view(run.definition.by_name[job.step], job.position)
+        job.context = run.view(run.definition.by_name[job.step], job.position, job.compensation)
         job.held = run.state == PAUSED
     hub.queue(job.options.queue).tell(Queue.add, job)

@@ -4,7 +4,7 @@ from dataclasses import astuple
 from operator import attrgetter
 from typing import Final
 
-from ..workflow.context import Values
+from ..workflow.context import ContextView
 from ..workflow.definition import Definition
 from ..workflow.job import Attempt, Job
 from ..workflow.options import JobOptions
@@ -153,7 +153,7 @@ class StoredRun:
         self.metadata, self._own_context, self._queue, self._key_scope, place = spec
         self.parent = Parentage(parent_id, root_id, *place) if place else None
 
-    def blank_run(self, definition: Definition, parent_context: Values | None) -> Run:
+    def blank_run(self, definition: Definition, parent_context: ContextView | None) -> Run:
         """The run before its first fact."""
         run = Run(
             self.id,

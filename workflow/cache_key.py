@@ -1,8 +1,10 @@
 """The key under which a cached step's result is kept: everything that its handler can see."""
 
+from collections.abc import Iterable
 from hashlib import sha256
 
 from .codec import Json, decode, recode
+from .context import PARENT, ContextView
 from .declaration import TaskDeclaration
 from .definition import StepSpec
 from .run import Run
@@ -24,16 +26,34 @@ def _readable(
     run: Run, spec: StepSpec, declared: TaskDeclaration | None, leading: Json | None
 ) -> dict[str, Json]:
     """The part of the run's own context that can reach the handler."""
-    if declared is None or declared.reads_everything or declared.parameters is None:
-        return run.context.own_values()
-    by_position = (leading is not None) + len(decode(spec.args or "[]"))
-    payload = decode(spec.payload)
+    context = run.context
+    names: Iterable[str] = (*context.own, PARENT)
+    if declared is not None and not declared.reads_everything and declared.parameters is not None:
+        by_position = (leading is not None) + len(decode(spec.args or "[]"))
+        payload = decode(spec.payload)
+        names = (
+            parameter.name
+            for place, parameter in enumerate(declared.parameters)
+            if not (parameter.positional and place < by_position) and parameter.name not in payload
+        )
     values = (
-        (parameter.name, run.context.own_value(parameter.name))
-        for place, parameter in enumerate(declared.parameters)
-        if not (parameter.positional and place < by_position) and parameter.name not in payload
+        (name, _digest(context.parent) if name == PARENT and context.parent else context.own.get(name))
+        for name in names
     )
     return {name: value for name, value in values if value is not None}
+
+
+def _digest(view: ContextView) -> str:
+    """Stands for a child's `_parent`, whatever order its steps ended in.
+
+    A fan-out's children share one, which holds the whole array: reading it for each would be quadratic.
+    """
+    context = view.context
+    if context.digest is None or context.digest[0] != view.position:
+        above = context.parent and _digest(context.parent)
+        members = sorted((context.own | view.results()).items())
+        context.digest = (view.position, sha256(recode([above, members]).encode()).hexdigest())
+    return context.digest[1]
 
 
 def _ancestry(run: Run, spec: StepSpec) -> bytes:

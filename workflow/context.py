@@ -23,12 +23,14 @@ class Values(Protocol):
 class RunContext:
     """Append-only, so that a view is only a position in it and stays true after a retry."""
 
-    __slots__ = ("_entries", "own", "parent", "position")
+    __slots__ = ("_entries", "digest", "own", "parent", "position")
 
-    def __init__(self, own: dict[str, Json], parent: "Values | None") -> None:
+    def __init__(self, own: dict[str, Json], parent: "ContextView | None") -> None:
         self.own = own
         self.parent = parent
         self.position = 0
+        self.digest: tuple[int, str] | None = None
+        """The position last digested for a child's cache key, and the digest."""
         self._entries: dict[str, _Entry] = {}
 
     def put(self, name: str, result: Json | None) -> None:

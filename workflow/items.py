@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
+from zlib import crc32
 
 from .codec import Json, decode, join_object, recode
 from .context import ContextView
@@ -85,6 +86,11 @@ def _opened(value: Json, first: str, second: str) -> tuple[str, str]:
     return join_object({**kept, first: ""})[:-1], f",{recode(second)}:"
 
 
+def _item_key(item: int, element: Json) -> str:
+    """A retry may find another element in the same place, which must not pass for the work already done."""
+    return f".{item}.{crc32(element.encode()):x}"
+
+
 def _start_job(turn: Turn, step: Step, item: int) -> None:
     spec = step.spec
     element = _element(turn.run, step, item)
@@ -94,7 +100,7 @@ def _start_job(turn: Turn, step: Step, item: int) -> None:
     before, between = _opened(spec.metadata, "fan_out_index", "fan_out_total")
     job.metadata = f"{before}{item}{between}{len(step.fan.states)}}}"
     job.item = item
-    job.handler_key += f".{item}"
+    job.handler_key += _item_key(item, element)
     turn.world.allowance -= (
         1 + (len(job.payload) + len(job.metadata) + len(job.args or "")) // _BYTES_PER_ALLOWANCE
     )
@@ -113,8 +119,11 @@ def _start_child(turn: Turn, step: Step, item: int) -> None:
             run.child_stood(now, spec.index, child_id, None, False)
     else:
         own = spec.child.context | _members(spec.payload)
+        key_scope = turn.handler_key(step)
         if spec.kind == "fan_out":
-            own |= {spec.item_key: _element(run, step, item), "_index": str(item)}
+            element = _element(run, step, item)
+            own |= {spec.item_key: element, "_index": str(item)}
+            key_scope += _item_key(item, element)
         turn.world.allowance -= (
             len(spec.child.steps) // 4 + sum(map(len, own.values())) // _BYTES_PER_ALLOWANCE
         )
@@ -128,7 +137,7 @@ def _start_child(turn: Turn, step: Step, item: int) -> None:
             own,
             spec.child.metadata,
             dict(spec.options).get("queue", run.queue),
-            key_scope=f"{turn.handler_key(step)}.{item}",
+            key_scope=key_scope,
             parent=Parentage(run.id, run.parent.root_id if run.parent else run.id, spec.name, item, position),
             parent_context=ContextView(run.context, position),
         )

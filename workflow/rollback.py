@@ -1,6 +1,7 @@
 """The rules for ending a run, which may mean undoing it first."""
 
-from .codec import join_object
+from .codec import Json, join_object
+from .run import Run
 from .states import (
     CACHE_HIT,
     CANCELLED,
@@ -48,7 +49,11 @@ def conclude(turn: Turn) -> None:
         run.moved(turn.now, COMPENSATING, error)
         begin(turn)
     else:
-        end(turn, CANCELLED if run.cause == CANCEL else FAILED, error)
+        end(turn, _ending_without_rollback(run), error)
+
+
+def _ending_without_rollback(run: Run) -> str:
+    return CANCELLED if run.cause == CANCEL else FAILED
 
 
 def end(turn: Turn, state: str, error: str | None = None) -> None:
@@ -62,12 +67,16 @@ def end(turn: Turn, state: str, error: str | None = None) -> None:
     standing = {COMPENSATED: UNDO_DONE, COMPENSATION_FAILED: UNDO_STUCK}.get(state)
     if standing is None and can_undo and any(map(can_be_undone, run.steps)):
         standing = UNDO_DUE
-    context = run.context
-    result = join_object(context.own | context.results(context.position)) if state == COMPLETED else None
+    result = _final_context(run) if state == COMPLETED else None
     any_undone = can_undo and any(map(is_undone, run.steps))
     turn.effects.append(
         ChildEnded(run.id, run.parent, state, run.cause == CANCEL, run.error, result, standing, any_undone)
     )
+
+
+def _final_context(run: Run) -> Json:
+    """In the order of the steps, not of their endings, so that equal results have equal cache keys."""
+    return join_object(run.context.own | {step.spec.name: step.result for step in run.steps if step.result})
 
 
 def keep(turn: Turn) -> None:
@@ -113,8 +122,13 @@ def advance(turn: Turn, reached: list[Step]) -> None:
                 predecessor.waiting -= 1
                 if predecessor.waiting == 0:
                     reached.append(predecessor)
-    if run.undoing == 0:
-        end(turn, COMPENSATION_FAILED if any(map(_is_stuck, run.steps)) else COMPENSATED)
+    if run.undoing:
+        return
+    if any(map(_is_stuck, run.steps)):
+        end(turn, COMPENSATION_FAILED)
+    else:
+        # A run that declined its rollback is here only to see a child's through. Its own work stands.
+        end(turn, _ending_without_rollback(run) if run.rollback_declined else COMPENSATED)
 
 
 def _undo(turn: Turn, step: Step) -> bool:
@@ -157,6 +171,7 @@ def _compensate(turn: Turn, step: Step) -> None:
     queue = turn.world.catalog.options(run.tenant, spec.task, spec.options, run.queue).queue
     job = turn.add_job(step, spec.compensate, (("queue", queue),), step.result or "null")
     job.args = None
+    job.context = run.view(spec, job.position, compensation=True)
     job.compensation = True
     job.handler_key += ".undo"
     run.undo_began(turn.now, spec.index, job.id)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from .codec import Json, recode
-from .context import ContextView, RunContext, Values
+from .context import ContextView, RunContext
 from .definition import Definition, StepSpec
 from .errors import IllegalTransition
 from .states import (
@@ -86,7 +86,7 @@ class Run:
         idempotency_key: str | None = None,
         key_scope: str | None = None,
         parent: Parentage | None = None,
-        parent_context: Values | None = None,
+        parent_context: ContextView | None = None,
     ) -> None:
         self.id = id
         self.tenant = tenant
@@ -134,11 +134,10 @@ class Run:
     def step(self, name: str) -> Step:
         return self.steps[self.definition.by_name[name].index]
 
-    def view(self, spec: StepSpec, position: int) -> ContextView:
-        """What a job of that step sees. A cached step sees no result that its key does not cover."""
-        return ContextView(
-            self.context, position, self.definition.ancestor_test(spec.index) if spec.cache else None
-        )
+    def view(self, spec: StepSpec, position: int, compensation: bool = False) -> ContextView:
+        """What a job sees. A cached step sees no result that its key does not cover; its compensator does."""
+        admits = self.definition.ancestor_test(spec.index) if spec.cache and not compensation else None
+        return ContextView(self.context, position, admits)
 
     def replay(self, facts: Iterable[Fact]) -> None:
         """Applies facts that a checkpoint holds."""
@@ -269,6 +268,7 @@ class Run:
         old.move(PENDING)
         step = self.steps[index] = Step(old.spec, 0, generation=old.generation + undone)
         step.touched = old.touched and not undone
+        step.timed_out = old.timed_out and old.result is None and not undone
         if old.result is not None:
             self.context.put(old.spec.name, None)
         if old.decision is not None and not old.decision.applied:

@@ -163,18 +163,18 @@ def apply_decision(turn: Turn, step: Step) -> None:
 def advance_items(turn: Turn, step: Step) -> None:
     """Starts the items that may start, and settles the step once none is active and none will be."""
     fan = step.fan
-    cut_short = is_stopping(turn.run, step) or items.doomed(turn, step)
+    doomed = items.doomed(turn, step)
+    cut_short = doomed or is_stopping(turn.run, step)
     if not cut_short:
         items.start_more(turn, step)
     if fan.active or (fan.yielded and not cut_short):
         return
-    error = items.failure(turn, step)
-    if error is not None:
-        fail(turn, step, error, halt=items.has_stuck_child(step))
-    elif fan.completed + len(fan.errors) == len(fan.states):
-        succeed(turn, step, None)
-    else:
+    if not doomed and fan.completed + len(fan.errors) < len(fan.states):
         cancel(turn, step)
+    elif (error := items.failure(turn, step)) is not None:
+        fail(turn, step, error, halt=items.has_stuck_child(step))
+    else:
+        succeed(turn, step, None)
 
 
 def succeed(turn: Turn, step: Step, result: Json | None, state: str = COMPLETED) -> None:
