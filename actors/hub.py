@@ -20,6 +20,7 @@ from ..workflow.run import Run
 from ..workflow.states import COMPLETED
 from ..workflow.turn import World
 from .clock import Alarm, Clock
+from .cron import Cron
 from .dead_letters import DeadLetters
 from .delivery import Delivery
 from .dispatcher import Dispatcher
@@ -27,6 +28,7 @@ from .leases import Leases
 from .limiter import Limiter
 from .queue import Queue
 from .requests import NewJob, NewRun
+from .retention import Retention
 from .roster import Roster
 from .runtime import Runtime
 from .settings import Settings
@@ -61,6 +63,8 @@ class Hub:
         self.dispatcher = Dispatcher(self)
         self.roster = Roster(self)
         self.dead_letters = DeadLetters(self)
+        self.cron = Cron(self)
+        self.retention = Retention(self)
 
         self.supervisors: dict[str, Supervisor] = {}
         self.queues: dict[str, Queue] = {}
@@ -97,6 +101,8 @@ class Hub:
     def adopt(self, family: list[Run]) -> None:
         """Gives stored runs, each after its parent, supervisors again."""
         self.read_runs = {}
+        if family:
+            self.retention.removal.check_not_going(family[0].id)
         for run in family:
             if run.id not in self.supervisors and not _never_needed_again(run):
                 self.supervise(run)
@@ -193,7 +199,8 @@ class Hub:
     @property
     def idle(self) -> bool:
         """Nothing more happens here until a handler reports, a timer fires or a caller calls."""
-        return self.journal.idle and self.archive.idle and not self._tick_due and not self.runtime.run_queue
+        resting = self.journal.idle and self.archive.idle and self.retention.idle
+        return resting and not self._tick_due and not self.runtime.run_queue
 
     def stop(self) -> None:
         self.journal.stop("the engine is closed")
@@ -223,6 +230,7 @@ class Hub:
 
     def _evict(self, covered: Changes, batch: int) -> None:
         self.read_ahead.forget()  # The checkpoint may have deleted jobs.
+        self.retention.note(covered)
         for job in covered.jobs.values():
             if job.ended_at is not None and job.batch <= batch:
                 del self.jobs[job.id]

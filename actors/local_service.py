@@ -11,11 +11,12 @@ from .calls import write
 from .job_calls import JobCalls
 from .queue import Queue
 from .run_calls import RunCalls
+from .schedule_calls import ScheduleCalls
 from .viewing import queue_view, worker_view
 from .views import QueueView, Stats, WorkerView
 
 
-class LocalService(RunCalls, JobCalls):
+class LocalService(RunCalls, JobCalls, ScheduleCalls):
     """Implements `Service`."""
 
     __slots__ = ()

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from .actors.views import JobView as JobView
     from .actors.views import Page as Page
     from .actors.views import RunView as RunView
+    from .actors.views import ScheduleView as ScheduleView
     from .actors.views import StepView as StepView
     from .app import App as App
     from .engine import Engine as Engine
@@ -45,7 +46,7 @@ else:
         "actors.handler_context": "Context",
         "actors.run_analysis": "RunAnalysis",
         "actors.task": "Task",
-        "actors.views": "Event JobView Page RunView StepView",
+        "actors.views": "Event JobView Page RunView ScheduleView StepView",
         "app": "App",
         "engine": "Engine",
         "handles": "JobHandle RunHandle",

@@ -1,13 +1,17 @@
-"""The registry of an application's tasks and limits."""
+"""The registry of an application's tasks, limits and schedules."""
 
 import sys
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import PurePath
 from types import MappingProxyType
 from typing import Any, ParamSpec, TypeVar, Unpack, overload
 
+from .actors.requests import NewSchedule
 from .actors.task import Executor, Task
+from .schedules import ScheduleOptions, Target, new_schedule
 from .workflow.declaration import Limit
 from .workflow.errors import InvalidInput
+from .workflow.limits import DEFAULT_LIMITS
 from .workflow.options import Duration, Options, check_name, check_options, seconds
 
 P = ParamSpec("P")
@@ -17,9 +21,17 @@ FIRST_RETRY_DELAY = 1.0
 
 
 class App:
-    """Declares tasks. It opens nothing, so a module can make one as it is imported."""
+    """Declares tasks and schedules. It opens nothing, so a module can make one as it is imported.
 
-    def __init__(self) -> None:
+    `name` tells its schedules from those of other apps that share the store.
+    """
+
+    def __init__(self, name: str | None = None) -> None:
+        self.name = None if name is None else check_name(name, "the app's name")
+        # The file's name, unlike the module's, is the same whether it is run or imported.
+        path = PurePath(sys._getframe(1).f_code.co_filename)
+        self._home = path.parent.name if path.stem == "__init__" else path.stem
+        self._schedules: dict[str, NewSchedule] = {}
         self._tasks: dict[str, Task[..., Any]] = {}
         self._limits: dict[str, Limit] = {}
 
@@ -30,6 +42,15 @@ class App:
     @property
     def limits(self) -> Mapping[str, Limit]:
         return MappingProxyType(self._limits)
+
+    @property
+    def schedules(self) -> Mapping[str, NewSchedule]:
+        return MappingProxyType(self._schedules)
+
+    @property
+    def marks(self) -> list[str]:
+        """What a later version of this app has in common with it, and another app has not."""
+        return [f"app {self.name}"] if self.name else [f"task {self._home}:{task}" for task in self._tasks]
 
     @overload
     def task(
@@ -119,6 +140,13 @@ class App:
             None if key is None else check_name(key, f"{what}: key"),
         )
         return self._add_limit(limit)
+
+    def schedule(self, name: str, cron: str, target: Target, **options: Unpack[ScheduleOptions]) -> None:
+        """Starts a task or a workflow at the times that `cron` names. An engine stores it as it opens."""
+        plan = new_schedule(name, cron, target, DEFAULT_LIMITS, **options)
+        if plan.name in self._schedules:
+            raise InvalidInput(f"this app already has a schedule named {plan.name!r}")
+        self._schedules[plan.name] = plan
 
     def _add_limit(self, limit: Limit) -> Limit:
         known = self._limits.setdefault(limit.name, limit)

@@ -16,6 +16,7 @@ from .actors.clock import Clock, SystemClock
 from .actors.collector import relaxed_collector
 from .actors.leader import Leader, LeaderOptions, lead
 from .actors.local_link import LOCAL_PREFIX, LocalLink
+from .actors.local_service import LocalService
 from .actors.process_import import refuse_during_import
 from .actors.requests import WorkerProfile
 from .actors.service import DEFAULT_TENANT, Host, Service
@@ -25,6 +26,7 @@ from .app import App
 from .operations import Operations
 from .persistence.opening import open_store
 from .persistence.store import Store
+from .schedules import store_schedules
 from .workflow.codec import error_text
 from .workflow.errors import InvalidInput, StoreError, Unavailable
 from .workflow.limits import DEFAULT_LIMITS, Limits
@@ -38,7 +40,7 @@ class Engine(Operations):
 
     `store` is a file's path, a postgresql:// URL or ":memory:". This process runs up to `concurrency` of the
     app's handlers at once, from `queues` or else from every queue. Closing gives them `drain_timeout` to
-    finish, and hands the rest back at no cost.
+    finish, and hands the rest back at no cost. Finished work is kept for `retention`, or else for ever.
     """
 
     def __init__(
@@ -50,6 +52,7 @@ class Engine(Operations):
         queues: Iterable[str] | None = None,
         drain_timeout: Duration = 30,
         default_queue: str = "default",
+        retention: Duration | None = None,
         tenant: str = DEFAULT_TENANT,
         limits: Limits = DEFAULT_LIMITS,
         clock: Clock | None = None,
@@ -67,7 +70,11 @@ class Engine(Operations):
         self._drain_timeout = seconds(drain_timeout, "drain_timeout")
         self._tenant = check_name(tenant, "the tenant")
         self._options = LeaderOptions(
-            limits, check_queue_name(default_queue), clock or SystemClock(), random or Random()
+            limits,
+            check_queue_name(default_queue),
+            clock or SystemClock(),
+            random or Random(),
+            retention=None if retention is None else seconds(retention, "retention", positive=True),
         )
         self._leader: Leader | None = None
         self._service: Service | None = None
@@ -152,6 +159,11 @@ class Engine(Operations):
             self._leader, self._service = leader, leader.service(self._tenant)
             self._declared = {task.name: task for task in declarations}
             leader.hub.settings.declare(declarations)
+            if self._app is not None:
+                ours = LocalService(leader.hub, self._tenant)
+                ids = await store_schedules(ours, self._app.schedules.values(), self._options.clock.now())
+                await ours.own_schedules(self._app.marks, ids)
+            leader.start_schedules()
             link = None
             if tasks and self._concurrency:
                 id = LOCAL_PREFIX + secrets.token_hex(4)

@@ -7,40 +7,33 @@ from hashlib import sha256
 from typing import Any, Self, Unpack
 
 from .actors.new_jobs import EnqueueOptions, new_jobs, task_name
-from .actors.requests import DeadLetterFilter, JobFilter, NewJob, NewRun, Paging, RunFilter
+from .actors.requests import DeadLetterFilter, JobFilter, NewJob, Paging, RunFilter
 from .actors.service import Service
-from .actors.views import DeadLetterView, GateView, JobView, Page, QueueView, RunSummary, Stats, WorkerView
+from .actors.views import (
+    DeadLetterView,
+    GateView,
+    JobView,
+    Page,
+    QueueView,
+    RunSummary,
+    ScheduleView,
+    Stats,
+    WorkerView,
+)
 from .filters import DeadLetterOptions, JobListOptions, PageOptions, RunOptions, make_filter
 from .handles import JobHandle, RunHandle
+from .new_runs import new_run
+from .schedules import ScheduleOptions, Target, declarations_of, new_schedule
 from .workflow.builder import Workflow
-from .workflow.codec import encode_members, encode_object, recode
+from .workflow.codec import recode
 from .workflow.declaration import Declared, TaskDeclaration
 from .workflow.definition import Definition
-from .workflow.errors import InvalidInput
 from .workflow.limits import MIB, Limits
 from .workflow.options import check_name, check_queue_name
 from .workflow.states import JobState, RunState, RunStatus
 
 _BATCH_BYTES = 4 * MIB
-
-
-def new_run(
-    workflow: Workflow | Definition,
-    limits: Limits,
-    context: Any = None,
-    metadata: Any = None,
-    queue: str | None = None,
-    idempotency_key: str | None = None,
-) -> NewRun:
-    if not isinstance(workflow, Workflow | Definition):
-        raise InvalidInput(f"expected a Workflow or a built definition, not {type(workflow).__name__}")
-    return NewRun(
-        workflow.build(),
-        {} if context is None else encode_members(context, "the context", limits),
-        None if metadata is None else encode_object(metadata, "the metadata", limits),
-        None if queue is None else check_queue_name(queue),
-        None if idempotency_key is None else check_name(idempotency_key, "the idempotency key"),
-    )
+_SCHEDULE = "the schedule's id or name"
 
 
 class Operations(ABC):
@@ -154,6 +147,39 @@ class Operations(ABC):
     async def replay_dead_letter(self, letter_id: int) -> JobHandle:
         """Makes a new job like the one that failed. It belongs to no run: to resume a run, retry that."""
         return JobHandle(self, await self.service.replay_dead_letter(letter_id))
+
+    # Schedules. Each is found by its id or its name.
+
+    async def create_schedule(
+        self,
+        name: str,
+        cron: str,
+        target: Target,
+        *,
+        replace: bool = False,
+        **options: Unpack[ScheduleOptions],
+    ) -> ScheduleView:
+        """Starts a task or a workflow at the times that `cron` names. A name in use needs `replace`."""
+        plan = new_schedule(name, cron, target, self.limits, **options)
+        await self._declare(declarations_of(target))
+        return await self.service.get_schedule(await self.service.create_schedule(plan, replace))
+
+    async def get_schedule(self, schedule: str) -> ScheduleView:
+        return await self.service.get_schedule(check_name(schedule, _SCHEDULE))
+
+    async def list_schedules(self, **paging: Unpack[PageOptions]) -> Page[ScheduleView]:
+        return await self.service.list_schedules(make_filter(Paging, paging))
+
+    async def pause_schedule(self, schedule: str) -> None:
+        await self.service.set_schedule_paused(check_name(schedule, _SCHEDULE), True)
+
+    async def resume_schedule(self, schedule: str) -> None:
+        """Nothing is made up for the time that it was paused."""
+        await self.service.set_schedule_paused(check_name(schedule, _SCHEDULE), False)
+
+    async def delete_schedule(self, schedule: str) -> None:
+        """What it has started is left alone."""
+        await self.service.delete_schedule(check_name(schedule, _SCHEDULE))
 
     # The engine as a whole
 
