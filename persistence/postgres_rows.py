@@ -72,7 +72,7 @@ class _Statement(Statement):
         if lookup_for(query, ("=",)) in THEN_BY_ID:
             return f"{self._indexed_ids()} WHERE {self.where(query.where)} {self.page()}"
         if (grouping := grouping_for(query)) and not lookup_for(query, (*EXACT, *RANGE)):
-            return self._page_of_groups(grouping, query.limit + query.offset)
+            return self._page_of_groups(grouping, min(query.limit + query.offset, 2**62))
         return None
 
     def _indexed_ids(self) -> str:

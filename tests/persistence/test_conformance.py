@@ -334,3 +334,9 @@ async def test_a_store_in_memory_can_be_led_again_after_closing():
             await store.close()
             await store.deposed()
     assert await store.read_journal() == [b"entry", b"entry"]
+
+
+async def test_the_largest_offset_gives_an_empty_page(leader):
+    await leader.put(JOBS, [job(1)])
+    for where in ([], [("tenant", "=", "t")]):
+        assert await leader.store.select(Query(JOBS, where, limit=51, offset=2**63 - 1)) == []
