@@ -3,6 +3,9 @@
 Jobs wait in lanes, a heap for each task, so that a worker passes over the tasks that it lacks at no cost.
 A job that meets a full limit moves to a lane of that limit's, which is out of the running until there is
 room. So no job is ever stuck behind one that cannot run.
+
+Blocked jobs that need the very same buckets form a file, and only its leader moves between lanes. Otherwise
+they would all move each time that two of their limits took turns at being full.
 """
 
 from collections.abc import Callable, Container, Iterator
@@ -11,16 +14,19 @@ from heapq import heapify, heappop, heappush, heapreplace
 from typing import TypeAlias
 
 from ..workflow.job import SUSPECT_AFTER_LOSSES, Job
-from .limiter import Bucket, Limiter
+from .limiter import Bucket, BucketKey, Limiter
 from .timers import Timer
 
 Entry: TypeAlias = tuple[int, float, str, Job]
-LaneKey: TypeAlias = tuple[str, Bucket | None]
+LaneKey: TypeAlias = tuple[str, BucketKey | None]
+FileKey: TypeAlias = tuple[str, tuple[BucketKey, ...]]
 
 
 class Backlog:
     __slots__ = (
         "_blocked",
+        "_files",
+        "_leaders",
         "_limiter",
         "_on_ready",
         "_stale",
@@ -41,6 +47,9 @@ class Backlog:
         self.running = 0
         self.lanes: dict[LaneKey, list[Entry]] = {}
         self._blocked: dict[LaneKey, list[Entry]] = {}
+        self._files: dict[FileKey, list[Entry]] = {}
+        """Each is a heap whose first entry, its leader, is also in a lane."""
+        self._leaders: dict[str, FileKey] = {}
         self._stale = 0
 
     def add(self, job: Job) -> None:
@@ -60,13 +69,12 @@ class Backlog:
         del self.due[job.id]
         self._stale += not job.parked
         if self._stale > len(self.due):
-            for lanes in (self.lanes, self._blocked):
-                for key, lane in list(lanes.items()):
-                    lane[:] = [entry for entry in lane if entry[2] in self.due]
-                    heapify(lane)
-                    if not lane:
-                        del lanes[key]
+            for holder in (self.lanes, self._blocked, self._files, self._leaders):
+                holder.clear()
             self._stale = 0
+            for kept in list(self.due.values()):
+                if not kept.parked:
+                    self.add(kept)
 
     def oldest_due_at(self) -> float | None:
         heads = [lane[0][3] for lane in self.lanes.values() if lane[0][2] in self.due]
@@ -79,37 +87,83 @@ class Backlog:
         heads = [(lane[0], key, lane) for key, lane in lanes.items() if serves(key[0])]
         heapify(heads)
         while heads:
-            _, key, lane = heads[0]
-            if lanes.get(key) is not lane:
+            entry, key, lane = heads[0]
+            if lanes.get(key) is not lane or lane[0] is not entry:
                 heappop(heads)
                 continue
-            entry = heappop(lane)
+            heappop(lane)
             if lane:
                 heapreplace(heads, (lane[0], key, lane))
             else:
                 heappop(heads)
                 del lanes[key]
-            job = entry[3]
+            job, admitted = entry[3], False
+            left = self._leave_file(job) if self._leaders else None
             if job.id not in due:
                 self._stale -= 1
             elif job.held:
                 job.parked = True
-            elif (job.task in limited or job.losses >= SUSPECT_AFTER_LOSSES) and (
-                full := self._limiter.admit(job, now)
-            ):
-                self._block(entry, full)
+            elif job.task in limited or job.losses >= SUSPECT_AFTER_LOSSES:
+                admitted = self._admit(entry, now)
             else:
+                admitted = True
+            if left is not None and (leader := self._promote(left)) is not None:
+                key, lane = (job.task, None), self._rejoin(leader)
+                heappush(heads, (lane[0], key, lane))
+            if admitted:
                 del due[job.id]
                 yield job
 
+    def _admit(self, entry: Entry, now: float) -> bool:
+        job = entry[3]
+        keys = self._limiter.keys(job)
+        full = self._limiter.admit(job, keys, now)
+        if full is None:
+            return True
+        file = self._files.setdefault((job.task, keys), [])
+        if not file or entry < file[0]:
+            if file and self._leaders.pop(file[0][2], None):
+                heappop(file)  # The old leader is in a lane, and joins again if it is blocked again.
+            self._leaders[job.id] = (job.task, keys)
+            self._block(entry, full)
+        heappush(file, entry)
+        return False
+
+    def _leave_file(self, job: Job) -> FileKey | None:
+        key = self._leaders.pop(job.id, None)
+        if key is not None:
+            heappop(self._files[key])
+        return key
+
+    def _promote(self, key: FileKey) -> Entry | None:
+        """Gives the file's new leader, unless it still has one or is empty."""
+        file = self._files[key]
+        if not file:
+            del self._files[key]
+        elif file[0][2] not in self._leaders:
+            self._leaders[file[0][2]] = key
+            return file[0]
+        return None
+
+    def _rejoin(self, entry: Entry) -> list[Entry]:
+        lane = self.lanes.setdefault((entry[3].task, None), [])
+        heappush(lane, entry)
+        return lane
+
     def _block(self, entry: Entry, bucket: Bucket) -> None:
-        key = (entry[3].task, bucket)
+        # By name, because a bucket is made anew each time that it has been empty.
+        key = (entry[3].task, (bucket.name, bucket.key))
         if key not in self._blocked:
             self._blocked[key] = self.lanes.pop(key, [])
             bucket.on_room.append(partial(self._unblock, key))
         heappush(self._blocked[key], entry)
 
     def _unblock(self, key: LaneKey) -> None:
-        if key in self._blocked:
-            self.lanes[key] = self._blocked.pop(key)
-            self._on_ready()
+        lane = self._blocked.pop(key, None)
+        if lane is None:
+            return
+        if len(lane) == 1:  # Every claim looks at every lane, and there may be one for each key.
+            self._rejoin(lane[0])
+        else:
+            self.lanes[key] = lane
+        self._on_ready()

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 from hashlib import sha256
-from typing import TYPE_CHECKING, Any, Final
+from typing import TYPE_CHECKING, Any, Final, TypeAlias
 
 from ..persistence.schema import RATE_STARTS, Row
 from ..workflow.codec import decode, recode
@@ -14,6 +14,9 @@ from .timers import Timer
 
 if TYPE_CHECKING:
     from .hub import Hub
+
+BucketKey: TypeAlias = tuple[str, str]
+"""A limit's name, and a digest of the value of its key."""
 
 # No user's limit has a blank name.
 _SUSPECTS: Final = Limit("", concurrent=1)
@@ -32,20 +35,24 @@ class Bucket:
         self.on_room: list[Callable[[], None]] = []
         self.timer: Timer | None = None
 
+    def wake(self) -> None:
+        while self.on_room:
+            self.on_room.pop()()
+
 
 class Limiter:
     def __init__(self, hub: "Hub") -> None:
         self._hub = hub
-        self._buckets: dict[tuple[str, str], Bucket] = {}
+        self._buckets: dict[BucketKey, Bucket] = {}
         self.occupied: dict[str, list[Bucket]] = {}
         """By running job: occupancy follows from the leases, so it cannot drift from them."""
 
-    def admit(self, job: Job, now: float) -> Bucket | None:
+    def admit(self, job: Job, keys: tuple[BucketKey, ...], now: float) -> Bucket | None:
         """Takes the job's place in each of its buckets, or in none and gives one that is full."""
-        keys = self._keys(job)
         full = self._first_full(keys, now)
         if full is not None:
-            self._review(full)
+            # At the same instant: a moment later it might have room, and wake no one who then waits for it.
+            self._review(full, now)
             return full
         for bucket in self._occupy(job, keys):
             rate = self._limit(bucket).rate
@@ -57,7 +64,7 @@ class Limiter:
 
     def holding_back(self, job: Job, now: float) -> str | None:
         """The name of a limit that has no room for the job."""
-        full = self._first_full(self._keys(job), now)
+        full = self._first_full(self.keys(job), now)
         return None if full is None else full.name
 
     def release(self, job: Job) -> None:
@@ -69,21 +76,23 @@ class Limiter:
         for name, key, at in sorted((row[2] for row in starts), key=lambda start: start[2]):
             self._bucket(name, key).starts.append(at)
         for job in running:
-            self._occupy(job, self._keys(job))
+            self._occupy(job, self.keys(job))
         self.review_all()
 
     def review_all(self) -> None:
+        """After a change of declarations, by which a task may have left a limit that is still full."""
         for bucket in list(self._buckets.values()):
+            bucket.wake()
             self._review(bucket)
 
-    def _keys(self, job: Job) -> list[tuple[str, str]]:
+    def keys(self, job: Job) -> tuple[BucketKey, ...]:
         task = self._hub.world.catalog.limited.get(job.task)
         keys = [(limit.name, _key(job, task, limit)) for limit in task.limits] if task else []
         if job.losses >= SUSPECT_AFTER_LOSSES:
             keys.append((_SUSPECTS.name, ""))
-        return keys
+        return tuple(keys)
 
-    def _occupy(self, job: Job, keys: list[tuple[str, str]]) -> list[Bucket]:
+    def _occupy(self, job: Job, keys: tuple[BucketKey, ...]) -> list[Bucket]:
         buckets = [self._bucket(*key) for key in dict.fromkeys(keys)]
         for bucket in buckets:
             bucket.running += 1
@@ -97,7 +106,7 @@ class Limiter:
     def _limit(self, bucket: Bucket) -> Limit:
         return self._hub.world.catalog.limits.get(bucket.name, _SUSPECTS)
 
-    def _first_full(self, keys: list[tuple[str, str]], now: float) -> Bucket | None:
+    def _first_full(self, keys: tuple[BucketKey, ...], now: float) -> Bucket | None:
         buckets = (self._buckets[key] for key in keys if key in self._buckets)
         return next((bucket for bucket in buckets if not self._has_room(bucket, now)), None)
 
@@ -110,11 +119,10 @@ class Limiter:
             limit.concurrent is None or bucket.running < limit.concurrent
         )
 
-    def _review(self, bucket: Bucket) -> None:
+    def _review(self, bucket: Bucket, now: float | None = None) -> None:
         """Wakes the lanes that wait for it, forgets it once unused, and looks again as starts expire."""
-        if self._has_room(bucket, self._hub.clock.now()):
-            while bucket.on_room:
-                bucket.on_room.pop()()
+        if self._has_room(bucket, self._hub.clock.now() if now is None else now):
+            bucket.wake()
         rate = self._limit(bucket).rate
         if bucket.timer is not None:
             self._hub.timers.cancel(bucket.timer)
