@@ -77,6 +77,8 @@ class Hub:
         """Calls with an id that are under way."""
         self.claims: set[Waiter] = set()
         """Other processes' claims that are waiting for an answer."""
+        self.late_reports = 0
+        """Outcomes of this process's handlers that wait for room in a batch."""
 
         self._loop = asyncio.get_running_loop()
         self._tick_due = False

@@ -71,6 +71,8 @@ class Leader:
     async def flush(self) -> None:
         """Before a clean exit. A checkpoint leaves the next leader nothing to replay."""
         with anyio.move_on_after(_LAST_COMMIT_TIMEOUT), suppress(Unavailable):
+            while self.hub.late_reports:
+                await self.hub.journal.flushed(self.hub.journal.number)
             # The first round lets claims that were being committed be handed back.
             for _ in range(2):
                 self.hub.drain()
@@ -112,6 +114,10 @@ async def _recover(hub: Hub, options: LeaderOptions) -> None:
 
     hub.settings.restore(settings)
     hub.adopt(runs)
+    # A run that was aborted may have ended before its jobs.
+    if ended := {job.run_id for job in jobs if job.run_id} - hub.supervisors.keys():
+        rows = await archive.select(Query(RUNS, [("id", "in", sorted(ended))], columns=["id", "root_id"]))
+        hub.adopt(await archive.families(sorted({root_id or id for id, root_id in rows})))
     for job in sorted(jobs, key=lambda job: job.due_at):
         _restore_job(hub, job)
     running = [job for job in jobs if job.state == RUNNING]

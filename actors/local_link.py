@@ -51,11 +51,16 @@ class LocalLink:
     def report(self, outcome: Outcome) -> None:
         hub = self._hub
         if hub.journal.weight >= BATCH_BYTES:
-            hub.journal.after(partial(self.report, outcome))
+            hub.late_reports += 1
+            hub.journal.after(partial(self._report_late, outcome))
         else:
             self._claimant.slots += 1
             hub.report(outcome)
         hub.soon()
+
+    def _report_late(self, outcome: Outcome) -> None:
+        self._hub.late_reports -= 1
+        self.report(outcome)
 
     def progress(self, job_id: str, token: int, value: Json) -> None:
         job = self._hub.jobs.get(job_id)
