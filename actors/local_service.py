@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from ..persistence.journal import Waiter
 from ..persistence.schema import CACHE, DEAD_LETTERS, JOBS, RUNS
 from ..persistence.store import Query, Test
 from ..workflow.declaration import TaskDeclaration
@@ -10,13 +11,13 @@ from ..workflow.options import check_name, check_queue_name
 from .calls import write
 from .job_calls import JobCalls
 from .queue import Queue
-from .run_calls import RunCalls
+from .removal_calls import RunCallsBesideRemoval
 from .schedule_calls import ScheduleCalls
 from .viewing import queue_view, worker_view
 from .views import QueueView, Stats, WorkerView
 
 
-class LocalService(RunCalls, JobCalls, ScheduleCalls):
+class LocalService(RunCallsBesideRemoval, JobCalls, ScheduleCalls):
     """Implements `Service`."""
 
     __slots__ = ()
@@ -78,12 +79,19 @@ class LocalService(RunCalls, JobCalls, ScheduleCalls):
         )
 
     async def clear_cache(self, task: str | None = None) -> int:
+        deletions: list[Waiter] = []
+        entries = await self._clear_cache(task, deletions)
+        for deletion in deletions:
+            await deletion
+        return entries
+
+    @write
+    async def _clear_cache(self, task: str | None, deletions: list[Waiter]) -> int:
         hub = self._hub
         where: list[Test] = [("tenant", "=", self._tenant)]
         if task is not None:
             where.append(("task", "=", check_name(task, "the task's name")))
-        await hub.journal.admit()
         await hub.journal.checkpointed()
         entries = await hub.archive.count_rows(Query(CACHE, where))
-        await hub.journal.delete(Query(CACHE, where))
+        deletions.append(hub.journal.delete(Query(CACHE, where)))
         return entries

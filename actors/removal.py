@@ -40,6 +40,7 @@ class Removal:
         self._hub = hub
         self.page_rows = _SMALLEST_SLICE
         """How many things one commit deletes. Large values are slow to free, so it follows the time taken."""
+        self.has_taken_runs = False
         self._going: frozenset[str] = frozenset()
         self._may_have_note = True
 
@@ -133,7 +134,8 @@ class Removal:
 
     async def _hide(self, roots: list[str], ids: list[str]) -> None:
         hub = self._hub
-        self._going, self._may_have_note = frozenset(ids), True
+        self._going = frozenset(ids)
+        self.has_taken_runs = self._may_have_note = True
         hub.journal.put(RECEIPTS, [_NOTE_ID, [roots, ids], None, None])
         await self._commit(
             len(ids), Query(RUNS, [("id", "in", ids)]), Query(RECEIPTS, [("subject", "in", ids)])
