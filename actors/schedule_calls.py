@@ -22,7 +22,7 @@ class ScheduleCalls(Calls):
     def _schedule(self, schedule_id: str) -> Schedule:
         schedule = self._hub.cron.find(self._tenant, schedule_id)
         if schedule is None:
-            raise not_found("schedule", schedule_id)
+            raise not_found("cron schedule", schedule_id)
         return schedule
 
     @write

@@ -6,6 +6,7 @@ import os
 import secrets
 import socket
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from datetime import UTC, datetime
 from random import Random
 from typing import Any
@@ -81,6 +82,7 @@ class Engine(Operations):
         self._worker: Worker | None = None
         self._life: asyncio.Task[None] | None = None
         self._closing = asyncio.Event()
+        self._faulted = False
         self._why_closed = "the engine is not open: use `async with Engine(...)`, or `await engine.start()`"
 
     @property
@@ -95,6 +97,17 @@ class Engine(Operations):
         if self._leader is None:
             raise Unavailable(self._why_closed)
         return self._leader
+
+    @property
+    def is_open(self) -> bool:
+        return self._service is not None
+
+    async def wait_closed(self) -> None:
+        """Returns once the engine is closed. Raises Unavailable if it stopped by itself."""
+        if self._life is not None:
+            await asyncio.wait([self._life])
+        if self._faulted:
+            raise Unavailable(self._why_closed)
 
     def now(self) -> datetime:
         return datetime.fromtimestamp(self._options.clock.now(), UTC)
@@ -129,7 +142,7 @@ class Engine(Operations):
         self._life = None
 
     async def _live(self, opened: "asyncio.Future[None]") -> None:
-        self._why_closed = "the engine is closed"
+        self._faulted, self._why_closed = False, "the engine is closed"
         try:
             location = self._location
             store = await open_store(location) if isinstance(location, str | os.PathLike) else location
@@ -144,7 +157,7 @@ class Engine(Operations):
             while isinstance(fault, ExceptionGroup):
                 fault = fault.exceptions[0]
             if opened.done():
-                self._why_closed = error_text(f"the engine stopped: {fault}")
+                self._faulted, self._why_closed = True, error_text(f"the engine stopped: {fault}")
                 log.critical("The engine stopped", exc_info=fault)
             else:
                 opened.set_exception(fault)
@@ -155,10 +168,10 @@ class Engine(Operations):
             raise StoreError("another process has this store open")
         tasks: Mapping[str, Task[..., Any]] = self._app.tasks if self._app else {}
         declarations = tuple(task.declaration for task in tasks.values())
-        async with lead(store, epoch, self._options) as leader, anyio.create_task_group() as group:
+        options = replace(self._options, declarations=declarations)
+        async with lead(store, epoch, options) as leader, anyio.create_task_group() as group:
             self._leader, self._service = leader, leader.service(self._tenant)
             self._declared = {task.name: task for task in declarations}
-            leader.hub.settings.declare(declarations)
             if self._app is not None:
                 ours = LocalService(leader.hub, self._tenant)
                 ids = await store_schedules(ours, self._app.schedules.values(), self._options.clock.now())

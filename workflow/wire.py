@@ -29,7 +29,8 @@ _Item = TypeVar("_Item")
 _List = Annotated[list[_Item], Field(fail_fast=True)]
 _Path = str | _List[str | int]
 
-_REMEMBERED_BYTES: Final = 16 * 1024
+_SMALL_GRAPH_BYTES: Final = 16 * 1024
+_REMEMBERED_BYTES: Final = 1024 * 1024
 _UNLIMITED: Final = Limits(
     value_bytes=sys.maxsize,
     value_depth=sys.maxsize,
@@ -196,7 +197,8 @@ def from_wire(data: object, limits: Limits = DEFAULT_LIMITS) -> Definition:
         or not isinstance(metadata, dict | None)
     ):
         return _read(data, limits)
-    definition = _read_remembered(_Graph(key, graph), limits)
+    read = _read_small if len(key) <= _SMALL_GRAPH_BYTES else _read_large
+    definition = read(_Graph(key, graph), limits)
     if not context and not metadata:
         return definition
     header = check_header(definition.name, 1, None, False, context, metadata, limits)
@@ -220,10 +222,14 @@ class _Graph(bytes):
         return graph
 
 
-@lru_cache(maxsize=256)
-def _read_remembered(graph: _Graph, limits: Limits) -> Definition:
+def _read_graph(graph: _Graph, limits: Limits) -> Definition:
     data, graph.data = graph.data, None
     return _read(data, limits)
+
+
+# Two caches, so that memory is bounded without a few large graphs pushing out all the small ones.
+_read_small = lru_cache(maxsize=256)(_read_graph)
+_read_large = lru_cache(maxsize=8)(_read_graph)
 
 
 def _read(data: object, limits: Limits) -> Definition:
