@@ -4,6 +4,7 @@ from importlib.util import find_spec
 import pytest
 
 from tests.postgres import HOW_TO_GET_IT, Postgres, find_binaries
+from tests.serving import serve as serve
 
 
 @pytest.fixture(scope="session")

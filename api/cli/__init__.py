@@ -13,6 +13,7 @@ from .exits import Exit, Failure, failure_from
 COMMANDS = {
     "demo": "Run an example order, with live progress.",
     "run": "Run a JSON or YAML workflow to its end.",
+    "serve": "Serve the HTTP API, and run an app's tasks.",
 }
 
 

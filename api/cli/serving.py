@@ -1,0 +1,141 @@
+"""What `callboard serve` does: from its options to a running server, and from a signal to a clean exit."""
+
+import asyncio
+import logging
+import ssl
+from dataclasses import dataclass, fields
+
+import click
+
+from ..app import App
+from ..engine import Engine
+from ..server import Credentials, Server, tls_context
+from ..transport.browsers import is_loopback
+from ..workflow.limits import Limits
+from ..workflow.options import check_choice, check_integer
+from .builtin_tasks import add_builtin_tasks
+from .exits import Failure
+from .loading import load_app
+from .own_tokens import own_tokens, tokens_path
+from .signals import Shutdown
+from .terminal import say, show
+
+
+@dataclass(frozen=True, repr=False)
+class ServeOptions:
+    store: str
+    app: str | None
+    host: str
+    port: int
+    api_keys: str | None
+    jwt_secret: str | None
+    worker_token: str | None
+    dev: bool
+    cors_origins: str
+    tls_cert: str | None
+    tls_key: str | None
+    tls_client_ca: str | None
+    mode: str
+    default_queue: str
+    queues: str | None
+    concurrency: int
+    drain_timeout: float
+    retention_hours: float | None
+    max_batch: int | None
+    limits: tuple[tuple[str, int], ...]
+    access_log: bool
+    log_level: str
+
+
+def run_server(options: ServeOptions) -> None:
+    app = None if options.app is None else load_app(options.app)
+    # After the import, so that an app which sets up its own logging keeps it.
+    logging.basicConfig(
+        format="%(asctime)s %(levelname)s %(name)s: %(message)s", level=options.log_level.upper()
+    )
+    if options.dev:
+        add_builtin_tasks(app := app or App())
+    if options.mode == "worker" and app is None:
+        raise Failure("--mode worker has nothing to run: give --app")
+    asyncio.run(_serve(options, _engine(options, app)))
+
+
+def _engine(options: ServeOptions, app: App | None) -> Engine:
+    names = tuple(field.name for field in fields(Limits))
+    limits = {
+        check_choice(name, "a limit", names): check_integer(n, name, 1, 2**62) for name, n in options.limits
+    }
+    if options.max_batch is not None:
+        limits["batch_jobs"] = options.max_batch
+    queues = [name.strip() for name in (options.queues or "").split(",") if name.strip()]
+    return Engine(
+        options.store,
+        app,
+        concurrency=0 if options.mode == "api" else options.concurrency,
+        queues=queues or None,
+        drain_timeout=options.drain_timeout,
+        default_queue=options.default_queue,
+        limits=Limits(**limits),
+        retention=None if options.retention_hours is None else options.retention_hours * 3600,
+    )
+
+
+def _credentials(options: ServeOptions) -> tuple[Credentials, list[str]]:
+    """Also gives what to tell the user about them."""
+    keys, worker_token, secret = options.api_keys or "", options.worker_token, options.jwt_secret
+    given = Credentials(keys, worker_token=worker_token, jwt_secret=secret, dev=options.dev)
+    if options.dev:
+        return given, [] if given.has_tenants else ["Dev mode: any bearer token is accepted."]
+    if given.has_tenants:
+        return given, [] if given.has_worker else [
+            "There is no --worker-token, so remote workers are refused."
+        ]
+    path = tokens_path(options.store)
+    own = own_tokens(path)
+    lines = [f"API key: {own.api_key}", f"Worker token: {own.worker_token}", f"Tokens are kept in {path}"]
+    if given.has_worker:
+        del lines[1]
+    return Credentials(own.api_key, worker_token=worker_token or own.worker_token), lines
+
+
+def _tls(options: ServeOptions) -> ssl.SSLContext | None:
+    if options.tls_cert is not None:
+        return tls_context(options.tls_cert, options.tls_key, options.tls_client_ca)
+    if options.tls_key or options.tls_client_ca:
+        raise Failure("--tls-key and --tls-client-ca need --tls-cert")
+    return None
+
+
+async def _serve(options: ServeOptions, engine: Engine) -> None:
+    server, lines = None, list[str]()
+    if options.mode != "worker":
+        tls = _tls(options)
+        credentials, lines = _credentials(options)
+        server = Server(
+            engine,
+            credentials,
+            host=options.host,
+            port=options.port,
+            tls=tls,
+            cors_origins=options.cors_origins,
+            access_log=options.access_log,
+        )
+        if tls is None and not is_loopback(options.host):
+            say("Tokens cross the network unencrypted unless a proxy adds TLS. See --tls-cert.")
+    running = server or engine
+
+    async def live() -> None:
+        await running.start()
+        # Last, so that whoever waits for this line has read the others.
+        for line in (*lines, f"Serving on {server.url}" if server else "Running tasks"):
+            show(line)
+        await engine.wait_closed()
+
+    with Shutdown() as shutdown:
+        try:
+            await shutdown.until(live)
+        finally:
+            await shutdown.drain(running.close, lambda: engine.close(0))
+    await engine.wait_closed()
+    if shutdown.forced.is_set():
+        raise click.exceptions.Exit(shutdown.exit_code)

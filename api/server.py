@@ -1,0 +1,165 @@
+"""Serves an engine's HTTP API: inside your own aiohttp application, or on a port of its own."""
+
+import logging
+import os
+import socket
+import ssl
+from collections.abc import AsyncIterator, Iterable
+from typing import Final, Self
+
+from aiohttp import web
+
+from .engine import Engine
+from .transport.app import API_KEY, add_api, create_app
+from .transport.auth import ApiKey, Credentials
+from .transport.browsers import is_loopback
+from .workflow.errors import InvalidInput, Unavailable
+from .workflow.options import check_integer
+from .workflow.wording import show
+
+__all__ = ["ApiKey", "Credentials", "Server", "mount", "tls_context"]
+
+_BACKLOG: Final = 1024
+_LAST_REPLIES_TIMEOUT: Final = 2.5
+"""aiohttp spends this twice on a request that will not end."""
+
+
+def mount(
+    app: web.Application,
+    engine: Engine,
+    credentials: Credentials,
+    *,
+    prefix: str = "",
+    cors_origins: str | Iterable[str] = (),
+) -> None:
+    """Adds the API's routes to `app`, and leaves its own alone.
+
+    An engine that is not open when `app` starts is opened then, and closed when `app` is cleaned up.
+    """
+    _require_callers(credentials)
+    add_api(
+        app, lambda: engine.host, credentials, prefix=prefix, limits=engine.limits, cors_origins=cors_origins
+    )
+
+    async def keep_open(_: web.Application) -> AsyncIterator[None]:
+        if engine.is_open:
+            yield
+        else:
+            async with engine:
+                yield
+
+    app.cleanup_ctx.append(keep_open)
+
+
+class Server:
+    """The API on a port of its own. Port 0 takes any that is free, and `url` says which.
+
+    An engine that is not open at `start` is opened then, and closed by `close`.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        credentials: Credentials,
+        *,
+        host: str = "127.0.0.1",
+        port: int = 8000,
+        tls: ssl.SSLContext | None = None,
+        cors_origins: str | Iterable[str] = (),
+        access_log: bool = False,
+    ) -> None:
+        _require_callers(credentials)
+        if credentials.dev and not is_loopback(host):
+            raise InvalidInput(
+                f"dev mode takes any token, so it listens only on loopback, not on {show(host)}"
+            )
+        self._engine = engine
+        self._address = (host, check_integer(port, "the port", 0, 65_535))
+        self._tls = tls
+        self.app = create_app(
+            lambda: engine.host, credentials, limits=engine.limits, cors_origins=cors_origins
+        )
+        # Handlers are not cancelled when a client leaves: a write goes through, and a wait ends itself.
+        self._runner = web.AppRunner(
+            self.app,
+            access_log=logging.getLogger("callboard.http.access") if access_log else None,
+            shutdown_timeout=_LAST_REPLIES_TIMEOUT,
+        )
+        self._opened_engine = False
+        self.url = ""
+
+    async def start(self) -> None:
+        # The port is taken first, so that a server which cannot listen starts no job.
+        listener = _listen(*self._address)
+        try:
+            if not self._engine.is_open:
+                await self._engine.start()
+                self._opened_engine = True
+            await self._runner.setup()
+            await web.SockSite(self._runner, listener, ssl_context=self._tls, backlog=_BACKLOG).start()
+        except BaseException:
+            listener.close()
+            await self.close()
+            raise
+        host, port = listener.getsockname()[:2]
+        self.url = f"{'https' if self._tls else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
+
+    async def close(self) -> None:
+        """Streams and long polls end at once. While the engine drains, workers can still report."""
+        self.app[API_KEY].stop()
+        if self._opened_engine:
+            await self._engine.close()
+        if self._runner.server is not None:
+            await self._runner.cleanup()
+
+    async def __aenter__(self) -> Self:
+        await self.start()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+
+def _require_callers(credentials: Credentials) -> None:
+    if not isinstance(credentials, Credentials):
+        raise InvalidInput(f"expected callboard.server.Credentials, not {type(credentials).__name__}")
+    if not (credentials.has_tenants or credentials.has_worker or credentials.dev):
+        raise InvalidInput("these credentials admit nobody: give API keys or a JWT secret, or dev=True")
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    if not host.strip():
+        raise InvalidInput("the host must not be blank: write 0.0.0.0 to listen on every interface")
+    try:
+        # IPv4 sorts first, and is what every client tries for a name such as localhost.
+        family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
+        both = host == "::" and socket.has_dualstack_ipv6()
+        return socket.create_server(address, family=family, backlog=_BACKLOG, dualstack_ipv6=both)
+    except (OSError, UnicodeError) as error:
+        raise Unavailable(f"cannot listen on {host} port {port}: {error}") from None
+
+
+def tls_context(
+    certificate: str | os.PathLike[str],
+    key: str | os.PathLike[str] | None = None,
+    client_ca: str | os.PathLike[str] | None = None,
+) -> ssl.SSLContext:
+    """From PEM files. The key may be in the certificate's. With `client_ca`, clients need one too."""
+
+    def no_password() -> str:
+        raise InvalidInput("the TLS key is encrypted: give one that needs no password")
+
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        context.load_cert_chain(certificate, key, no_password)
+    except OSError as error:
+        raise InvalidInput(
+            f"cannot use {certificate} and {key or certificate} as a PEM certificate and its key: {error}"
+        ) from None
+    if client_ca is not None:
+        try:
+            context.load_verify_locations(client_ca)
+        except OSError as error:
+            raise InvalidInput(f"cannot use {client_ca} as PEM certificates: {error}") from None
+        context.verify_mode = ssl.CERT_REQUIRED
+    return context
