@@ -11,6 +11,7 @@ import anyio
 from ..persistence.schema import JOBS, RATE_STARTS, RUNS, SCHEDULES, SETTINGS
 from ..persistence.store import Query, Store
 from ..workflow import machine
+from ..workflow.declaration import TaskDeclaration
 from ..workflow.errors import Unavailable
 from ..workflow.job import Job
 from ..workflow.limits import DEFAULT_LIMITS, Limits
@@ -43,6 +44,8 @@ class LeaderOptions:
     """Whether the holder of a running job is known to be gone. Any other gets a fresh lease."""
     retention: float | None = None
     """Seconds for which finished work is kept. None is for ever."""
+    declarations: tuple[TaskDeclaration, ...] = ()
+    """This process's tasks. Recovery makes jobs and cache keys, which must not go by the last release's."""
 
 
 class Leader:
@@ -113,6 +116,7 @@ async def _recover(hub: Hub, options: LeaderOptions) -> None:
     settings = await hub.retention.restore(None if options.passive else options.retention, settings)
 
     hub.settings.restore(settings)
+    hub.settings.declare(options.declarations)
     hub.adopt(runs)
     # A run that was aborted may have ended before its jobs.
     if ended := {job.run_id for job in jobs if job.run_id} - hub.supervisors.keys():

@@ -46,7 +46,7 @@ async def start(way_in, app):
     """Opens the engine with the tasks declared so far. Calling it again is a restart."""
     async with AsyncExitStack() as opened:
 
-        async def start(**options):
+        async def start(app=app, **options):
             await opened.aclose()
             return await opened.enter_async_context(way_in(app, **options))
 

@@ -1,6 +1,6 @@
 import anyio
 import pytest
-from callboard import Workflow
+from callboard import App, Workflow
 
 from tests.behaviour.stage import finish, states
 
@@ -86,3 +86,13 @@ async def test_a_fan_out_of_cached_children_redoes_only_the_items_that_changed(c
     view = await finish(engine, workflow, {"files": ["c", "b", "a"]})
     assert [result["fetched"] for result in view.context["each"]["results"]] == ["c", "b", "a"]
     assert sorted(computed) == ["a", "b", "c"]
+
+
+async def test_a_new_version_of_a_task_is_a_miss(start):
+    results = []
+    for version in (1, 1, 2):
+        app = App()
+        app.task(name="price", version=version)(lambda: "same code")
+        view = await finish(await start(app=app), Workflow("w").step("cost", "price", cache=True))
+        results.append(view.steps["cost"].state)
+    assert results == ["completed", "cache_hit", "completed"]
