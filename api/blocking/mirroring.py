@@ -1,0 +1,51 @@
+"""Makes a blocking method from an async one, with its signature and its docstring."""
+
+import functools
+from collections.abc import Callable, Coroutine
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+P = ParamSpec("P")
+R = TypeVar("R")
+T = TypeVar("T")
+
+
+class Mirror:
+    """Stands for `_async`, which lives on another thread's loop."""
+
+    _async: Any
+
+    def _call(self, work: Callable[[], Coroutine[Any, Any, R]]) -> R:
+        raise NotImplementedError
+
+
+def mirror(
+    method: Callable[Concatenate[Any, P], Coroutine[Any, Any, R]],
+) -> Callable[Concatenate[Mirror, P], R]:
+    def same(_: Mirror, result: R) -> R:
+        return result
+
+    return mirror_as(method, same)
+
+
+def mirror_as(
+    method: Callable[Concatenate[Any, P], Coroutine[Any, Any, R]], convert: Callable[[Any, R], T]
+) -> Callable[Concatenate[Mirror, P], T]:
+    """For a method that gives a handle: `convert` is called with the mirror and the result."""
+
+    @functools.wraps(method)
+    def blocking(self: Mirror, /, *args: P.args, **keywords: P.kwargs) -> T:
+        bound = getattr(self._async, method.__name__)
+        return convert(self, self._call(lambda: bound(*args, **keywords)))
+
+    return blocking
+
+
+def constructor_of(
+    kind: Callable[P, Any],
+) -> Callable[[Callable[..., None]], Callable[Concatenate[Mirror, P], None]]:
+    """Gives an `__init__` that passes its arguments on to `kind` the signature of `kind`."""
+
+    def decorate(construct: Callable[..., None]) -> Callable[..., None]:
+        return functools.wraps(vars(kind)["__init__"])(construct)
+
+    return decorate

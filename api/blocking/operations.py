@@ -1,0 +1,132 @@
+"""The calls that a blocking `Engine` and `Client` share. A subclass needs only a constructor."""
+
+import atexit
+import threading
+from collections.abc import Callable, Coroutine, Iterable, Mapping
+from contextlib import suppress
+from datetime import datetime
+from typing import Any, Self, TypeVar, Unpack
+
+from ..actors.new_jobs import EnqueueOptions
+from ..operations import Operations as Async
+from ..workflow.declaration import Declared
+from ..workflow.errors import InvalidInput, Unavailable
+from .handles import JobHandle, RunHandle
+from .loop import LoopThread
+from .mirroring import Mirror, mirror, mirror_as
+
+R = TypeVar("R")
+
+_SECONDS_AT_EXIT = 5.0
+_opening = threading.Lock()
+
+
+class Operations(Mirror):
+    _async: Async
+    _loop: LoopThread | None = None
+
+    def _call(self, work: Callable[[], Coroutine[Any, Any, R]]) -> R:
+        loop = self._loop
+        if loop is None:
+            kind = type(self).__name__
+            raise Unavailable(f"the {kind.lower()} is not open: use `with {kind}(...)`, or call start()")
+        return loop.call(work)
+
+    def start(self) -> None:
+        with _opening:
+            if self._loop is not None:
+                self._loop.check_caller()
+                raise InvalidInput(f"this {type(self).__name__.lower()} is already open")
+            loop = self._loop = LoopThread()
+        try:
+            loop.call(self._async.start)
+        except BaseException:
+            self._loop = None
+            loop.stop()
+            raise
+        atexit.register(self._at_exit)
+
+    def close(self) -> None:
+        self._close(self._async.close)
+
+    def _close(self, close: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        loop = self._loop
+        if loop is None or loop.inherited:
+            return
+        loop.check_caller()
+        try:
+            with suppress(Unavailable):  # Another thread has closed it meanwhile.
+                loop.call(close)
+        except KeyboardInterrupt:
+            with suppress(Unavailable):
+                loop.call(self._close_at_once)
+            self._forget(loop)
+            raise
+        self._forget(loop)
+
+    def _forget(self, loop: LoopThread) -> None:
+        if self._loop is loop:
+            self._loop = None
+            atexit.unregister(self._at_exit)
+        loop.stop()
+
+    async def _close_at_once(self) -> None:
+        await self._async.close()
+
+    def _at_exit(self) -> None:
+        """Nothing is lost without this. It spares running jobs a lost delivery."""
+        if self._loop is not None:
+            with suppress(Unavailable, TimeoutError):
+                self._loop.begin(self._close_at_once).result(_SECONDS_AT_EXIT)
+
+    def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def now(self) -> datetime:
+        return self._async.now()
+
+    def run(self, run_id: str) -> RunHandle:
+        return RunHandle(self, self._async.run(run_id))
+
+    def job(self, job_id: str) -> JobHandle:
+        return JobHandle(self, self._async.job(job_id))
+
+    def enqueue_many(
+        self, task: Declared | str, payloads: Iterable[Any], **options: Unpack[EnqueueOptions]
+    ) -> list[JobHandle]:
+        """One job for each payload. All are checked before any is stored."""
+        if isinstance(payloads, Iterable) and not isinstance(payloads, str | bytes | Mapping):
+            # A database cursor or a lazy query belongs to the caller's thread, and would block the loop.
+            payloads = list(payloads)
+        jobs = self._call(lambda: self._async.enqueue_many(task, payloads, **options))
+        return [JobHandle(self, job) for job in jobs]
+
+    submit = mirror_as(Async.submit, RunHandle)
+    list_runs = mirror(Async.list_runs)
+    list_gates = mirror(Async.list_gates)
+
+    enqueue = mirror_as(Async.enqueue, JobHandle)
+    list_jobs = mirror(Async.list_jobs)
+    cancel_jobs = mirror(Async.cancel_jobs)
+    list_dead_letters = mirror(Async.list_dead_letters)
+    get_dead_letter = mirror(Async.get_dead_letter)
+    replay_dead_letter = mirror_as(Async.replay_dead_letter, JobHandle)
+
+    create_schedule = mirror(Async.create_schedule)
+    get_schedule = mirror(Async.get_schedule)
+    list_schedules = mirror(Async.list_schedules)
+    pause_schedule = mirror(Async.pause_schedule)
+    resume_schedule = mirror(Async.resume_schedule)
+    delete_schedule = mirror(Async.delete_schedule)
+
+    list_queues = mirror(Async.list_queues)
+    pause_queue = mirror(Async.pause_queue)
+    resume_queue = mirror(Async.resume_queue)
+    list_workers = mirror(Async.list_workers)
+    list_tasks = mirror(Async.list_tasks)
+    stats = mirror(Async.stats)
+    clear_cache = mirror(Async.clear_cache)
