@@ -1,6 +1,9 @@
 """Output in which users' text stays text. Results go to standard output, and remarks to standard error."""
 
+import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -35,6 +38,21 @@ def show_json(value: Any) -> None:
     from pydantic_core import to_jsonable_python
 
     click.echo(json.dumps(to_jsonable_python(value), indent=2))
+
+
+@contextmanager
+def output_to_stderr() -> Iterator[None]:
+    """For what this process prints, and what the processes that it starts do."""
+    sys.stdout.flush()
+    kept = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(kept, 1)
+        os.close(kept)
 
 
 def cell(text: str, style: str = "") -> "Text":

@@ -59,6 +59,7 @@ class TestEngine(Engine):
         concurrency: int = 100,
         queues: Iterable[str] | None = None,
         default_queue: str = "default",
+        retention: Duration | None = None,
         tenant: str = DEFAULT_TENANT,
         limits: Limits = DEFAULT_LIMITS,
     ) -> None:
@@ -79,6 +80,7 @@ class TestEngine(Engine):
             queues=queues,
             drain_timeout=0,
             default_queue=default_queue,
+            retention=retention,
             tenant=tenant,
             limits=limits,
             clock=self._virtual_clock,
@@ -104,7 +106,7 @@ class TestEngine(Engine):
         await self._settle(self._virtual_clock.now())
 
     async def advance(self, duration: Duration) -> None:
-        """Moves the clock. Each timer on the way fires at its own instant, and the engine settles after it."""
+        """Moves the clock. Each timer on the way fires at its own instant, with a settle after it."""
         until = self._virtual_clock.now() + seconds(duration, "the duration")
         await self._settle(until)
         self._virtual_clock.move_to(until)

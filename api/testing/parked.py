@@ -71,7 +71,8 @@ def frames_of(runner: "asyncio.Task[Any] | int") -> list[FrameType]:
 
 
 def _frames(task: "asyncio.Task[Any]") -> list[FrameType]:
-    frames, awaited = [], task.get_coro()
+    frames = []
+    awaited: object = task.get_coro()
     while (frame := getattr(awaited, "cr_frame", None)) is not None:
         frames.append(frame)
         awaited = getattr(awaited, "cr_await", None)

@@ -107,7 +107,9 @@ class StandIns(App):
             if (name := _name(task)) not in real:
                 real[name] = task if isinstance(task, Task) else Task(_any_signature, name=name)
         self._stand_ins = {name: StandIn(task, started) for name, task in real.items()}
-        self._tasks.update(self._stand_ins)
+        if app is not None:
+            vars(self).update(vars(app))
+        self._tasks = dict(self._stand_ins)
         for task, fake in fakes.items():
             self.fake(task, fake)
 

@@ -8,10 +8,9 @@ from unittest.mock import AsyncMock, Mock
 
 import anyio
 import pytest
-from pydantic import BaseModel
-
 from callboard import App, Context, InvalidInput, NonRetryable, Unavailable, Workflow
 from callboard.testing import HANG, TestEngine, make_context
+from pydantic import BaseModel
 
 START = datetime(2030, 1, 1, tzinfo=UTC)
 
@@ -303,3 +302,11 @@ async def test_mistakes_are_named():
         TestEngine(app).fake("other", 1)
     with pytest.raises(Unavailable, match="not open"):
         await TestEngine().settle()
+
+
+async def test_an_apps_schedules_fire_as_the_clock_moves():
+    nightly = App()
+    nightly.schedule("nightly", "0 3 * * *", "report")
+    async with TestEngine(nightly, fakes={"report": None}, now=START) as engine:
+        await engine.advance(timedelta(days=3))
+        assert len(engine.calls_to("report")) == 3
