@@ -33,6 +33,7 @@ _IDS_PER_READ: Final = 30_000
 _SMALLEST_SLICE: Final = 128
 _LARGEST_SLICE: Final = 4096
 _SLOW_SLICE: Final = 0.25
+_OUTPACE: Final = 4
 
 
 class Removal:
@@ -40,6 +41,7 @@ class Removal:
         self._hub = hub
         self.page_rows = _SMALLEST_SLICE
         """How many things one commit deletes. Large values are slow to free, so it follows the time taken."""
+        self.rows_written = 0
         self.has_taken_runs = False
         self._going: frozenset[str] = frozenset()
         self._may_have_note = True
@@ -50,14 +52,17 @@ class Removal:
             raise NotFound(f"workflow not found: {run_id}")
 
     async def _commit(self, rows: int, *queries: Query) -> None:
-        clock = self._hub.clock
-        began = clock.monotonic()
+        clock, size = self._hub.clock, self.page_rows
+        began, written = clock.monotonic(), self.rows_written
         await self._hub.journal.delete(*queries)
         took = clock.monotonic() - began
         if took > _SLOW_SLICE:
-            self.page_rows = max(self.page_rows // 2, _SMALLEST_SLICE)
-        elif took < _SLOW_SLICE / 2 and 2 * rows > self.page_rows:
-            self.page_rows = min(self.page_rows * 2, _LARGEST_SLICE)
+            size //= 2
+        elif took < _SLOW_SLICE / 2 and 2 * rows > size:
+            size *= 2
+        # A busy engine makes every commit slow, and that is when slices must outpace it.
+        least = max(_SMALLEST_SLICE, _OUTPACE * (self.rows_written - written))
+        self.page_rows = min(max(size, least), _LARGEST_SLICE)
 
     async def _ids(self, table: Table, where: Sequence[Test]) -> list[Any]:
         query = Query(table, where, limit=_IDS_PER_READ, columns=["id"])

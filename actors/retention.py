@@ -84,6 +84,7 @@ class Retention:
 
     def note(self, covered: Changes) -> None:
         """These changes have left memory, so a sweep can find them."""
+        self.removal.rows_written += len(covered)
         if self._period is not None or any(table in covered.rows for table in _EXPIRING):
             self._sweep_by(self._hub.clock.now() + self._gap)
 

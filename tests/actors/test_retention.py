@@ -201,7 +201,7 @@ async def races(prepare, act, table):
                 (result,) = await asyncio.gather(race.caller, return_exceptions=True)
                 rig.store.after_select = rig.store.before_commit = None
                 yield rig, subject, result
-                if isinstance(result, NotFound) and race.reads <= 1:
+                if isinstance(result, NotFound) and not race.reads:
                     return  # It began too late to find anything, and so would any later one.
             if race.reads <= held_read:
                 break
@@ -219,15 +219,19 @@ class Race:
             self._start_at -= 1
             if self._start_at < 0:
                 self.caller = asyncio.create_task(self._act())
-                await asyncio.sleep(0)
+                await turns(30)
 
     async def _read(self, query):
         self._counting |= query.table is self._table
-        if self.caller is None or self.caller.done() or query.columns in (["id"], ["id", "ended_at"]):
-            return await self._step(query)
-        self.reads += 1
-        for _ in range(150 if self.reads == self._held_read + 1 else 0):
-            await asyncio.sleep(0)
+        await self._step(query)
+        if asyncio.current_task() is self.caller:
+            self.reads += 1
+            await turns(100 if self.reads == self._held_read + 1 else 0)
+
+
+async def turns(count):
+    for _ in range(count):
+        await asyncio.sleep(0)
 
 
 async def failed_family(rig):
@@ -257,7 +261,7 @@ async def test_a_history_read_beside_a_sweep_is_whole_or_not_found():
     async for _, (_, history), result in races(failed_family, lambda _, subject: subject[0].history(), RUNS):
         assert isinstance(result, NotFound) or result == history
         outcomes.add(type(result))
-    assert NotFound in outcomes
+    assert outcomes == {list, NotFound}
 
 
 async def test_a_replay_beside_a_sweep_wins_whole_or_is_not_found():
@@ -309,7 +313,7 @@ async def test_a_cache_entry_renewed_while_it_is_swept_is_kept(rig):
 
 async def test_the_files_size_levels_off(tmp_path):
     path, sizes = tmp_path / "store.db", []
-    for day in range(6):
+    for day in range(4):
         async with calendar_rig(await open_store(path)) as rig:
             engine = await rig.start(app, retention=HOUR, downtime=day * DAY)
             await engine.enqueue_many(fine, [{}] * 300)

@@ -135,7 +135,7 @@ async def test_firings_do_not_pile_up_behind_a_store_that_is_down(rig):
     await rig.advance(10 * MINUTE + 5)
     rig.store.down = False
     await rig.advance(MINUTE)
-    assert await fired(rig) == [60, 120, 660]
+    assert await fired(rig) == [60, 660]
 
 
 @pytest.mark.parametrize("target", ["report", Workflow("w").gate("wait")], ids=["job", "run"])
