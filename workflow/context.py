@@ -1,9 +1,10 @@
 """A run's shared context, and the frozen views of it that jobs are given."""
 
 from collections.abc import Callable
-from typing import Protocol, TypeAlias
+from itertools import islice
+from typing import Any, Protocol, TypeAlias
 
-from .codec import Json, join_object
+from .codec import Json, decode, join_object
 
 PARENT = "_parent"
 
@@ -23,12 +24,14 @@ class Values(Protocol):
 class RunContext:
     """Append-only, so that a view is only a position in it and stays true after a retry."""
 
-    __slots__ = ("_entries", "digest", "own", "parent", "position")
+    __slots__ = ("_entries", "decoded", "digest", "own", "parent", "position")
 
     def __init__(self, own: dict[str, Json], parent: "ContextView | None") -> None:
         self.own = own
         self.parent = parent
         self.position = 0
+        self.decoded: tuple[int, dict[str, Any]] | None = None
+        """The position last decoded for a child's rules, and the values."""
         self.digest: tuple[int, str] | None = None
         """The position last digested for a child's cache key, and the digest."""
         self._entries: dict[str, _Entry] = {}
@@ -50,6 +53,26 @@ class RunContext:
         # The names are copied first because a handler's thread may read while the loop writes.
         found = ((name, self.result(name, position)) for name in list(self._entries))
         return {name: result for name, result in found if result is not None}
+
+    def changes(self, after: int) -> list[tuple[str, Json | None]]:
+        """What was put after that position, in order."""
+        if after >= self.position:
+            return []
+        # Until a retry sets a name twice, the names are in order of position, and the rest need no look.
+        newest = self.position - after if len(self._entries) == self.position else None
+        found = {}
+        for name in islice(reversed(self._entries), newest):
+            entry: _Entry | None = self._entries[name]
+            while entry is not None and entry[0] > after:
+                found[entry[0]], entry = (name, entry[1]), entry[2]
+        return [found[each] for each in range(after + 1, self.position + 1)]
+
+    def set_at(self, name: str, position: int) -> int:
+        """The position at which the result seen from this one was set, or 0 if there is none."""
+        entry = self._entries.get(name)
+        while entry is not None and entry[0] > position:
+            entry = entry[2]
+        return 0 if entry is None or entry[1] is None else entry[0]
 
     def own_value(self, name: str) -> Json | None:
         if name == PARENT and self.parent is not None:
@@ -80,11 +103,29 @@ class ContextView:
             return result
         return self.context.own_value(name)
 
+    def set_at(self, name: str) -> int:
+        """Tells one value of a name from another. The run's own is at 0."""
+        return self.context.set_at(name, self.position) if self.admits is None or self.admits(name) else 0
+
     def results(self) -> dict[str, Json]:
         results = self.context.results(self.position)
         if self.admits is None:
             return results
         return {name: result for name, result in results.items() if self.admits(name)}
+
+    def decoded_parent(self) -> dict[str, Any]:
+        """`_parent` under its name, if there is one. For the rules alone, which must not change it.
+
+        A fan-out's children share one, which holds the whole array: decoding it for each would be quadratic.
+        """
+        view = self.context.parent
+        if view is None or self.context.result(PARENT, self.position) is not None:
+            return {}
+        above = view.context
+        if above.decoded is None or above.decoded[0] != view.position:
+            values = {name: decode(value) for name, value in (above.own | view.results()).items()}
+            above.decoded = (view.position, values | view.decoded_parent())
+        return {PARENT: above.decoded[1]}
 
     def copy(self) -> dict[str, Json]:
         return self.context.own_values() | self.results()

@@ -6,13 +6,15 @@ from typing import Any
 from zlib import crc32
 
 from .codec import Json, decode, join_object, recode
-from .context import ContextView
+from .context import PARENT, ContextView
 from .definition import StepSpec
 from .predicate import MISSING, follow
 from .run import Parentage, Run
+from .scanning import deeper_than
 from .states import PAUSED, PENDING, READY
 from .step import Step
 from .turn import Expand, StartChild, StopJob, TellChild, Turn
+from .wording import past_limit
 
 _BYTES_PER_ALLOWANCE = 8192
 _CHILD_ALLOWANCE = 4
@@ -37,6 +39,11 @@ def expand(turn: Turn, step: Step) -> str | None:
     ):
         if most is not None and len(elements) > most:
             return f"{spec.items_from!r} has {len(elements):,} items, over the limit of {most:,} ({name})"
+    # A child's result holds its element, so each such fan-out in a chain nests the elements deeper.
+    most = turn.world.limits.value_depth
+    if spec.child is not None and deeper_than(recode(elements).encode(), most + 1):
+        limit = past_limit("value_depth", most, "levels")
+        return f"an item of {spec.items_from!r} is nested too deeply to give to a child workflow: {limit}"
     # Results from before a retry are only good for the array that they came from.
     same = step.items is not None and recode(_source(run, spec, step.items.position)) == recode(elements)
     run.step_expanded(turn.now, spec.index, None if same else len(elements))
@@ -45,7 +52,10 @@ def expand(turn: Turn, step: Step) -> str | None:
 
 
 def _source(run: Run, spec: StepSpec, position: int) -> Any:
-    value = ContextView(run.context, position).get(spec.items_path[0])
+    view = ContextView(run.context, position)
+    if spec.items_path[0] == PARENT and (decoded := view.decoded_parent()):
+        return follow(decoded, spec.items_path)
+    value = view.get(spec.items_path[0])
     return MISSING if value is None else follow(decode(value), spec.items_path[1:])
 
 

@@ -128,12 +128,15 @@ class Predicate:
     def __repr__(self) -> str:
         return f"Predicate({self.to_wire()!r})"
 
-    def holds(self, lookup: Lookup, may_be_absent: Callable[[str], bool]) -> bool:
+    def holds(
+        self, lookup: Lookup, may_be_absent: Callable[[str], bool], decoded: Mapping[str, Any] | None = None
+    ) -> bool:
         """Raises PredicateError rather than call a broken test false.
 
         `all` and `any` stop at the first part that decides them, so `exists` can guard what follows.
+        `decoded` has values that need not be looked up.
         """
-        return _holds(self._root, lookup, may_be_absent, {})
+        return _holds(self._root, lookup, may_be_absent, dict(decoded or ()))
 
     def paths(self) -> Iterator[Path]:
         pending = [self._root]

@@ -1,6 +1,6 @@
 """The rules for ending a run, which may mean undoing it first."""
 
-from .codec import Json, join_object
+from .codec import Json, error_text, join_object
 from .run import Run
 from .states import (
     CACHE_HIT,
@@ -35,11 +35,15 @@ def _is_stuck(step: Step) -> bool:
     return step.state == COMPENSATION_FAILED or (step.children is not None and step.children.stuck > 0)
 
 
+def blame(turn: Turn, step: Step) -> str:
+    return error_text(f"step '{step.spec.name}' failed: {step.error}", turn.world.limits)
+
+
 def conclude(turn: Turn) -> None:
     """Every step has settled."""
     run = turn.run
     failed = [step for step in run.steps if step.reason is not None and step.failed]
-    error = f"step '{failed[0].spec.name}' failed: {failed[0].error}" if failed else None
+    error = blame(turn, failed[0]) if failed else None
     all_failed = len(failed) == len(run.steps) and all(step.state == FAILED for step in failed)
     if run.cause is None and not all_failed:
         end(turn, COMPLETED_WITH_FAILURES if failed else COMPLETED, error)

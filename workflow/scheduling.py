@@ -5,7 +5,7 @@ from typing import Final
 from . import items, rollback
 from .cache_key import cache_key
 from .codec import Json, error_text, recode
-from .context import ContextView
+from .context import PARENT, ContextView
 from .predicate import PredicateError
 from .run import Run
 from .states import (
@@ -94,7 +94,9 @@ def _consider(turn: Turn, step: Step) -> None:
     if spec.when is not None:
         try:
             view = ContextView(run.context, run.context.position)
-            holds = spec.when.holds(view.get, lambda name: _may_be_absent(run, name))
+            reads_parent = run.parent is not None and any(path[0] == PARENT for path in spec.when.paths())
+            decoded = view.decoded_parent() if reads_parent else None
+            holds = spec.when.holds(view.get, lambda name: _may_be_absent(run, name), decoded)
         except PredicateError as error:
             return fail(turn, step, str(error))
         if not holds:
@@ -133,11 +135,12 @@ def start_task(turn: Turn, step: Step, missed_key: str | None) -> None:
             )
         leading = f"[{','.join(results)}]"
     if spec.cache and missed_key is None:
-        declared = turn.world.catalog.find(run.tenant, spec.task)
-        turn.effects.append(LookUp(spec.index, cache_key(run, spec, declared, leading)))
-    else:
-        job = turn.add_job(step, spec.task, spec.options, leading)
-        run.step_queued(turn.now, spec.index, job.id, missed_key)
+        missed_key = cache_key(run, spec, turn.world.catalog.find(run.tenant, spec.task), leading)
+        # A hit is never undone, so it cannot stand in for work that began before a retry and is owed an undo.
+        if not rollback.can_be_undone(step):
+            return turn.effects.append(LookUp(spec.index, missed_key))
+    job = turn.add_job(step, spec.task, spec.options, leading)
+    run.step_queued(turn.now, spec.index, job.id, missed_key)
 
 
 def _park(turn: Turn, step: Step) -> None:
@@ -192,7 +195,7 @@ def fail(turn: Turn, step: Step, error: str, timed_out: bool = False, halt: bool
     error = error_text(error, turn.world.limits)
     _leave(turn, step, SKIPPED if policy == "skip" else FAILED, FAILURE, error, timed_out)
     if policy == "halt" and turn.run.stop is None:
-        stop(turn, HALT, f"step '{step.spec.name}' failed: {error}")
+        stop(turn, HALT, rollback.blame(turn, step))
 
 
 def stop_error(run: Run) -> str:
