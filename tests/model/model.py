@@ -9,18 +9,18 @@ import json
 from collections import Counter
 from functools import partial
 
-from tests.model.model_state import MISSING, UNSETTLED, Item, Job, Run, Step
+from tests.model.model_going_back import GoingBack
+from tests.model.model_state import MISSING, UNSETTLED, Item, Job, Run
 from tests.model.plans import RETRY_DELAY
 
-COMPENSATOR_RETRIES = 3
 
-
-class Model:
+class Model(GoingBack):
     def __init__(self, now):
         self.now = now
         self.roots = []
         self.cache = {}
-        self.inbox = []
+        """By key: when it expires, and the results that were last written, all in one turn."""
+        self._written = {}
         self.reached = Counter()
 
     def runs(self):
@@ -55,11 +55,31 @@ class Model:
         step.started = step.started or step.state == "active"
 
     def report(self, place, ending, result=None, retry_after=None):
-        self.inbox.append((place, self.jobs()[place][2].job, ending, result, retry_after))
+        # Reading: outcomes that arrive together all count, even if the first of them stops the run.
+        _, step, holder = self.jobs()[place]
+        job = holder.job
+        # Reading: an attempt that was handed back may have begun, so it counts as a lost one does.
+        job.running, job.interrupted = False, ending in ("lost", "released")
+        step.timed_out |= ending == "timed_out" and step.state == "active"
+        if job.interrupted:
+            self.reached["redelivered though the run stopped"] += bool(step.stopped_by)
+        elif ending == "completed":
+            job.verdict, job.result = "completed", result
+        elif ending == "refused" or not job.retries_left or step.stopped_by:
+            job.verdict = "failed"
+        else:
+            job.retries_left -= 1
+            job.attempt += 1
+            job.due = self.now + (RETRY_DELAY if retry_after is None else retry_after)
 
     def cancel_job(self, place):
         self.reached["job cancelled"] += 1
-        self._job_failed(*self.jobs()[place])
+        run, step, holder = self.jobs()[place]
+        # Reading: it is a failure of the step, unless the step was being cancelled anyway.
+        if step.stopped_by:
+            self._settle(step, "cancelled", step.stopped_by)
+        else:
+            self._job_failed(run, step, holder)
         return True
 
     def cancel(self, path, compensate):
@@ -117,10 +137,13 @@ class Model:
         while moves := dict(self._moves()):
             moves[choose(list(moves))]()
         del self._choose
+        self._written = {}
 
     def _moves(self):
-        for entry in self.inbox:
-            yield ("outcome", entry[0]), partial(self._take_outcome, entry)
+        for place, (run, step, holder) in self.jobs().items():
+            if holder.job.verdict:
+                take = self._job_completed if holder.job.verdict == "completed" else self._job_failed
+                yield ("outcome", place), partial(take, run, step, holder)
         for run in self.runs().values():
             if run.state == "compensating":
                 yield from self._rollback_moves(run)
@@ -144,9 +167,13 @@ class Model:
     def _item_moves(self, run, step):
         name = step.plan.name
         active = [item for item in step.items if item.state == "active"]
-        waiting = [item for item in step.items if item.state == "pending" and not step.ending]
+        waiting = [item for item in step.items if item.state == "pending"]
+        waiting = [] if step.stopped_by or step.doomed() else waiting
         if waiting and len(active) < (step.plan.max_parallel or len(step.items)):
-            yield ("launch", run.path, name), partial(self._launch, run, step, waiting[0])
+            yield (
+                ("launch", run.path, name, step.items.index(waiting[0])),
+                partial(self._launch, run, step, waiting[0]),
+            )
         for item in active:
             if item.child and not item.child.live:
                 yield ("hear", item.child.path), partial(self._child_ended, run, step, item)
@@ -162,13 +189,19 @@ class Model:
             self._complete(run, step, None)
         else:
             self.reached[f"gate timed out to {step.plan.on_timeout}"] += 1
-            step.decision = {"approved": step.plan.on_timeout == "approve", "by": None, "data": None, "key": None}
+            # Reading: a gate that times out was decided by "timeout".
+            approved = step.plan.on_timeout == "approve"
+            step.decision = {"approved": approved, "by": "timeout", "data": None, "key": None}
             self._apply_decision(run, step)
 
     # When a step runs
 
     def _consider(self, run, step):
         plan, before = step.plan, run.predecessors(step)
+        # Reading: a clean-up step behind a cancelled gate is cancelled when its turn comes, not sooner.
+        if any(other.plan.kind == "gate" and other.state == "cancelled" for other in before):
+            self.reached["cleanup behind a cancelled gate"] += 1
+            return self._settle(step, "cancelled", "halt")
         met = {
             "on_success": all(other.lets_dependants_run() for other in before),
             "on_failure": any(other.failed for other in before),
@@ -183,25 +216,33 @@ class Model:
         if not verdict:
             return self._settle(step, "skipped", "when")
         self.reached["cleanup after a halt"] += run.cause == "halt"
-        step.state, step.seen = "active", run.context
+        step.state = "active"
         getattr(self, f"_start_{plan.kind}")(run, step)
 
     def _start_task(self, run, step):
-        plan = step.plan
+        plan, seen = step.plan, run.context
         if plan.cache:
             names = run.plan.ancestors(plan.name)
-            step.seen = run.own | {name: value for name, value in run.results.items() if name in names}
-            step.cache_key = json.dumps([plan.name, step.seen], sort_keys=True)
-            result, expires = self.cache.get(step.cache_key, (None, 0))
-            self.reached["cache entry expired"] += 0 < expires <= self.now
-            # The model does not know the words of an item's error, which are part of the key.
-            unsure = '"errors": [' in step.cache_key.replace('"errors": []', "")
-            if expires > self.now and not (unsure and self._choose([("hit", run.path), ("miss", run.path)])[0] == "miss"):
+            seen = run.own | {name: value for name, value in run.results.items() if name in names}
+            step.cache_key = json.dumps([plan.name, seen], sort_keys=True)
+            if (result := self._recall(run, step)) is not None:
                 run.results[plan.name] = result
                 return self._settle(step, "cache_hit")
         leading = [run.results.get(name) for name in plan.gathers] if plan.gathers else MISSING
         self.reached["chord"] += bool(plan.gathers)
         step.job = self._job(run, step, None, leading)
+        step.job.context = seen
+
+    def _recall(self, run, step):
+        expires, results = self.cache.get(step.cache_key, (0, []))
+        self.reached["cache entry expired"] += 0 < expires <= self.now
+        # Reading: a hit is not undone, so a step that is already owed an undo must run.
+        if expires <= self.now or step.owes_own_undo():
+            return None
+        # The model does not know the words of an item's error, which are part of the key.
+        if '"errors": [' in step.cache_key.replace('"errors": []', ""):
+            results = [*results, None]
+        return results[self._choose([(run.path, step.plan.name, n) for n in range(len(results))])[2]]
 
     def _start_fan_in(self, run, step):
         source = run.results.get(step.plan.after[0])
@@ -240,15 +281,16 @@ class Model:
         self.reached["fan-out kept an item"] += any(item.state == "completed" for item in step.items)
 
     def _job(self, run, step, index, leading):
-        key = (run.path, step.plan.name, index, step.times_undone)
-        return Job(key, step.plan.name, step.seen, leading, step.plan.max_retries, self.now)
+        return Job(
+            step.key(run, index), step.plan.name, run.context, leading, step.plan.max_retries, self.now
+        )
 
     # Items and children
 
     def _launch(self, run, step, item):
         plan, index = step.plan, step.items.index(item)
         item.state = "active"
-        # Reading: every item sees the context as it was when the fan-out was reached, however late it starts.
+        # Reading: an item's job or child is made, and sees the context as it is, when there is room for it.
         if not plan.child:
             item.job = self._job(run, step, index, item.element)
         elif item.child:
@@ -260,7 +302,8 @@ class Model:
             prefix = f"{run.path}/{plan.name}[{index}]#"
             earlier = sum(child.path.startswith(prefix) for child in step.children)
             self.reached["child started afresh"] += bool(earlier)
-            item.child = Run(f"{prefix}{earlier}", plan.child, own | {"_parent": step.seen}, self.now, run)
+            own["_parent"] = run.context
+            item.child = Run(f"{prefix}{earlier}", plan.child, own, self.now, run, step.key(run, index))
             step.children.append(item.child)
 
     def _child_ended(self, run, step, item):
@@ -268,27 +311,30 @@ class Model:
             item.state = "completed"
             item.result = {name: value for name, value in item.child.context.items() if name != "_parent"}
         else:
-            self._item_failed(step, item)
+            # Reading: a child that was already failing when a stop reached its step still fails the step.
+            cut_short = item.child.status() == "cancelled" and (step.stopped_by or step.doomed())
+            self._item_ended(
+                run, step, item, "cancelled" if cut_short and not step.undo_failed() else "failed"
+            )
 
-    def _item_failed(self, step, item):
-        item.state, item.job = "failed", None
-        too_many = sum(other.state == "failed" for other in step.items) > step.plan.tolerate
-        if not step.ending and (step.undo_failed() or (too_many and step.plan.policy == "halt")):
-            step.ending = "failure"
-            self._stop_items(step, True)
+    def _item_ended(self, run, step, item, state):
+        item.state = state
+        if step.doomed() and not step.stopped_by:
+            self._stop_items(run, step)
 
-    def _stop_items(self, step, compensate):
+    def _stop_items(self, run, step):
         for item in step.items:
-            if item.job:
-                item.state, item.job = "failed", None
+            if item.job and not item.job.verdict:
+                item.state, item.job = "cancelled", None
             elif item.child and item.child.state in ("running", "paused"):
-                self._stop(item.child, "cancel", compensate)
+                self._stop(item.child, "cancel", not run.declined)
 
     def _gather(self, run, step):
         failed = [index for index, item in enumerate(step.items) if item.state == "failed"]
-        if step.ending not in (None, "failure"):
-            self._settle(step, "cancelled", step.ending)
-        elif step.ending or len(failed) > step.plan.tolerate:
+        if step.count("pending", "cancelled") and not step.doomed():
+            self.reached["cancelled with a failed item"] += len(failed) > step.plan.tolerate
+            self._settle(step, "cancelled", step.stopped_by)
+        elif step.doomed() or len(failed) > step.plan.tolerate:
             self._fail(run, step)
         elif step.plan.kind == "sub_workflow":
             self._complete(run, step, step.items[0].result)
@@ -300,34 +346,14 @@ class Model:
 
     # Jobs
 
-    def _take_outcome(self, entry):
-        self.inbox.remove(entry)
-        place, job, ending, result, retry_after = entry
-        run, step, holder = self.jobs().get(place, (None, None, None))
-        if holder is None or holder.job is not job:
-            return
-        job.running, job.interrupted = False, ending in ("lost", "released")
-        step.timed_out |= ending == "timed_out" and step.state == "active"
-        if job.interrupted:
-            self.reached["redelivered though the run stopped"] += bool(step.ending)
-        elif ending == "completed":
-            self._job_completed(run, step, holder, result)
-        elif ending == "refused" or not job.retries_left or (step.ending and step.state == "active"):
-            self._job_failed(run, step, holder)
-        else:
-            job.retries_left -= 1
-            job.attempt += 1
-            job.due = self.now + (RETRY_DELAY if retry_after is None else retry_after)
-
-    def _job_completed(self, run, step, holder, result):
-        holder.job = None
+    def _job_completed(self, run, step, holder):
+        result, holder.job = holder.job.result, None
         if holder is not step:
             holder.state, holder.result = "completed", result
         elif step.state == "compensating":
             step.state, step.started = "compensated", False
-            step.times_undone += 1
         else:
-            self.reached["completed though the run stopped"] += bool(step.ending)
+            self.reached["completed though the run stopped"] += bool(step.stopped_by)
             self._complete(run, step, result)
             if step.plan.cache and not step.plan.compensate:
                 self._remember(run, step)
@@ -335,7 +361,7 @@ class Model:
     def _job_failed(self, run, step, holder):
         holder.job = None
         if holder is not step:
-            self._item_failed(step, holder)
+            self._item_ended(run, step, holder, "failed")
         elif step.state == "compensating":
             step.state = "compensation_failed"
         else:
@@ -343,12 +369,14 @@ class Model:
 
     def _remember(self, run, step):
         lifetime = float("inf") if step.plan.cache is True else step.plan.cache
-        self.cache[step.cache_key] = (run.results[step.plan.name], self.now + lifetime)
+        written = self._written.setdefault(step.cache_key, [])
+        written.append(run.results[step.plan.name])
+        self.cache[step.cache_key] = (self.now + lifetime, written)
 
     # Endings
 
     def _settle(self, step, state, reason=None):
-        step.state, step.reason, step.job, step.due, step.ending = state, reason, None, None, None
+        step.state, step.reason, step.job, step.due, step.stopped_by = state, reason, None, None, None
         self.reached[f"step {state}" + (f" by {reason}" if reason else "")] += 1
 
     def _complete(self, run, step, result):
@@ -368,29 +396,21 @@ class Model:
         run.declined |= not compensate
         if cause != "halt":
             run.state = "running"
-        for _ in run.steps:
-            for step in run.steps.values():
-                behind_gate = any(
-                    other.plan.kind == "gate" and other.state == "cancelled" for other in run.predecessors(step)
-                )
-                spared = cause == "halt" and step.plan.condition != "on_success"
-                if step.state in UNSETTLED and (not spared or behind_gate):
-                    self.reached["cleanup behind a cancelled gate"] += spared
-                    self._cancel_step(step, cause, not run.declined)
+        for step in run.steps.values():
+            if step.state in UNSETTLED and (cause != "halt" or step.plan.condition == "on_success"):
+                self._cancel_step(run, step, cause)
 
-    def _cancel_step(self, step, cause, compensate):
-        step.ending = step.ending or cause
-        if step.state == "active":
-            self._stop_items(step, compensate)
-        # Reading: an attempt that was handed back may have begun, so it counts as a lost one does.
-        protected = step.plan.compensate and step.job and (step.job.running or step.job.interrupted)
-        if not protected and not any(item.state == "active" for item in step.items):
-            self._settle(step, *(("failed", "failure") if step.ending == "failure" else ("cancelled", cause)))
+    def _cancel_step(self, run, step, cause):
+        step.stopped_by, job = cause, step.job
+        if step.state == "active" and step.plan.kind in ("fan_out", "sub_workflow"):
+            self._stop_items(run, step)
+        elif not job or not (job.verdict or (step.plan.compensate and (job.running or job.interrupted))):
+            self._settle(step, "cancelled", cause)
 
     def _conclude(self, run):
         steps = run.steps.values()
         if run.cause or all(step.state == "failed" for step in steps):
-            if run.owes_undo() or any(step.undo_failed() for step in steps):
+            if (run.owes_undo() and not run.declined) or any(step.undo_failed() for step in steps):
                 run.state = "compensating"
             else:
                 self._end(run, "cancelled" if run.cause == "cancel" else "failed")
@@ -399,7 +419,8 @@ class Model:
 
     def _end(self, run, state):
         run.state = state
-        run.had_completed |= state == "completed"
+        for step in run.parent.steps.values() if run.parent else ():
+            step.beneath_undone |= run in step.children and any(s.was_undone() for s in run.steps.values())
         self.reached[f"{'child' if run.parent else 'run'} {state}"] += 1
         if state == "completed" and not run.parent:
             for member in run.family():
@@ -407,96 +428,3 @@ class Model:
                     if step.plan.cache and step.plan.compensate and step.state == "completed":
                         self.reached["cache entry deferred"] += 1
                         self._remember(member, step)
-
-    # Sagas
-
-    def _rollback_moves(self, run):
-        busy = False
-        for name, step in run.steps.items():
-            undoable = [c for c in step.children if c.owes_undo() and c.state != "compensation_failed"]
-            waiting = [child for child in undoable if not child.live]
-            own = step.owes_own_undo() and step.state not in ("compensating", "compensation_failed")
-            free = not run.declined and not any(other.owes_undo() for other in run.descendants(step))
-            if free and (own or waiting):
-                yield ("undo", run.path, name), partial(self._undo, run, step, waiting)
-            elif step.job or any(child.live for child in step.children):
-                pass
-            elif step.state == "compensating":
-                yield ("undone", run.path, name), partial(self._children_undone, step)
-            else:
-                continue
-            busy = True
-        if not busy:
-            failed = any(step.undo_failed() for step in run.steps.values())
-            yield ("end", run.path), partial(self._end, run, "compensation_failed" if failed else "compensated")
-
-    def _undo(self, run, step, children):
-        for child in children:
-            self.reached["child undone by its parent"] += 1
-            child.state = "compensating"
-        # Reading: a step that did not complete keeps its state while its child runs are undone.
-        if not children or step.state == "completed":
-            step.state = "compensating"
-        if not children:
-            name = step.plan.name
-            self.reached["undone without a result"] += name not in run.results
-            key = (run.path, name, "undo", step.times_undone)
-            step.job = Job(key, f"undo_{name}", run.context, run.results.get(name), COMPENSATOR_RETRIES, self.now)
-
-    def _children_undone(self, step):
-        step.state = "compensation_failed" if step.undo_failed() else "compensated"
-
-    def _resume_rollback(self, run):
-        run.state = "compensating"
-        for step in run.steps.values():
-            if step.state == "compensation_failed":
-                if step.children:
-                    step.state = "compensating"
-                else:
-                    self._undo(run, step, [])
-            for child in step.children:
-                if child.state == "compensation_failed":
-                    self.reached["rollback resumed in a child"] += 1
-                    self._resume_rollback(child)
-
-    # Retry
-
-    def _retry_forward(self, run):
-        steps = list(run.steps.values())
-        undone = [step for step in steps if step.was_undone()]
-        stale = [step for step in steps if any(other in undone for other in run.ancestors(step))]
-        run.declined = False
-        kept = [step for step in steps if step.state == "completed" and step.owes_undo()]
-        reset = [
-            step
-            for step in steps
-            if step in undone + stale
-            or step.state in ("failed", "cancelled")
-            or (step.state == "skipped" and step.reason != "when")
-        ]
-        self.reached["kept because it is not undone"] += any(step in kept for step in reset)
-        reset = [step for step in reset if step not in kept]
-        reset += [
-            step
-            for step in steps
-            if (step.plan.condition != "on_success" or step.reason == "when")
-            and any(other in reset for other in run.ancestors(step))
-            and step not in kept + reset
-        ]
-        for step in reset:
-            self._reset(run, step, afresh=step in stale or step.plan.name in run.results)
-        run.go_forward(self.now)
-
-    def _reset(self, run, step, afresh):
-        run.results.pop(step.plan.name, None)
-        fresh = Step(step.plan)
-        step.state, step.reason, step.timed_out = fresh.state, None, False
-        if step.decision and step.decision.get("applied"):
-            step.decision = None
-        if afresh:
-            step.items = []
-        for item in step.items:
-            if item.child and item.child.had_completed and item.child.state != "completed":
-                item.state, item.result, item.child = "pending", None, None
-            elif item.state != "completed":
-                item.state = "pending"

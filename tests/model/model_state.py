@@ -3,6 +3,7 @@
 Nothing is counted or indexed: every answer is worked out again from the states.
 """
 
+import json
 from dataclasses import dataclass, field
 
 from tests.model.plans import StepPlan
@@ -25,6 +26,9 @@ class Job:
     interrupted: bool = False
     """Its last delivery was lost or handed back."""
     attempt: int = 1
+    verdict: str | None = None
+    """`completed` or `failed`, once it has ended and until its step hears of it."""
+    result: object = None
 
 
 @dataclass(eq=False)
@@ -47,12 +51,11 @@ class Step:
     decision: dict | None = None
     items: list = field(default_factory=list)
     """A fan-out's items. A sub-workflow has one."""
-    seen: dict | None = None
-    """The context when the step was reached."""
     children: list = field(default_factory=list)
     """Every child run that it has ever started."""
-    ending: str | None = None
-    """What it becomes once the work that cannot be interrupted has ended."""
+    stopped_by: str | None = None
+    """The stop that reached it, while it waits for work that cannot be interrupted."""
+    beneath_undone: bool = False
     started: bool = False
     timed_out: bool = False
     times_undone: int = 0
@@ -61,6 +64,11 @@ class Step:
     @property
     def failed(self):
         return self.reason == "failure"
+
+    def key(self, run, index):
+        """Reading: an item is its place and its element, so another element in that place has another key."""
+        element = None if index is None else json.dumps(self.items[index].element, sort_keys=True)
+        return (run.scope, self.plan.name, self.times_undone, index, element)
 
     def shown_state(self):
         if self.state != "active":
@@ -85,7 +93,7 @@ class Step:
         return self.plan.compensate_failed and self.started
 
     def owes_undo(self):
-        return self.owes_own_undo() or any(child.owes_undo() for child in self.children)
+        return self.owes_own_undo() or any(child.live or child.owes_undo() for child in self.children)
 
     def undo_failed(self):
         return self.state == "compensation_failed" or any(
@@ -93,20 +101,28 @@ class Step:
         )
 
     def was_undone(self):
-        return self.state == "compensated" or any(
-            step.was_undone() for item in self.items if item.child for step in item.child.steps.values()
+        return self.state == "compensated" or self.beneath_undone
+
+    def count(self, *states):
+        return sum(item.state in states for item in self.items)
+
+    def doomed(self):
+        """It fails without letting its other items finish."""
+        return self.undo_failed() or (
+            self.count("failed") > self.plan.tolerate and self.plan.policy == "halt"
         )
 
 
 class Run:
-    def __init__(self, path, plan, own, now, parent=None):
+    def __init__(self, path, plan, own, now, parent=None, scope=None):
         self.path = path
         self.plan = plan
         self.own = own
         self.parent = parent
         self.steps = {step.name: Step(step) for step in plan.steps}
         self.results = {}
-        self.had_completed = False
+        self.scope = scope or path
+        """What its idempotency keys have in common."""
         self.go_forward(now)
 
     def go_forward(self, now):
@@ -146,9 +162,7 @@ class Run:
         return [self.steps[name] for name in step.plan.after]
 
     def owes_undo(self):
-        if self.state == "compensation_failed":
-            return True
-        return not self.declined and any(step.owes_undo() for step in self.steps.values())
+        return self.state == "compensation_failed" or any(step.owes_undo() for step in self.steps.values())
 
     def look_up(self, path):
         value = self.context

@@ -7,6 +7,15 @@ RETRY_DELAY = 2
 ATTEMPT_TIMEOUT = 86_400
 """Longer than any scenario, so an attempt times out only when its worker says so."""
 
+_THEMES = (
+    {},
+    {},
+    {"compensate": 0.9, "sub_workflow": 4, "fan_out": 2, "gate": 0, "sleep": 0, "when": 0},
+    {"compensate": 0.7, "policy": 0.8, "sub_workflow": 2, "condition": 0.3},
+    {"condition": 0.6, "policy": 0.6, "fan_out": 4, "sub_workflow": 0, "compensate": 0, "when": 0},
+    {"condition": 0.5, "policy": 0, "gate": 4},
+)
+
 
 @dataclass
 class StepPlan:
@@ -28,6 +37,8 @@ class StepPlan:
     tolerate: int = 0
     duration: int | None = None
     on_timeout: str = "reject"
+    fragile: bool = False
+    """Its worker fails it more often than not."""
 
     def to_wire(self):
         wire = {
@@ -58,7 +69,11 @@ class StepPlan:
                 "timeout_secs": ATTEMPT_TIMEOUT,
             }
         if self.kind == "fan_out":
-            wire["fan_out"] = {"path": self.path, "max_parallel": self.max_parallel, "tolerate": self.tolerate}
+            wire["fan_out"] = {
+                "path": self.path,
+                "max_parallel": self.max_parallel,
+                "tolerate": self.tolerate,
+            }
         if self.kind == "fan_in":
             wire["fan_in"] = True
         return {key: value for key, value in wire.items() if value is not None}
@@ -111,14 +126,38 @@ def random_plan(random):
             "sub_workflow": (0, 1, 3),
         }.items()
     }
-    return _plan(random, taste, "w", depth=0)
+    return _plan(random, taste | random.choice(_THEMES), "w", depth=0)
+
+
+def _openings():
+    """First steps that lead to states which chance alone would take thousands of workflows to reach."""
+    saga = Plan("wa", [StepPlan("aa", compensate=True), StepPlan("ab", after=["aa"], fragile=True)])
+    saga.context = {"n": 0, "items": []}
+    return [
+        [
+            StepPlan("a", policy="continue", fragile=True),
+            StepPlan("b", after=["a"], condition="always"),
+            StepPlan("c", "fan_out", ["b"], policy="continue", path="b.items", fragile=True),
+        ],
+        [
+            StepPlan("a", "sub_workflow", policy="continue", child=saga),
+            StepPlan("b", after=["a"], compensate=True),
+        ],
+        [StepPlan("a", fragile=True), StepPlan("b", "gate"), StepPlan("c", after=["b"], condition="always")],
+        [
+            StepPlan("a", "fan_out", policy="skip", path="items", max_parallel=1, fragile=True),
+            StepPlan("b", max_retries=1, fragile=True),
+        ],
+        [StepPlan("a", cache=3), StepPlan("b", "sleep", ["a"], duration=4)],
+    ]
 
 
 def _plan(random, taste, name, depth):
-    plan = Plan(name, [], context={"n": random.randrange(2), "items": list(range(random.randrange(4)))})
+    steps = random.choice(_openings()) if depth == 0 and random.random() < 0.45 else []
+    plan = Plan(name, steps, context={"n": random.randrange(2), "items": list(range(random.randrange(4)))})
     if random.random() < taste["timeout"]:
         plan.timeout = random.randint(3, 25)
-    for letter in "abcdefg"[: random.randint(1, (7, 3, 2)[depth])]:
+    for letter in "abcdefg"[len(steps) : random.randint(1, (7, 3, 2)[depth])]:
         _add_step(random, taste, plan, name.removeprefix("w") + letter, depth)
     random.shuffle(plan.steps)
     return plan
@@ -148,7 +187,7 @@ def _add_step(random, taste, plan, name, depth):
     if likes("policy"):
         step.policy = random.choice(("skip", "continue", "continue"))
     if likes("when"):
-        step.when = _when(random, sources)
+        step.when = _when(random, sources, depth)
     step.max_retries = random.choice((0, 0, 1, 2))
 
     if step.kind == "task":
@@ -166,21 +205,27 @@ def _add_step(random, taste, plan, name, depth):
         step.child = _plan(random, taste, f"w{name}", depth + 1)
         step.payload = random.choice(({}, {"n": 2}))
     elif step.kind == "fan_out":
-        paths = ["items", *(f"{source.name}.items" for source in sources if source.kind == "task")]
+        paths = [_own(random, "items", depth)]
+        paths += 3 * [f"{source.name}.items" for source in sources if source.kind == "task"]
         paths += [f"{source.name}.results" for source in sources if source.kind == "fan_out"]
-        step.path = "n" if random.random() < 0.05 else random.choice(paths)
+        step.path = "n" if random.random() < 0.02 else random.choice(paths)
         step.max_parallel = random.choice((None, 1, 2))
         step.tolerate = random.choice((0, 0, 1, 2))
         if depth < 2 and random.random() < 0.4 / (depth + 1):
             step.child = _plan(random, taste, f"w{name}", 2 if depth else random.choice((1, 2)))
 
 
-def _when(random, sources):
-    path = random.choice(["n", *(f"{source.name}.n" for source in sources if source.kind == "task")])
+def _own(random, name, depth):
+    return "_parent." * random.randint(0, depth) + name
+
+
+def _when(random, sources, depth):
+    results = [f"{source.name}.n" for source in sources if source.kind == "task"]
+    path = random.choice([_own(random, "n", depth), *results])
     roll = random.random()
-    if roll < 0.07:
+    if roll < 0.04:
         return {"path": path, "op": "gt", "value": "text"}
-    if roll < 0.14:
+    if roll < 0.08:
         return {"path": f"{path}_misspelt", "op": "eq", "value": 1}
     if roll < 0.25:
         return {"path": path, "op": "exists"}

@@ -1,0 +1,115 @@
+"""The model's rules for rolling a run back and for retrying it."""
+
+from functools import partial
+
+from tests.model.model_state import Job
+
+COMPENSATOR_RETRIES = 3
+
+
+class GoingBack:
+    """A part of `Model`."""
+
+    # Sagas
+
+    def _rollback_moves(self, run):
+        busy = False
+        for name, step in run.steps.items():
+            undoable = [c for c in step.children if c.owes_undo() and c.state != "compensation_failed"]
+            waiting = [child for child in undoable if not child.live]
+            own = step.owes_own_undo() and step.state not in ("compensating", "compensation_failed")
+            free = not run.declined and not any(other.owes_undo() for other in run.descendants(step))
+            if free and (own or waiting):
+                yield ("undo", run.path, name), partial(self._undo, run, step, waiting)
+            elif step.job or any(child.live for child in step.children):
+                pass
+            elif step.state == "compensating":
+                yield ("undone", run.path, name), partial(self._children_undone, step)
+            else:
+                continue
+            busy = True
+        if not busy:
+            yield ("end", run.path), partial(self._end_rollback, run)
+
+    def _end_rollback(self, run):
+        if any(step.undo_failed() for step in run.steps.values()):
+            self._end(run, "compensation_failed")
+        elif run.declined:
+            # Only a child's own rollback was seen through, so this run must not claim to be undone.
+            self._end(run, "cancelled" if run.cause == "cancel" else "failed")
+        else:
+            self._end(run, "compensated")
+
+    def _undo(self, run, step, children):
+        for child in children:
+            self.reached["child undone by its parent"] += 1
+            # Reading: a cancel declines the rollback of the run that it is sent to, not of that run's parent.
+            child.state, child.declined = "compensating", False
+        # Reading: a step that did not complete keeps its state while its child runs are undone.
+        if not children or step.state == "completed":
+            step.state = "compensating"
+        if not children:
+            name = step.plan.name
+            self.reached["undone without a result"] += name not in run.results
+            key = (*step.key(run, None), "undo")
+            step.job = Job(
+                key, f"undo_{name}", run.context, run.results.get(name), COMPENSATOR_RETRIES, self.now
+            )
+
+    def _children_undone(self, step):
+        step.state = "compensation_failed" if step.undo_failed() else "compensated"
+
+    def _resume_rollback(self, run):
+        run.state = "compensating"
+        for step in run.steps.values():
+            if step.state == "compensation_failed":
+                if step.children:
+                    step.state = "compensating"
+                else:
+                    self._undo(run, step, [])
+            for child in step.children:
+                if child.state == "compensation_failed":
+                    self.reached["rollback resumed in a child"] += 1
+                    self._resume_rollback(child)
+
+    # Retry
+
+    def _retry_forward(self, run):
+        steps = list(run.steps.values())
+        undone = [step for step in steps if step.was_undone()]
+        stale = [step for step in steps if any(other in undone for other in run.ancestors(step))]
+        kept = [step for step in steps if step.state == "completed" and step.owes_undo()]
+        reset = [
+            step
+            for step in steps
+            if step in undone + stale
+            or step.state in ("failed", "cancelled")
+            or (step.state == "skipped" and step.reason != "when")
+        ]
+        self.reached["kept because it is not undone"] += any(step in kept for step in reset)
+        reset = [step for step in reset if step not in kept]
+        reset += [
+            step
+            for step in steps
+            if (step.plan.condition != "on_success" or step.reason == "when")
+            and any(other in reset for other in run.ancestors(step))
+            and step not in kept + reset
+        ]
+        for step in reset:
+            self._reset(run, step, afresh=step in stale or step.plan.name in run.results)
+        run.go_forward(self.now)
+
+    def _reset(self, run, step, afresh):
+        run.results.pop(step.plan.name, None)
+        # Reading: an outcome stays unknown across a retry, until the step completes or is undone.
+        step.timed_out &= bool(step.reason) and not step.was_undone()
+        step.times_undone += step.was_undone()
+        step.state, step.reason, step.beneath_undone = "pending", None, False
+        if step.decision and step.decision.get("applied"):
+            step.decision = None
+        if afresh:
+            step.items = []
+        for item in step.items:
+            # Reading: in an unfinished step, a child that completed and was undone is retried, not replaced.
+            if item.state != "completed" or (item.child and item.child.state != "completed"):
+                item.state, item.result = "pending", None

@@ -1,0 +1,135 @@
+"""The real actors and journal on a store in memory, with a clock that moves only when it is told to."""
+
+import asyncio
+import heapq
+import json
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, field
+from itertools import count
+from random import Random
+
+from callboard import Workflow
+from callboard.actors.leader import LeaderOptions, lead
+from callboard.actors.requests import NewRun, WorkerProfile
+from callboard.persistence.sqlite import MemoryStore
+from callboard.workflow.declaration import TaskDeclaration
+from callboard.workflow.outcome import Outcome
+
+START = 1_800_000_000
+_LEASE = 1_000_000
+
+
+@dataclass(order=True)
+class _Alarm:
+    at: float
+    number: int
+    callback: object = field(compare=False)
+
+    def cancel(self):
+        self.callback = None
+
+
+class HandClock:
+    def __init__(self):
+        self.time = START
+        self._alarms = []
+        self._numbers = count()
+
+    def now(self):
+        return self.time
+
+    monotonic = now
+
+    def call_later(self, delay, callback):
+        alarm = _Alarm(self.time + delay, next(self._numbers), callback)
+        heapq.heappush(self._alarms, alarm)
+        return alarm
+
+    def jump(self, seconds):
+        """Everything that comes due fires at the new time, as when a machine wakes."""
+        self.time += seconds
+        while self._alarms and self._alarms[0].at <= self.time:
+            if callback := heapq.heappop(self._alarms).callback:
+                callback()
+
+
+class WatchedStore(MemoryStore):
+    def __init__(self):
+        super().__init__()
+        self.after_commit = lambda batch: None
+
+    async def commit(self, batch):
+        """Nothing else runs between the sealing of a batch and `after_commit`."""
+        self._writer.run(self._writer.commit, batch)
+        self.after_commit(batch)
+        await asyncio.sleep(0)
+
+    def image(self):
+        return self._writer.connection.serialize("main")
+
+    def load(self, image):
+        self._writer.connection.deserialize("main", image)
+
+
+class Rig:
+    """Plays the only worker, so that the caller chooses what ends when, and how."""
+
+    def __init__(self, seed=0):
+        self.clock = HandClock()
+        self.store = WatchedStore()
+        self.leader = None
+        self._random = Random(seed)
+        self._term = AsyncExitStack()
+        self._tasks = {}
+
+    async def __aenter__(self):
+        await self.start()
+        return self
+
+    async def __aexit__(self, *_):
+        await self.crash()
+
+    async def start(self, worker_died=True, **options):
+        options = LeaderOptions(
+            clock=self.clock, random=self._random, is_dead=lambda _: worker_died, **options
+        )
+        self.leader = await self._term.enter_async_context(
+            lead(self.store, await self.store.try_lead(), options)
+        )
+        self.hub, self.service = self.leader.hub, self.leader.service()
+
+    async def crash(self):
+        self.leader = None
+        await self._term.aclose()
+
+    async def settle(self):
+        for _ in range(100_000):
+            await asyncio.sleep(0)
+            if self.hub.idle:
+                return
+        raise AssertionError("the engine never came to rest")
+
+    async def submit(self, workflow, context=None):
+        definition = Workflow.from_json(workflow) if isinstance(workflow, str) else workflow.build()
+        self._learn_tasks(definition)
+        context = {name: json.dumps(value, separators=",:") for name, value in (context or {}).items()}
+        return await self.service.submit(NewRun(definition, context))
+
+    def _learn_tasks(self, definition):
+        for spec in definition.steps:
+            self._tasks |= {name: TaskDeclaration(name) for name in (spec.task, spec.compensate) if name}
+            if spec.child:
+                self._learn_tasks(spec.child)
+
+    async def claim(self, most=1000):
+        profile = WorkerProfile("worker", tasks=tuple(self._tasks.values()))
+        return await self.leader.work.claim(profile, most, _LEASE, wait=0)
+
+    async def report(self, *reports):
+        """Each is (delivery, ending, result, retry_after). They share one turn."""
+        return await self.leader.work.report([_outcome(*report) for report in reports])
+
+
+def _outcome(delivery, ending, result=None, retry_after=None):
+    text, error = (json.dumps(result, separators=",:"), None) if ending == "completed" else (None, ending)
+    return Outcome(delivery.job_id, delivery.token, ending, text, error, retry_after=retry_after)

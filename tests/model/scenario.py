@@ -1,0 +1,362 @@
+"""One seed's story: random events go to the engine and to the model, and the two are compared after each."""
+
+from collections import Counter
+from random import Random
+from unittest.mock import patch
+
+from callboard import Conflict
+from callboard.actors.hub import TIDY_AFTER
+from callboard.actors.requests import Decision
+
+from tests.model import checkers
+from tests.model.comparison import read, settle_like, shown_job, shown_run
+from tests.model.model import Model
+from tests.model.plans import random_plan
+from tests.model.rig import Rig
+
+_MOST_LOSSES = 3
+"""With more, the engine would suspect a job of killing its worker, which is no rule of a run's."""
+_MOST_CALM_EVENTS = 3000
+
+
+async def play(seed):
+    """Gives a count of the rare things that happened."""
+    scenario = Scenario(seed)
+    try:
+        # Small fan-outs then take several commits to expand, as large ones do.
+        with patch("callboard.actors.hub.ITEMS_PER_BATCH", scenario.random.choice((1, 2, 500, 500))):
+            await scenario.play()
+    except Exception as error:
+        error.add_note("\n".join([str(scenario.plan), *scenario.story, f"To replay: MODEL_SEEDS={seed}"]))
+        raise
+    return scenario.model.reached + scenario.reached
+
+
+class Scenario:
+    def __init__(self, seed):
+        random = self.random = Random(seed)
+        self.plan = random_plan(random)
+        self.rig = Rig(seed)
+        self.model = Model(self.rig.clock.now())
+        self.story = []
+        self.reached = Counter()
+
+        self.failure_rate = random.choice((0.05, 0.2, 0.3, 0.45))
+        self.undo_failure_rate = random.choice((0, 0.2, 0.7))
+        will_be_retried = any(step.fragile for step in self.plan.steps)
+        self.results_vary = 1 if will_be_retried else random.choice((0, 0, 0.1, 1))
+        self.retries_left = 5
+        self.dice = Random(seed)
+        """For when to check, so that how the engine batches its commits does not change the story."""
+        self.checkpoint_rows = random.choice((1, 5, 20, 4096))
+        self.share_of_commits_checked = random.choice((0.02,) * 9 + (1,))
+        meddling = (self.cancel, self.cancel_job, self.pause, self.decide, self.restart, self.misuse)
+        self.meddling = {event: random.choice((0, 0.15, 0.6)) for event in meddling}
+
+        self.ids = {}
+        self.paths = {}
+        self.views = {}
+        self.shown = {}
+        self.changed = set()
+        self.images = []
+        self.held = {}
+        """The worker's deliveries, by job."""
+        self.losses = Counter()
+        self.ledger = checkers.Ledger()
+        self.keys = checkers.Keys()
+        self.recovery = checkers.Recovery()
+        self.declined = set()
+        self.calm = False
+
+    async def play(self):
+        rig = self.rig
+        rig.store.after_commit = self._committed
+        async with rig:
+            rig.hub.journal.checkpoint_rows = self.checkpoint_rows
+            await self._happen(self.submit)
+            for _ in range(self.random.choice((15, 40, 90))):
+                if not (events := self._possible_events()):
+                    break
+                await self._happen(*self.random.choices(list(events), list(events.values())))
+            self.calm = True
+            for _ in range(_MOST_CALM_EVENTS):
+                if not (events := self._possible_events()):
+                    break
+                await self._happen(*self.random.choices(list(events), list(events.values())))
+            assert all(view.done for view in self.views.values()), "a run never ends"
+            await self._finish()
+
+    def _possible_events(self):
+        model = self.model
+        runs = model.runs().values()
+        live = any(run.live for run in runs)
+        events = {
+            self.claim: 4 * bool(model.claimable()),
+            self.report: 4 * bool(self.held),
+            self.wait: 0.7 * live,
+            self.resume: 1 * any(run.state == "paused" for run in runs),
+            self.decide: 0.7 * bool(self._gates("active")),
+        }
+        if not self.calm:
+            ended = any(not run.live and run.state != "completed" for run in model.roots)
+            events[self.retry] = 4 * (ended and self.retries_left > 0)
+            events[self.submit] = (len(model.roots) < 3) * (0.05 if live else 1)
+            events[self.claim] += 0.3 * live
+            for event, weight in self.meddling.items():
+                events[event] = events.get(event, 0) + weight * (live or event == self.restart) / 2
+            if not live and not events[self.retry] and not events[self.submit]:
+                return {}
+        return {event: weight for event, weight in events.items() if weight}
+
+    async def _happen(self, event):
+        await event()
+        await self.rig.settle()
+        await self._compare()
+
+    def _tell(self, *words):
+        self.story.append(" ".join(map(str, words)))
+
+    # Events
+
+    async def submit(self):
+        context = self.random.choice(({}, {}, {"n": 1}))
+        self._tell("submit", context)
+        self.model.submit(self.plan, context)
+        await self.rig.submit(self.plan.to_json(), context)
+
+    async def claim(self):
+        most, claimable = self.random.choice((1, 2, 100)), self.model.claimable()
+        deliveries = await self.rig.claim(most)
+        places = [self._place(self.rig.hub.jobs[delivery.job_id]) for delivery in deliveries]
+        self._tell("claim", most, "gives", places)
+        assert set(places) <= set(claimable) and len(places) == min(most, len(claimable)), claimable
+        for place, delivery in zip(places, deliveries, strict=True):
+            run, step, holder = self.model.jobs()[place]
+            self.keys.check(holder.job.key, delivery.idempotency_key)
+            self.model.claim(place)
+            self.held[delivery.job_id] = (place, delivery, step.plan)
+            if step.plan.compensate:
+                undoing = delivery.task != step.plan.name
+                self.ledger.delivered(run.path, run.plan, step.plan, undoing, read(delivery.leading))
+
+    async def report(self):
+        random = self.random
+        chosen = random.sample(list(self.held), min(len(self.held), random.choice((1, 1, 1, 2, 5))))
+        self.reached["several outcomes in one turn"] += len(chosen) > 1
+        reports, standings = [], []
+        for job_id in chosen:
+            place, delivery, step = self.held.pop(job_id)
+            undoing = delivery.task != step.name
+            ending, result = self._ending(job_id, step, undoing), self._result()
+            # A compensator's backoff has jitter, which the model cannot know.
+            retry_after = random.choice((0, 1)) if undoing else random.choice((None, None, 0, 3))
+            wanted = self.job_ids.get(place) == job_id
+            self._tell("report", place, ending, result, retry_after, "" if wanted else "(too late)")
+            reports.append((delivery, ending, result, retry_after))
+            standings.append("held" if wanted else "cancelled")
+            self.reached["late report"] += not wanted
+            if wanted:
+                self.model.report(place, ending, result, retry_after)
+                if ending == "completed":
+                    self.ledger.completed(place[0], step, undoing, result)
+        assert await self.rig.report(*reports) == standings
+        if not self.calm and random.random() < self.meddling[self.restart] / 3:
+            self.reached["crash before coming to rest"] += not self.rig.hub.idle
+            await self._restart(clean=False, downtime=0, worker_died=False)
+
+    def _ending(self, job_id, step, undoing):
+        random = self.random
+        forward_rate = 0.65 if step.fragile else self.failure_rate
+        if random.random() < (self.undo_failure_rate if undoing else forward_rate):
+            return random.choice(("failed", "refused", "timed_out"))
+        if random.random() < 0.15 and self.losses[job_id] < _MOST_LOSSES:
+            self.losses[job_id] += 1
+            return random.choice(("lost", "released"))
+        return "completed"
+
+    def _result(self):
+        random = self.random
+        if random.random() >= self.results_vary:
+            return {"n": 1, "items": [7, 8]}
+        items = "none" if random.random() < 0.05 else random.choices((7, 8), k=random.randrange(4))
+        return {"n": random.randrange(2), "items": items, "serial": len(self.story)}
+
+    async def wait(self):
+        seconds = self.random.choice((1, 1, 2, 5))
+        self._tell("wait", seconds)
+        self.model.now += seconds
+        self.rig.clock.jump(seconds)
+
+    async def restart(self):
+        random = self.random
+        may_die = all(self.losses[job_id] < _MOST_LOSSES for job_id in self.held)
+        await self._restart(
+            random.random() < 0.2, random.choice((0, 0, 4, 30)), may_die and random.random() < 0.7
+        )
+
+    async def _restart(self, clean, downtime, worker_died):
+        self._tell("restart", f"{clean=} {downtime=} {worker_died=}")
+        rig = self.rig
+        if clean:
+            await rig.leader.flush()
+        await rig.crash()
+        rig.clock.jump(downtime)
+        self.model.now += downtime
+        for run in self.model.runs().values():
+            self.reached[f"restart when {run.state}"] += run.live
+        if worker_died:
+            for job_id, (place, _, _) in self.held.items():
+                self.losses[job_id] += 1
+                if self.job_ids.get(place) == job_id:
+                    self.model.report(place, "lost")
+            self.held = {}
+        await rig.start(worker_died)
+        rig.hub.journal.checkpoint_rows = self.checkpoint_rows
+        self.changed.update(self.paths)
+
+    async def _command(self, words, allowed, call):
+        self._tell(*words, "" if allowed else "(refused)")
+        try:
+            await call
+        except Conflict as conflict:
+            assert not allowed, f"refused: {conflict}"
+        else:
+            assert allowed is not False, "it should have been refused"
+
+    def _some_run(self, *states):
+        runs = self.model.runs().values()
+        runs = [run for run in runs if run.state in states] or list(runs)
+        return self.random.choices(runs, [1 if run.parent else 3 for run in runs])[0].path
+
+    async def cancel(self, path=None):
+        path, compensate = path or self._some_run("running", "paused"), self.random.random() < 0.7
+        allowed = self.model.cancel(path, compensate)
+        if allowed and not compensate and "/" not in path:
+            self.declined.add(path)
+        call = self.rig.service.cancel_run(self.ids[path], compensate)
+        await self._command(("cancel", path, f"{compensate=}"), allowed, call)
+
+    async def cancel_job(self):
+        if self.job_ids:
+            place = self.random.choice(list(self.job_ids))
+            call = self.rig.service.cancel_job(self.job_ids[place])
+            await self._command(("cancel job", place), self.model.cancel_job(place), call)
+
+    async def pause(self, path=None):
+        path = path or self._some_run("running")
+        call = self.rig.service.pause_run(self.ids[path])
+        await self._command(("pause", path), self.model.set_paused(path, True), call)
+
+    async def resume(self, path=None):
+        path = path or self._some_run("paused")
+        call = self.rig.service.resume_run(self.ids[path])
+        await self._command(("resume", path), self.model.set_paused(path, False), call)
+
+    async def retry(self, path=None):
+        ended = [run.path for run in self.model.roots if not run.live and run.state != "completed"]
+        path = path or self.random.choice(ended)
+        self.retries_left -= 1
+        if self.random.random() < 0.3:
+            await self._evict()
+        forward = self.model.runs()[path].state != "compensation_failed"
+        if allowed := self.model.retry(path):
+            self.reached["retry from the store"] += self.ids[path] not in self.rig.hub.supervisors
+            self.declined -= {path} if forward else set()
+        await self._command(("retry", path), allowed, self.rig.service.retry_run(self.ids[path]))
+
+    async def misuse(self):
+        """Any command to any run, whatever its state."""
+        await self.random.choice((self.cancel, self.pause, self.resume, self.retry))(self._some_run())
+
+    def _gates(self, *states):
+        return [
+            (path, name)
+            for path, run in self.model.runs().items()
+            for name, step in run.steps.items()
+            if step.plan.kind == "gate" and (step.state in states or not states)
+        ]
+
+    async def decide(self):
+        random = self.random
+        if gates := self._gates(*random.choice((["active"], ["active", "pending"], []))):
+            path, name = random.choice(gates)
+            approved, key, number = (
+                random.random() > self.failure_rate,
+                random.choice((None, "k")),
+                len(self.story),
+            )
+            allowed = self.model.decide(
+                path, name, {"approved": approved, "by": "b", "data": number, "key": key}
+            )
+            call = self.rig.service.decide(
+                self.ids[path], name, Decision(approved, "b", str(number), None, key)
+            )
+            await self._command(("decide", path, name, approved, key), allowed, call)
+
+    async def _evict(self):
+        self._tell("evict")
+        await self.rig.hub.journal.checkpointed()
+        self.rig.hub.journal.evict_all()
+
+    # Looking
+
+    def _committed(self, batch):
+        rig = self.rig
+        if rig.leader is None:
+            return
+        for id, supervisor in sorted(rig.hub.supervisors.items()):
+            if id not in self.paths:
+                self._name(supervisor.run)
+            if supervisor.run.batch == batch.number:
+                self.changed.add(id)
+        if self.dice.random() < self.share_of_commits_checked:
+            self.images.append((checkers.live_picture(rig.hub), rig.store.image()))
+
+    def _name(self, run):
+        """Gives it the path that the model knows it by."""
+        if (parent := run.parent) is None:
+            path = str(sum("/" not in path for path in self.ids))
+        else:
+            prefix = f"{self.paths[parent.run_id]}/{parent.step}[{parent.item}]#"
+            path = next(f"{prefix}{n}" for n in range(len(self.ids)) if f"{prefix}{n}" not in self.ids)
+        self.ids[path], self.paths[run.id] = run.id, path
+
+    def _place(self, job):
+        return (self.paths[job.run_id], job.step, job.item)
+
+    async def _compare(self):
+        rig = self.rig
+        for id in sorted(self.changed):
+            view = self.views[self.paths[id]] = await rig.service.get_run(id)
+            self.shown[self.paths[id]] = shown_run(view)
+            checkers.check_errors(view)
+        self.changed.clear()
+        jobs = [job for job in rig.hub.jobs.values() if job.ended_at is None]
+        self.job_ids = {self._place(job): job.id for job in jobs}
+        assert len(self.job_ids) == len(jobs), "a step has two jobs"
+        shown = self.shown | {self._place(job): shown_job(job) for job in jobs}
+        self.model = settle_like(self.model, shown, Random(len(self.story)))
+
+        for root in self.model.roots:
+            if root.state in ("failed", "cancelled", "compensated") and root.path not in self.declined:
+                assert not (left := self.ledger.left_under(f"{root.path}/")), f"{left} are left not undone"
+            assert root.state != "compensated" or root.path not in self.declined, "it says it was undone"
+        while self.images:
+            self.reached["commit checked"] += 1
+            await self.recovery.check(*self.images.pop(0))
+        if self.random.random() < 0.03:
+            await self._check_history(self._some_run())
+
+    async def _check_history(self, path):
+        await checkers.check_history(self.rig.service, self.views[path], self.random.choice((3, 7, 50)))
+
+    async def _finish(self):
+        rig = self.rig
+        for _ in range(3):
+            rig.clock.jump(TIDY_AFTER)
+            await rig.settle()
+        checkers.check_memory_is_empty(rig.hub)
+        for path, view in self.views.items():
+            assert await rig.service.get_run(view.id) == view, f"{path} reads differently from the store"
+        await self._check_history(self._some_run())
+        await self.recovery.check({}, rig.store.image())
