@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 class Claimant:
     """A worker's offer of slots: standing for the leader's own worker, and for one call from any other."""
 
-    __slots__ = ("claimed", "deliver", "id", "lease", "queues", "revoke", "slots", "tasks")
+    __slots__ = ("claimed", "deliver", "id", "lease", "queues", "revoke", "room", "slots", "tasks")
 
     def __init__(
         self,
@@ -34,6 +34,8 @@ class Claimant:
         self.deliver = deliver
         self.revoke = revoke
         self.claimed = False
+        self.room: int | None = None
+        """Bytes of values after which it is given no further job."""
 
     def works(self, queue: str) -> bool:
         return self.queues is None or queue in self.queues
@@ -99,10 +101,11 @@ class Dispatcher:
         return pairs
 
     def revoke(self, job: Job) -> None:
-        """Any other worker learns of it from its next heartbeat."""
         local = self.local
         if local is not None and local.revoke is not None and job.holder == local.id:
             self._hub.journal.after(partial(local.revoke, job.id, job.deliveries))
+        else:
+            self._hub.roster.note_revoked(job)
 
 
 def _delivery(job: Job) -> Delivery:

@@ -230,7 +230,7 @@ async def _spawn(cleanup: contextlib.ExitStack) -> _Child:
             pass_fds=(theirs.fileno(), watched),
             start_new_session=True,
         )
-        _kill_when_closed(watched, process.pid)
+        kill_when_closed(watched, process.pid)
     finally:
         theirs.close()
         os.close(watched)
@@ -242,7 +242,7 @@ async def _spawn(cleanup: contextlib.ExitStack) -> _Child:
     return child
 
 
-def _kill_when_closed(watched: int, group: int) -> None:
+def kill_when_closed(watched: int, group: int) -> None:
     """Has Linux kill the group when the pipe's other end closes, as it does however this process dies.
 
     The child also ends itself when its socket closes, but cannot while a handler holds the GIL.

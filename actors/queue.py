@@ -133,7 +133,7 @@ class Queue(Actor["Queue"]):
         streams = deque(backlog.claimable(serves, limited, now) for backlog in turns.values())
         several = len(streams) > 1
         jobs: list[Job] = []
-        while streams and len(jobs) < most:
+        while streams and len(jobs) < most and claimant.room != 0:
             job = next(streams[0], None)
             if job is None:
                 streams.popleft()
@@ -145,6 +145,9 @@ class Queue(Actor["Queue"]):
             job.claim(claimant.id, claimant.lease, claimant.tasks is None, now)
             self._changed(job)
             jobs.append(job)
+            if claimant.room is not None:
+                values = (job.payload, job.metadata, job.args, job.leading, job.progress)
+                claimant.room = max(claimant.room - sum(map(len, filter(None, values))), 0)
         return jobs
 
     def _end_lease(self, job: Job) -> None:

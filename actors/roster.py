@@ -1,7 +1,7 @@
 """Which workers there are, so that a waiting job can say whether any could take it."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Final
 
 from ..workflow.job import Job
@@ -18,6 +18,8 @@ class Member:
     profile: WorkerProfile
     last_seen_at: float
     local: bool = False
+    revoked: list[tuple[str, int]] = field(default_factory=list)
+    """Its cancelled deliveries that it has not been told of."""
 
 
 class Roster:
@@ -35,6 +37,13 @@ class Roster:
         if member is not None:
             member.last_seen_at = self._hub.clock.now()
         return member
+
+    def note_revoked(self, job: Job) -> None:
+        """A QueueFlow worker never asks, and learns of it from its next heartbeat."""
+        member = self.members.get(job.holder)
+        if member is not None and member.profile.tasks is not None:
+            member.revoked.append((job.id, job.deliveries))
+            self._hub.changes.notify(job.holder)
 
     def present(self) -> list[Member]:
         for claimant in self._hub.dispatcher.claimants:

@@ -12,6 +12,7 @@ from ..workflow.declaration import TaskDeclaration
 from ..workflow.definition import Definition
 from ..workflow.outcome import Outcome
 from .delivery import Delivery
+from .parcels import Excerpt, Parcel
 from .requests import (
     DeadLetterFilter,
     Decision,
@@ -155,6 +156,37 @@ class WorkService(Protocol):
         `worker` is the id of one that has attached (else NotFound: attach again), or the profile of one that
         never does. `outcomes` are reported first, in the same commit as the claims that can be made at once.
         """
+
+    async def take(
+        self,
+        worker: str | WorkerProfile,
+        max_jobs: int,
+        lease: float,
+        wait: float,
+        outcomes: Sequence[Outcome] = (),
+    ) -> list[Parcel]:
+        """`claim`, in the form that crosses a network: bounded in bytes, with large contexts only named."""
+
+    async def read_context(
+        self,
+        job_id: str,
+        token: int,
+        depth: int,
+        after: int | None = None,
+        names: Sequence[str] | None = None,
+    ) -> Excerpt | None:
+        """Of a parcel's layer: the named values, or what follows `after`. None unless the job is held."""
+
+    async def reconcile(self, worker_id: str, holding: Sequence[tuple[str, int]]) -> None:
+        """Ends its waiting claims, and takes back at no cost the jobs that it does not list."""
+
+    async def wait_revoked(self, worker_id: str, wait: float) -> list[tuple[str, int]]:
+        """Its deliveries that were cancelled since it last asked. NotFound unless it has attached."""
+
+    async def enqueue_for(
+        self, worker_id: str, tenant: str, jobs: Sequence[NewJob], call_id: str, repeated: bool = False
+    ) -> list[str]:
+        """For a handler. AccessDenied unless the worker holds one of the tenant's jobs."""
 
     async def report(self, outcomes: Sequence[Outcome]) -> list[Standing]: ...
 

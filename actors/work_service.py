@@ -6,15 +6,18 @@ from typing import cast
 
 from ..persistence.journal import release
 from ..persistence.schema import JOBS
-from ..workflow.errors import NotFound, Unavailable
+from ..workflow.errors import AccessDenied, NotFound, Unavailable
 from ..workflow.ids import ID_PATTERN
 from ..workflow.outcome import Outcome
 from ..workflow.states import RUNNING
 from .delivery import Delivery
 from .dispatcher import Claimant
 from .hub import Hub
+from .local_service import LocalService
+from .parcels import PARCELS_BYTES, Excerpt, Packer, Parcel, excerpt
 from .queue import Queue
-from .requests import WorkerProfile
+from .requests import NewJob, WorkerProfile
+from .roster import Member
 from .service import Heartbeat, Standing
 
 
@@ -23,6 +26,7 @@ class LocalWorkService:
 
     def __init__(self, hub: Hub) -> None:
         self._hub = hub
+        self._packer = Packer(hub)
 
     async def attach(self, worker: WorkerProfile) -> None:
         hub = self._hub
@@ -39,15 +43,14 @@ class LocalWorkService:
         lease: float,
         wait: float,
         outcomes: Sequence[Outcome] = (),
+        room: int | None = None,
     ) -> list[Delivery]:
         hub, loop = self._hub, asyncio.get_running_loop()
         await hub.journal.admit()
         if isinstance(worker, WorkerProfile):
             hub.roster.add(worker)
-        elif (member := hub.roster.seen(worker)) is not None:
-            worker = member.profile
         else:
-            raise NotFound(f"worker not found: {worker}")
+            worker = self._member(worker).profile
         for outcome in outcomes:
             hub.report(outcome)
 
@@ -71,6 +74,7 @@ class LocalWorkService:
             hub.journal.wake()
 
         claimant = Claimant(worker, max_jobs, lease, deliver)
+        claimant.room = room
         hub.dispatcher.claimants[claimant] = None
         hub.claims.add(answered)
         hub.journal.wake()
@@ -88,6 +92,48 @@ class LocalWorkService:
         if hub.journal.stopped and not deliveries:
             raise Unavailable(hub.journal.problem)
         return deliveries
+
+    async def take(
+        self,
+        worker: str | WorkerProfile,
+        max_jobs: int,
+        lease: float,
+        wait: float,
+        outcomes: Sequence[Outcome] = (),
+    ) -> list[Parcel]:
+        profile = worker if isinstance(worker, WorkerProfile) else self._member(worker).profile
+        deliveries = await self.claim(worker, max_jobs, lease, wait, outcomes, PARCELS_BYTES)
+        return self._packer.pack(deliveries, profile.tasks or ())
+
+    async def read_context(
+        self,
+        job_id: str,
+        token: int,
+        depth: int,
+        after: int | None = None,
+        names: Sequence[str] | None = None,
+    ) -> Excerpt | None:
+        context = self._hub.jobs[job_id].context if self._standing(job_id, token) == "held" else None
+        found = None if context is None else excerpt(context, depth, after, names)
+        if found is not None and found.changes:
+            await self._hub.journal.flushed()
+        return found
+
+    async def wait_revoked(self, worker_id: str, wait: float) -> list[tuple[str, int]]:
+        if not self._member(worker_id).revoked:
+            await self._hub.changes.wait(worker_id, wait)
+        member = self._member(worker_id)
+        revoked, member.revoked = member.revoked, []
+        await self._hub.journal.flushed()
+        return revoked
+
+    async def enqueue_for(
+        self, worker_id: str, tenant: str, jobs: Sequence[NewJob], call_id: str, repeated: bool = False
+    ) -> list[str]:
+        held = self._hub.leases.held.values()
+        if not any(job.holder == worker_id and job.tenant == tenant for job, _, _ in held):
+            raise AccessDenied("a worker can enqueue only for a tenant whose job it holds")
+        return await LocalService(self._hub, tenant, f"worker:{call_id}", repeated).enqueue(jobs)
 
     async def report(self, outcomes: Sequence[Outcome]) -> list[Standing]:
         hub = self._hub
@@ -120,17 +166,29 @@ class LocalWorkService:
         return await self._with_stored([beat.job_id for beat in beats], standings)
 
     async def detach(self, worker_id: str, died: bool = False) -> None:
+        await self._take_back(worker_id, set(), died)
+        self._hub.roster.members.pop(worker_id, None)
+
+    async def reconcile(self, worker_id: str, holding: Sequence[tuple[str, int]]) -> None:
+        await self._take_back(worker_id, set(holding), died=False)
+
+    async def _take_back(self, worker_id: str, kept: set[tuple[str, int]], died: bool) -> None:
         hub = self._hub
         await hub.journal.admit()
-        hub.roster.members.pop(worker_id, None)
         for claimant in [claimant for claimant in hub.dispatcher.claimants if claimant.id == worker_id]:
             del hub.dispatcher.claimants[claimant]
         for job, _, _ in hub.leases.held.values():
-            if job.holder == worker_id:
+            if job.holder == worker_id and (job.id, job.deliveries) not in kept:
                 error = "the worker died" if died else None
                 hub.report(Outcome(job.id, job.deliveries, "lost" if died else "released", error=error))
         hub.drain()
         await hub.journal.flushed()
+
+    def _member(self, worker_id: str) -> Member:
+        member = self._hub.roster.seen(worker_id)
+        if member is None:
+            raise NotFound(f"worker not found: {worker_id}")
+        return member
 
     def _standing(self, job_id: str, token: int) -> Standing | None:
         job = self._hub.jobs.get(job_id)

@@ -147,6 +147,14 @@ class Worker:
             self._stop(attempt)
             self._report(attempt, _released(attempt.delivery))
 
+    def overdue_blocker(self) -> Outcome | None:
+        """For another thread: the ending of an attempt that is blocking the loop past its timeout."""
+        runner = asyncio.current_task(self._loop)
+        for attempt in self._attempts.copy().values() if runner is not None else ():
+            if attempt.runner is runner and (attempt.verdict or attempt.deadline < self._now()):
+                return attempt.verdict or self._timed_out(attempt.delivery, ", blocking the event loop")
+        return None
+
     # Running a handler
 
     async def _run_on_loop(self, attempt: Attempt, begun: Coroutine[Any, Any, Any] | None = None) -> None:

@@ -15,9 +15,11 @@ if TYPE_CHECKING:
     from .actors.views import ScheduleView as ScheduleView
     from .actors.views import StepView as StepView
     from .app import App as App
+    from .client import Client as Client
     from .engine import Engine as Engine
     from .handles import JobHandle as JobHandle
     from .handles import RunHandle as RunHandle
+    from .remote_worker import RemoteWorker as RemoteWorker
     from .workflow.builder import Workflow as Workflow
     from .workflow.canvas import Chain as Chain
     from .workflow.canvas import Chord as Chord
@@ -48,8 +50,10 @@ else:
         "actors.task": "Task",
         "actors.views": "Event JobView Page RunView ScheduleView StepView",
         "app": "App",
+        "client": "Client",
         "engine": "Engine",
         "handles": "JobHandle RunHandle",
+        "remote_worker": "RemoteWorker",
         "workflow.builder": "Workflow",
         "workflow.canvas": "Chain Chord Group Step",
         "workflow.definition": "Definition",

@@ -123,14 +123,14 @@ class Journal:
         self._rows.setdefault(table, {})[row[0]] = row
         self._changes.rows.setdefault(table, {})[row[0]] = row
 
-    async def delete(self, *queries: Query) -> None:
-        """Joins the open batch at once. Returns when the rows are gone from the store and from memory."""
+    def delete(self, *queries: Query) -> Waiter:
+        """Joins the open batch at once. Is done when the rows are gone from the store and from memory."""
         self._deletions += queries
         self._checkpoint_wanted = True
         waiter = self._new_waiter()
         self._waiting_for_eviction.append((self.number, waiter))
         self.wake()
-        await waiter
+        return waiter
 
     @property
     def full(self) -> bool:
@@ -180,6 +180,8 @@ class Journal:
     async def checkpointed(self) -> None:
         """Returns once the tables hold every write that has been acknowledged."""
         if len(self._changes):
+            if self.problem is not None:
+                raise Unavailable(self.problem)
             self.request_checkpoint()
             await self.flushed(self.number)
         else:

@@ -1,7 +1,7 @@
 """Puts the route table on an aiohttp application."""
 
 import re
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import cache, partial
 from typing import Final, TypeAlias
 
@@ -36,11 +36,14 @@ def create_app(
     *,
     limits: Limits = DEFAULT_LIMITS,
     cors_origins: str | Iterable[str] = (),
+    routes: Sequence[Route] = ROUTES,
 ) -> web.Application:
     """An application that is only the API."""
     app = web.Application(handler_args={"auto_decompress": False})
     app[RAW_BODIES] = True
-    api = app[API_KEY] = add_api(app, host, credentials, limits=limits, cors_origins=cors_origins)
+    api = app[API_KEY] = add_api(
+        app, host, credentials, limits=limits, cors_origins=cors_origins, routes=routes
+    )
     app.router.add_route("*", _ANYTHING, _guarded(api, _no_such_route))
     return app
 
@@ -53,16 +56,17 @@ def add_api(
     prefix: str = "",
     limits: Limits = DEFAULT_LIMITS,
     cors_origins: str | Iterable[str] = (),
+    routes: Sequence[Route] = ROUTES,
 ) -> Api:
     """Adds routes and no middleware, so the application's other routes are left as they are."""
     prefix = prefix.removesuffix("/")
     if not _PREFIX.fullmatch(prefix):
         raise InvalidInput(f"the prefix must be a path such as /callboard, not {show(prefix)}")
     browsers, bodies = BrowserPolicy(cors_origins, credentials.dev), BodyReader(limits.request_bytes)
-    api = Api(host, credentials, limits, browsers, bodies, prefix, cache(partial(describe, ROUTES)))
+    api = Api(host, credentials, limits, browsers, bodies, prefix, cache(partial(describe, routes)))
 
     by_path: dict[str, dict[str, Route]] = {}
-    for route in ROUTES:
+    for route in routes:
         methods = by_path.setdefault(route.path, {})
         methods[route.method] = route
         if route.method == hdrs.METH_GET:
@@ -97,7 +101,8 @@ def _guarded(api: Api, answer: _Answer) -> _Answer:
 
 
 def _answerer(api: Api, route: Route) -> _Answer:
-    no_query, name, writes = route.query.model_construct(), route.name, route.method != hdrs.METH_GET
+    no_query, name = route.query.model_construct(), route.name
+    writes = route.method != hdrs.METH_GET and not route.guards_writes
 
     async def answer(request: web.Request) -> web.StreamResponse:
         caller = api.credentials.admit(request.headers.get(hdrs.AUTHORIZATION), route.audience, writes)

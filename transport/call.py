@@ -1,5 +1,6 @@
 """What a route's handler is given: one request, and the server that it came to."""
 
+from codecs import BOM_UTF8
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -20,6 +21,7 @@ from .bodies import BodyReader
 from .browsers import BrowserPolicy
 from .departures import on_departure
 from .queries import Query
+from .remote.definitions import KnownDefinitions
 
 Model = TypeVar("Model", bound=BaseModel)
 Q = TypeVar("Q", bound=Query)
@@ -45,6 +47,7 @@ class Api:
     prefix: str
     describe: Callable[[], dict[str, Any]]
     """Gives the OpenAPI document."""
+    definitions: KnownDefinitions = field(default_factory=KnownDefinitions)
     stopping: bool = False
     waits: set[anyio.CancelScope] = field(default_factory=set)
 
@@ -111,7 +114,8 @@ class Call:
 
     def json(self, envelope_depth: int = _ENVELOPE_DEPTH) -> Any:
         """`envelope_depth` is how many levels the body may put around a user's value."""
-        return parse(self.data, BODY, self.limits, envelope_depth)
+        # `curl -d @file` sends the byte order mark that some editors save.
+        return parse(self.data.removeprefix(BOM_UTF8), BODY, self.limits, envelope_depth)
 
     def body(self, model: type[Model], envelope_depth: int = _ENVELOPE_DEPTH) -> Model:
         return validate(model, self.json(envelope_depth))

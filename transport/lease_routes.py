@@ -10,6 +10,7 @@ from aiohttp import web
 from pydantic import Field
 
 from ..actors.delivery import Delivery
+from ..actors.parcels import context_too_large
 from ..actors.requests import WorkerProfile
 from ..actors.service import Heartbeat, Standing
 from ..actors.views import JobView
@@ -22,7 +23,6 @@ from ..workflow.options import check_queue_name
 from ..workflow.outcome import Outcome
 from ..workflow.states import PENDING, RETRYING, RUNNING, JobState
 from ..workflow.wire import WireModel
-from ..workflow.wording import past_limit
 from . import queueflow_views
 from .call import Call
 from .queries import clamp
@@ -124,9 +124,7 @@ async def _sendable(call: Call, deliveries: list[Delivery]) -> tuple[list[tuple[
     for delivery in deliveries:
         size = _context_bytes(delivery.context)
         if size > most:
-            limit = past_limit("remote_context_bytes", most, "bytes")
-            error = f"the context is {size:,} bytes, too large to send to a remote worker: {limit}"
-            refused.append(Outcome(delivery.job_id, delivery.token, "refused", error=error))
+            refused.append(context_too_large(delivery, size, most))
         else:
             leased.append((delivery, await call.host.service(delivery.tenant).get_job(delivery.job_id)))
             total += size + len(delivery.payload) + len(delivery.leading or "")

@@ -37,6 +37,8 @@ class Route:
     errors: tuple[int, ...] = ()
     """Statuses beyond those that follow from the rest."""
     headers: tuple[str, ...] = ()
+    guards_writes: bool = False
+    """A read-only key may call it whatever the method, because the handler refuses that key's writes."""
 
     @property
     def name(self) -> str:
@@ -53,6 +55,7 @@ class Details(TypedDict, total=False):
     media_type: str
     errors: tuple[int, ...]
     headers: tuple[str, ...]
+    guards_writes: bool
 
 
 class Routes(list[Route]):

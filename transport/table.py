@@ -3,6 +3,7 @@
 from typing import Final
 
 from . import (
+    activity_routes,
     cron_routes,
     dead_letter_routes,
     job_routes,
@@ -11,6 +12,7 @@ from . import (
     system_routes,
     workflow_routes,
 )
+from .remote import routes as remote_routes
 from .routing import Route
 
 ROUTES: Final[tuple[Route, ...]] = (
@@ -20,5 +22,7 @@ ROUTES: Final[tuple[Route, ...]] = (
     *dead_letter_routes.routes,
     *cron_routes.routes,
     *system_routes.routes,
+    *activity_routes.routes,
     *open_routes.routes,
+    *remote_routes.routes,
 )

@@ -14,6 +14,7 @@ COMMANDS = {
     "demo": "Run an example order, with live progress.",
     "run": "Run a JSON or YAML workflow to its end.",
     "serve": "Serve the HTTP API, and run an app's tasks.",
+    "worker": "Run an app's tasks for a server.",
 }
 
 

@@ -12,8 +12,9 @@ import pytest
 from callboard import Engine
 
 from tests.behaviour.stage import Stage
+from tests.remote.rig import over_http  # noqa: F401
 
-WAYS = ["on_sqlite", "on_postgres"]
+WAYS = ["on_sqlite", "on_postgres", "over_http"]
 
 
 @pytest.fixture

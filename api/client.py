@@ -1,0 +1,66 @@
+"""The engine's calls, made on a server."""
+
+from contextlib import ExitStack
+
+import anyio
+
+from .actors.collector import relaxed_collector
+from .actors.service import Host, Service
+from .operations import Operations
+from .transport.remote.connection import Connection
+from .transport.remote.endpoint import Verify, check_endpoint
+from .transport.remote.proxy import RemoteHost
+from .transport.remote.repeating import LONGEST_PATIENCE, RepeatingHost
+from .workflow.errors import InvalidInput, Unavailable
+from .workflow.limits import DEFAULT_LIMITS
+from .workflow.options import Duration, seconds
+
+
+class Client(Operations):
+    """Has `Engine`'s calls. Opening it checks the URL and the token, and takes on the server's limits.
+
+    A call that cannot reach the server is repeated for `retry_for`, and takes effect once. `verify` is False,
+    a PEM file of certificates to trust, or an `ssl.SSLContext`.
+    """
+
+    def __init__(self, url: str, token: str, *, verify: Verify = True, retry_for: Duration = 30) -> None:
+        super().__init__(DEFAULT_LIMITS)
+        self._endpoint = check_endpoint(url, token, "tenant", verify)
+        self._retry_for = seconds(retry_for, "retry_for", most=LONGEST_PATIENCE)
+        self._connection: Connection | None = None
+        self._service: Service | None = None
+        self._on_close = ExitStack()
+        self._why_closed = "the client is not open: use `async with Client(...)`, or `await client.start()`"
+
+    def __repr__(self) -> str:
+        return f"<Client of {self._endpoint.url}>"
+
+    @property
+    def service(self) -> Service:
+        if self._service is None:
+            raise Unavailable(self._why_closed)
+        return self._service
+
+    async def start(self) -> None:
+        if self._connection is not None:
+            raise InvalidInput("this client is already open")
+        connection = self._connection = Connection(self._endpoint)
+        try:
+            self.limits = (await connection.greet()).limits
+        except BaseException:
+            await self.close()
+            raise
+        remote: Host = RemoteHost(connection)
+        host = RepeatingHost(lambda: remote, self._retry_for)
+        self._on_close.callback(host.close)
+        self._on_close.enter_context(relaxed_collector())
+        self._declared = {}
+        self._service, self._why_closed = host.service(), "the client is closed"
+
+    async def close(self) -> None:
+        """Calls that are under way raise Unavailable, or OutcomeUnknown if they were writes and were sent."""
+        connection, self._connection, self._service = self._connection, None, None
+        self._on_close.close()
+        if connection is not None:
+            with anyio.CancelScope(shield=True):
+                await connection.aclose()

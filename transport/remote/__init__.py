@@ -1,0 +1,1 @@
+"""`Service` and `WorkService` over HTTP, and the worker that uses them."""

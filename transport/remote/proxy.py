@@ -1,0 +1,73 @@
+"""A `Host` at the other end of a connection."""
+
+from collections.abc import Awaitable, Sequence
+from typing import Any, cast
+
+from ...actors.delivery import Delivery
+from ...actors.requests import WorkerProfile
+from ...actors.service import DEFAULT_TENANT, Service, WorkService
+from ...workflow.errors import Unavailable
+from ...workflow.outcome import Outcome
+from .connection import Connection
+from .mirror import Mirror
+from .protocol import SERVICE, WORK, Operation, with_methods
+
+
+@with_methods(SERVICE)
+class _RemoteService:
+    __slots__ = ("_connection", "_marks")
+
+    def __init__(self, connection: Connection, marks: dict[str, Any]) -> None:
+        self._connection = connection
+        self._marks = marks
+
+    def _call(self, operation: Operation, arguments: dict[str, Any]) -> Awaitable[Any]:
+        return self._connection.call(operation, arguments, self._marks)
+
+
+@with_methods(WORK)
+class _RemoteWork:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._mirror = Mirror(cast(WorkService, self))
+
+    def _call(self, operation: Operation, arguments: dict[str, Any]) -> Awaitable[Any]:
+        return self._connection.call(operation, arguments, {})
+
+    async def claim(
+        self,
+        worker: str | WorkerProfile,
+        max_jobs: int,
+        lease: float,
+        wait: float,
+        outcomes: Sequence[Outcome] = (),
+    ) -> list[Delivery]:
+        try:
+            parcels = await cast(WorkService, self).take(worker, max_jobs, lease, wait, outcomes)
+            return await self._mirror.unpack(parcels)
+        except Unavailable:
+            # The server may come back from a backup, in which the same runs went another way.
+            self._mirror.forget()
+            raise
+
+
+class RemoteHost:
+    """Implements `Host`, with one try for each call. Use it through `RepeatingHost`, which waits depend on.
+
+    Unless the connection is a peer's, its token decides the tenant.
+    """
+
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+        self.work = cast(WorkService, _RemoteWork(connection))
+
+    def service(
+        self, tenant: str = DEFAULT_TENANT, call_id: str | None = None, repeated: bool = False
+    ) -> Service:
+        marks: dict[str, Any] = {} if call_id is None else {"id": call_id, "repeated": repeated}
+        if self.connection.endpoint.role == "peer":
+            marks["tenant"] = tenant
+        return cast(Service, _RemoteService(self.connection, marks))
+
+    def problem(self) -> str | None:
+        return self.connection.problem()

@@ -1,0 +1,134 @@
+"""Keeps a worker's leases from a thread of its own, which a handler that blocks the loop cannot stop."""
+
+import asyncio
+import threading
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, suppress
+from functools import partial
+from math import inf
+from typing import Final, TypeAlias
+
+from ...actors.service import Heartbeat, WorkService
+from ...actors.worker_log import logger
+from ...workflow.errors import CallboardError
+from ...workflow.outcome import Outcome
+from .holdings import Holdings, Key, batches
+
+Opener: TypeAlias = Callable[[], AbstractAsyncContextManager[WorkService]]
+"""Called in the thread, and gives a service that can be used on that thread's loop."""
+
+_BEATS_PER_LEASE: Final = 6
+_LONGEST_TICK: Final = 0.25
+_STALLED_AFTER_TICKS: Final = 4
+
+
+class Pulse:
+    """Create it on the worker's loop, on which `revoke` and `thawed` are called."""
+
+    def __init__(
+        self,
+        opener: Opener,
+        worker_id: str,
+        holdings: Holdings,
+        lease: float,
+        *,
+        overdue_blocker: Callable[[], Outcome | None],
+        revoke: Callable[[list[Key]], None],
+        thawed: Callable[[], None],
+    ) -> None:
+        self._opener = opener
+        self._worker_id = worker_id
+        self._holdings = holdings
+        self._lease = lease
+        self._overdue_blocker = overdue_blocker
+        self._revoke = revoke
+        self._thawed = thawed
+        self._main = asyncio.get_running_loop()
+        self._tick = min(_LONGEST_TICK, lease / _BEATS_PER_LEASE / 2)
+        self._next_beat_at = 0.0
+        self._ticks_unanswered = 0
+        self._reconciled = False
+        self._timed_out: Outcome | None = None
+
+    def beat_soon(self) -> None:
+        self._next_beat_at = 0
+
+    async def run(self) -> None:
+        """Until it is cancelled, or the thread fails."""
+        loop, stop, ended = asyncio.new_event_loop(), asyncio.Event(), self._main.create_future()
+
+        def live() -> None:
+            fault = None
+            try:
+                with asyncio.Runner(loop_factory=lambda: loop) as runner:
+                    runner.run(self._live(stop))
+            except Exception as error:
+                fault = error
+            self._on_main(lambda: None if ended.done() else ended.set_result(fault))
+
+        threading.Thread(target=live, name="callboard-heartbeat", daemon=True).start()
+        try:
+            if (fault := await asyncio.shield(ended)) is not None:
+                raise fault
+        finally:
+            with suppress(RuntimeError):
+                loop.call_soon_threadsafe(stop.set)
+            await ended
+
+    def _on_main(self, callback: Callable[[], object]) -> None:
+        with suppress(RuntimeError):  # The loop is closed.
+            self._main.call_soon_threadsafe(callback)
+
+    async def _live(self, stop: asyncio.Event) -> None:
+        async with self._opener() as work, asyncio.TaskGroup() as group:
+            chores = [
+                group.create_task(self._keep_up(chore, work)) for chore in (self._beat, self._watch_loop)
+            ]
+            await stop.wait()
+            for chore in chores:
+                chore.cancel()
+
+    async def _keep_up(self, chore: Callable[[WorkService], Awaitable[None]], work: WorkService) -> None:
+        while True:
+            await asyncio.sleep(self._tick)
+            try:
+                # A connection that has gone dead must be given up while there is time to use another.
+                async with asyncio.timeout(max(self._lease / 3, 1)):
+                    await chore(work)
+            except (CallboardError, TimeoutError) as error:
+                logger.debug("A heartbeat failed: %r", error)
+
+    async def _beat(self, work: WorkService) -> None:
+        now = time.monotonic()
+        if now < self._next_beat_at:
+            return
+        # A loop that is blocked past its blocker's timeout may stay so, and must not keep jobs for ever.
+        hung_at = now if self._ticks_unanswered and self._overdue_blocker() is not None else -inf
+        keys = [key for key, due_by in self._holdings.due_by.copy().items() if due_by > hung_at]
+        for batch in batches(keys, len):
+            standings = await work.heartbeat([Heartbeat(*key) for key in batch], self._lease)
+            if gone := [key for key, standing in zip(batch, standings, strict=True) if standing != "held"]:
+                self._on_main(partial(self._revoke, gone))
+        self._next_beat_at = now + self._lease / _BEATS_PER_LEASE
+
+    def _answer(self) -> None:
+        self._ticks_unanswered = 0
+
+    async def _watch_loop(self, work: WorkService) -> None:
+        self._ticks_unanswered = unanswered = self._ticks_unanswered + 1
+        if unanswered == 1:
+            self._reconciled = False
+            return self._on_main(self._answer)
+        blocker = self._overdue_blocker()
+        if not self._reconciled and (blocker is not None or unanswered > _STALLED_AFTER_TICKS):
+            # A claim that is waiting would take jobs which nothing here can start, or even hear of.
+            try:
+                await work.reconcile(self._worker_id, self._holdings.freeze())
+            finally:
+                self._holdings.frozen = False
+                self._on_main(self._thawed)
+            self._reconciled = True
+        if blocker is not None and blocker != self._timed_out:
+            await work.report([blocker])
+            self._timed_out = blocker
