@@ -58,6 +58,7 @@ class Engine(Operations):
         limits: Limits = DEFAULT_LIMITS,
         clock: Clock | None = None,
         random: Random | None = None,
+        passive: bool = False,
     ) -> None:
         super().__init__(limits)
         if app is not None and not isinstance(app, App):
@@ -75,6 +76,7 @@ class Engine(Operations):
             check_queue_name(default_queue),
             clock or SystemClock(),
             random or Random(),
+            passive,
             retention=None if retention is None else seconds(retention, "retention", positive=True),
         )
         self._leader: Leader | None = None
@@ -176,9 +178,10 @@ class Engine(Operations):
                 ours = LocalService(leader.hub, self._tenant)
                 ids = await store_schedules(ours, self._app.schedules.values(), self._options.clock.now())
                 await ours.own_schedules(self._app.marks, ids)
-            leader.start_schedules()
+            if not options.passive:
+                leader.start_schedules()
             link = None
-            if tasks and self._concurrency:
+            if tasks and self._concurrency and not options.passive:
                 id = LOCAL_PREFIX + secrets.token_hex(4)
                 profile = WorkerProfile(
                     id, self._queues, declarations, self._concurrency, socket.gethostname(), os.getpid()
