@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from ..actors.requests import NewJob, NewRun, NewSchedule, Paging
 from ..actors.views import Page, ScheduleView
@@ -22,6 +22,10 @@ routes = Routes("cron")
 
 class CreateCron(JobInputs):
     """Has either task_name or workflow."""
+
+    model_config = ConfigDict(
+        json_schema_extra={"examples": [{"name": "nightly", "cron_expr": "0 3 * * *", "task_name": "log"}]}
+    )
 
     name: str
     cron_expr: str = Field(description="Standard cron, with an optional field of seconds first.")

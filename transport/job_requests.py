@@ -3,7 +3,7 @@
 from functools import lru_cache
 from typing import Any
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from ..actors.new_jobs import timestamp
 from ..actors.requests import NewJob
@@ -44,6 +44,10 @@ def _overrides(*values: Any) -> Overrides:
 
 
 class CreateJob(JobInputs):
+    model_config = ConfigDict(
+        json_schema_extra={"examples": [{"task_name": "echo", "payload": {"hello": "world"}}]}
+    )
+
     task_name: str
     run_at: Time | None = None
     delay_secs: float | None = Field(None, description="In place of run_at.")

@@ -4,7 +4,7 @@ from contextlib import suppress
 from typing import Annotated, Any
 
 from orjson import Fragment
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from ..actors.requests import JobFilter, NewJob
 from ..actors.views import JobView, Page
@@ -33,6 +33,8 @@ async def create_job(call: Call) -> object:
 
 
 class CreateBatch(WireModel):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"jobs": [{"task_name": "echo"}]}]})
+
     jobs: Annotated[list[CreateJob], Field(fail_fast=True)]
     idempotency_key: str | None = Field(None, description="As the Idempotency-Key header.")
 

@@ -46,8 +46,9 @@ async def get_ready(call: Call) -> object:
 
 
 def _document(call: Call) -> dict[str, Any]:
-    # Relative to the document, so that it holds under any prefix and behind any proxy.
-    return {**call.api.describe(), "servers": [{"url": "."}]}
+    # From the request, because a sub-application does not know its whole prefix.
+    base = call.request.rel_url.raw_path.rpartition("/")[0]
+    return {**call.api.describe(), "servers": [{"url": base or "/"}]}
 
 
 @routes.on("GET", "/openapi.json", reply=dict[str, Any])

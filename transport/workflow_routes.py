@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from typing import Any, Literal
 
 from orjson import Fragment
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from ..actors.requests import Decision, NewRun, Paging, RunFilter
 from ..actors.run_analysis import RunAnalysis, analyze_run
@@ -36,6 +36,10 @@ class RunExtras(WireModel):
 
 class CreateWorkflow(RunExtras, WireWorkflow):
     """A definition, with its context and metadata."""
+
+    model_config = ConfigDict(
+        json_schema_extra={"examples": [{"name": "hello", "steps": [{"name": "greet", "task_name": "echo"}]}]}
+    )
 
 
 class WorkflowCreated(Closed):

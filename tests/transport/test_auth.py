@@ -25,7 +25,8 @@ async def test_every_route_of_the_api_needs_the_right_kind_of_token(api):
     assert await statuses(api.using(None), GUARDED) == await statuses(api.using("our"), GUARDED) == {401}
     assert await statuses(api, workers) == await statuses(api.worker, tenants) == {403}
     reader = api.using("reader")
-    assert await statuses(reader, [route for route in GUARDED if route.method != "GET"]) == {403}
+    writes = [route for route in GUARDED if route.method != "GET" and not route.guards_writes]
+    assert await statuses(reader, writes) == {403}
     assert await statuses(reader, [route for route in tenants if route.method == "GET"]) == {200, 404}
     assert await reader.get("whoami") == {"tenant": "default", "access": "read_only"}
 

@@ -86,6 +86,11 @@ async def test_unknown_routes_methods_and_media_types_get_json_too(api):
     await api.post("jobs", data=JOB, headers={"Content-Type": "Application/JSON; charset=utf-8"})
 
 
+async def test_a_body_from_a_file_with_a_byte_order_mark_is_read(api):
+    id = (await api.post("jobs", data='{"task_name": "naïve"}\r\n'.encode("utf-8-sig")))["job_id"]
+    assert (await api.get(f"jobs/{id}"))["task_name"] == "naïve"
+
+
 async def test_an_oversized_body_is_refused_before_it_is_read():
     async def endless():
         for _ in range(20):

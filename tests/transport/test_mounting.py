@@ -36,6 +36,7 @@ async def test_the_api_mounts_beside_an_applications_own_routes(prefix):
         id = await api.enqueue()
         assert (await engine.job(id).get()).state == "pending"
         assert (await api.send("GET", "nothing")).error[0] == 404
+        assert (await api.get("/openapi.json"))["servers"] == [{"url": prefix.rstrip("/") or "/"}]
         root = api.url.removesuffix(prefix.rstrip("/"))
         assert await (await api.session.get(f"{root}/hello")).json() == "hello"
         assert await (await api.session.get(f"{root}/other")).text() == "404: Not Found"

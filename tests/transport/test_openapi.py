@@ -47,7 +47,7 @@ def test_generated_requests_get_no_5xx_and_nothing_outside_the_schema(serve, tmp
     command = [
         *(sys.executable, "-m", "schemathesis.cli", "run", f"{server.url}/openapi.json"),
         *("--header", f"Authorization: Bearer {API_KEY}", "--checks", checks),
-        *("--phases", "fuzzing", "--mode", "all", "--seed", "4", "--max-examples", "5"),
+        *("--phases", "examples,fuzzing", "--mode", "all", "--seed", "4", "--max-examples", "5"),
         *("--generation-database", "none", "--suppress-health-check", "all", "--no-shrink"),
         # These would wait for as long as they were asked to.
         *("--exclude-path-regex", "/(events|lease|claim)$"),
@@ -55,4 +55,5 @@ def test_generated_requests_get_no_5xx_and_nothing_outside_the_schema(serve, tmp
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     assert "callboard.http" not in server.log()
-    assert server.call("GET", "/api/v1/stats")[1]["jobs_created"] > 1
+    # It got past the token and the checks.
+    assert server.call("GET", "/api/v1/stats")[1]["workflows_created"] > 1
