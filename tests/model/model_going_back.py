@@ -86,15 +86,17 @@ class GoingBack:
             or step.state in ("failed", "cancelled")
             or (step.state == "skipped" and step.reason != "when")
         ]
-        self.reached["kept because it is not undone"] += any(step in kept for step in reset)
+        spared = [step for step in reset if step in kept]
         reset = [step for step in reset if step not in kept]
-        reset += [
+        again = [
             step
             for step in steps
             if (step.plan.condition != "on_success" or step.reason == "when")
             and any(other in reset for other in run.ancestors(step))
-            and step not in kept + reset
+            and step not in reset
         ]
+        self.reached["kept because it is not undone"] += any(step in kept for step in spared + again)
+        reset += [step for step in again if step not in kept]
         for step in reset:
             self._reset(run, step, afresh=step in stale or step.plan.name in run.results)
         run.go_forward(self.now)

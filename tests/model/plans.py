@@ -143,6 +143,10 @@ def _openings():
             StepPlan("a", "sub_workflow", policy="continue", child=saga),
             StepPlan("b", after=["a"], compensate=True),
         ],
+        [
+            StepPlan("a", policy="continue", fragile=True),
+            StepPlan("b", after=["a"], condition="always", compensate=True),
+        ],
         [StepPlan("a", fragile=True), StepPlan("b", "gate"), StepPlan("c", after=["b"], condition="always")],
         [
             StepPlan("a", "fan_out", policy="skip", path="items", max_parallel=1, fragile=True),

@@ -59,6 +59,8 @@ class Scenario:
         self.shown = {}
         self.changed = set()
         self.images = []
+        self.job_ids = {}
+        """Of the jobs that have not ended, by place."""
         self.held = {}
         """The worker's deliveries, by job."""
         self.losses = Counter()
@@ -166,12 +168,14 @@ class Scenario:
 
     def _ending(self, job_id, step, undoing):
         random = self.random
+        place = next((place for place, id in self.job_ids.items() if id == job_id), None)
+        outlasts_a_stop = place and self.model.jobs()[place][1].stopped_by
+        if random.random() < (0.4 if outlasts_a_stop else 0.1) and self.losses[job_id] < _MOST_LOSSES:
+            self.losses[job_id] += 1
+            return random.choice(("lost", "released"))
         forward_rate = 0.65 if step.fragile else self.failure_rate
         if random.random() < (self.undo_failure_rate if undoing else forward_rate):
             return random.choice(("failed", "refused", "timed_out"))
-        if random.random() < 0.15 and self.losses[job_id] < _MOST_LOSSES:
-            self.losses[job_id] += 1
-            return random.choice(("lost", "released"))
         return "completed"
 
     def _result(self):
