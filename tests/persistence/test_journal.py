@@ -5,7 +5,7 @@ import gc
 from functools import partial
 
 import pytest
-from callboard import Conflict, Context, OutcomeUnknown, Unavailable, Workflow
+from callboard import App, Conflict, Context, OutcomeUnknown, Unavailable, Workflow
 from callboard.actors.requests import NewJob
 from callboard.persistence.store import Deposed, StoreUnavailable
 from callboard.workflow import rollback, scheduling
@@ -125,6 +125,9 @@ async def test_while_the_store_is_down_new_writes_are_refused_and_then_work_goes
     for call in (partial(engine.enqueue, "refused"), partial(engine.submit, gated()), rig.claim):
         with pytest.raises(Unavailable, match="nothing was stored: the disk is full"):
             await call()
+    for call in (engine.list_jobs, engine.stats):
+        with pytest.raises(Unavailable, match="the disk is full"):
+            await asyncio.wait_for(call(), 5)
     rig.clock.advance(60)
     rig.store.refusal = None
     await sealed
@@ -181,6 +184,26 @@ async def test_a_call_that_is_repeated_under_its_id_takes_effect_once_even_with_
     await rig.start()
     assert [await enqueue(True)] * 3 == replies
     assert (await rig.engine.stats()).jobs == {"pending": 1}
+
+
+async def test_what_a_deploy_interrupted_goes_by_the_new_declarations(rig):
+    workflow = Workflow("w").sleep("nap", 60).step("cost", "price", after="nap", cache=True)
+    rig.app.task(name="price", version=1, queue="old")(lambda: None)
+    engine = await rig.start()
+    await engine.submit(workflow)
+    await rig.advance(60)
+    await rig.report(await rig.claim())
+    await engine.submit(workflow)
+    rig.store.after_select.shut()
+    rig.clock.advance(60)
+    await rig.store.after_select.entered()
+    await engine.submit(workflow)
+    await engine.close()
+    rig.clock.advance(60)
+    rig.app = App()
+    rig.app.task(name="price", version=2, queue="new")(lambda: None)
+    await rig.start()
+    assert [each.queue for each in await rig.claim()] == ["new", "new"]
 
 
 # Reads that race with checkpoints and evictions
