@@ -122,15 +122,18 @@ class TestEngine(Engine):
     ) -> RunView | JobView:
         """Moves the clock as far as the run or job needs to end, and gives its view.
 
-        If time alone will not end it `within` that long, TimeoutError says what it is waiting for.
+        If time alone will not end it `within` that long, or in `patience` of real time, TimeoutError says
+        what it is waiting for.
         """
         until = self._virtual_clock.now() + seconds(within, "within")
+        # A schedule sets timers for ever, and a year of its firings would look like a hang.
+        gives_up_at = time.monotonic() + self._patience
         while True:
             await self.settle()
             view = await handle.get()
             if view.done:
                 return view
-            if not self._virtual_clock.ring_next(until):
+            if time.monotonic() > gives_up_at or not self._virtual_clock.ring_next(until):
                 why = "; ".join(view.waiting_for) if isinstance(view, RunView) else view.waiting_for
                 raise TimeoutError(f"moving the clock does not end {view.id}, which is {view.state}: {why}")
 

@@ -310,3 +310,11 @@ async def test_an_apps_schedules_fire_as_the_clock_moves():
     async with TestEngine(nightly, fakes={"report": None}, now=START) as engine:
         await engine.advance(timedelta(days=3))
         assert len(engine.calls_to("report")) == 3
+
+
+async def test_finish_gives_up_although_a_schedule_keeps_firing():
+    busy = App()
+    busy.schedule("often", "* * * * *", "report")
+    async with TestEngine(busy, fakes={"report": None}, patience=0.3) as engine:
+        with pytest.raises(TimeoutError, match="'ask' waits for approval"):
+            await engine.finish(await engine.submit(Workflow("w").gate("ask")))
