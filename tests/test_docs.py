@@ -2,7 +2,7 @@
 
 A page's ```python blocks run in order as one script, in an empty folder. They may `await` at the top level,
 and each function named test_* is called. A block that cannot run by itself opens with ```python fragment,
-and is only compiled.
+and is only compiled. So must one that names a server's address, which a test has no business calling.
 """
 
 import ast
@@ -29,7 +29,10 @@ def examples(page):
         if block[1].split()[:1] == ["python"]:
             source = "\n" * text.count("\n", 0, block.start(2)) + block[2]
             code = compile(source, str(page), "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
-            complete += [] if "fragment" in block[1] else [code]
+            if "fragment" not in block[1]:
+                address = re.search(r"\w+://\w[^\s\"']*", source)
+                assert not address, f"{page.name}: a block that names {address[0]} must be a fragment"
+                complete.append(code)
     return complete
 
 
@@ -91,6 +94,9 @@ def test_a_wrong_example_or_link_is_noticed(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
     with pytest.raises(ZeroDivisionError):
         run_examples(page)
+    page.write_text("```python\nurl = 'http://localhost:8000'\n```\n")
+    with pytest.raises(AssertionError, match="must be a fragment"):
+        examples(page)
 
 
 if __name__ == "__main__":
