@@ -19,6 +19,7 @@ from ..workflow.outcome import Outcome
 from ..workflow.run import Run
 from ..workflow.states import COMPLETED
 from ..workflow.turn import World
+from .activity import Activity
 from .clock import Alarm, Clock
 from .cron import Cron
 from .dead_letters import DeadLetters
@@ -63,6 +64,7 @@ class Hub:
         self.dispatcher = Dispatcher(self)
         self.roster = Roster(self)
         self.dead_letters = DeadLetters(self)
+        self.activity = Activity(self)
         self.cron = Cron(self)
         self.retention = Retention(self)
 
@@ -194,6 +196,7 @@ class Hub:
         self.drain()
 
     def _after_commit(self) -> None:
+        self.activity.committed()
         if self.expansions:
             self.soon()
         self.tidy_later()
@@ -207,6 +210,7 @@ class Hub:
     def stop(self) -> None:
         self.journal.stop("the engine is closed")
         self.timers.stop()
+        self.activity.stop()
         self.leases.stop()
         if self._tidy_alarm is not None:
             self._tidy_alarm.cancel()

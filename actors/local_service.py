@@ -14,7 +14,7 @@ from .queue import Queue
 from .removal_calls import RunCallsBesideRemoval
 from .schedule_calls import ScheduleCalls
 from .viewing import queue_view, worker_view
-from .views import QueueView, Stats, WorkerView
+from .views import ActivityView, QueueView, Stats, WorkerView
 
 
 class LocalService(RunCallsBesideRemoval, JobCalls, ScheduleCalls):
@@ -77,6 +77,11 @@ class LocalService(RunCallsBesideRemoval, JobCalls, ScheduleCalls):
             sum(retries or 0 for _, _, retries in jobs),
             await archive.count_rows(Query(DEAD_LETTERS, ours)),
         )
+
+    async def activity(self, seconds: float = 600) -> ActivityView:
+        view = self._hub.activity.view(self._tenant, seconds)
+        await self._hub.journal.flushed()
+        return view
 
     async def clear_cache(self, task: str | None = None) -> int:
         deletions: list[Waiter] = []

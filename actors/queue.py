@@ -69,6 +69,7 @@ class Queue(Actor["Queue"]):
         if job.state != RUNNING or job.deliveries != outcome.token:
             return
         self._end_lease(job)
+        due_at = job.due_at
         if outcome.ending == "completed":
             job.complete(outcome.result, self._now)
         else:
@@ -78,6 +79,7 @@ class Queue(Actor["Queue"]):
                 self.add(job)
             else:
                 self._hub.dead_letters.add(job, last, self._now)
+        self._hub.activity.attempt_ended(job, due_at, self._now)
         self._changed(job)
 
     def note_progress(self, job: Job, token: int, value: Json) -> None:
@@ -101,6 +103,7 @@ class Queue(Actor["Queue"]):
         else:
             backlog.remove(job)
         attempt = job.cancel(error, self._now)
+        self._hub.activity.job_cancelled(job)
         if attempt is not None:
             self._keep(job, attempt)
         self._changed(job)

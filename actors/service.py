@@ -25,6 +25,7 @@ from .requests import (
     WorkerProfile,
 )
 from .views import (
+    ActivityView,
     DeadLetterView,
     Event,
     GateView,
@@ -108,6 +109,9 @@ class Service(Protocol):
     async def list_workers(self) -> list[WorkerView]: ...
 
     async def stats(self) -> Stats: ...
+
+    async def activity(self, seconds: float = 600) -> ActivityView:
+        """The last ten minutes, hour or day: the shortest that covers `seconds`."""
 
     async def clear_cache(self, task: str | None = None) -> int: ...
 

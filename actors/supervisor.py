@@ -38,12 +38,14 @@ Values = TypeVarTuple("Values")
 
 
 class Supervisor(Actor[Turn]):
-    __slots__ = ("_hub", "_timers", "family", "run")
+    __slots__ = ("_ending", "_hub", "_timers", "family", "run")
 
     def __init__(self, hub: "Hub", run: Run) -> None:
         super().__init__(hub.runtime)
         self._hub = hub
         self.run = run
+        self._ending = None if run.state in LIVE_RUN else (run.retries, run.state)
+        """The last one that was counted. A run that has ended can still gain facts."""
         self._timers: dict[int, Timer] | None = None
         self.family: set[str] | None = None
         """For a top-level run, its descendants that are in memory."""
@@ -88,6 +90,9 @@ class Supervisor(Actor[Turn]):
             hub.changes.notify(run.id)
         if run.state not in LIVE_RUN:
             hub.endings.notify(run.id)
+            if self._ending != (ending := (run.retries, run.state)):
+                self._ending = ending
+                hub.activity.run_ended(run)
             while self._timers:
                 hub.timers.cancel(self._timers.popitem()[1])
 

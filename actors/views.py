@@ -237,6 +237,39 @@ class ScheduleView:
 
 
 @dataclass(slots=True)
+class ActivityPoint:
+    """One interval. Latencies are estimates, in seconds, over the attempts that ended in it."""
+
+    at: datetime
+    """Its start."""
+    jobs_completed: int
+    jobs_retried: int
+    jobs_failed: int
+    runs_completed: int
+    runs_failed: int
+    """Runs that completed with failures count too."""
+    wait_p50: float | None
+    wait_p95: float | None
+    duration_p50: float | None
+    duration_p95: float | None
+    pending: int
+    """Jobs that were due as the interval ended; `scheduled` were due later."""
+    scheduled: int
+    running: int
+
+
+@dataclass(slots=True)
+class ActivityView:
+    since: datetime
+    """When the engine began to count. The history is kept in memory."""
+    now: datetime
+    interval: int
+    """Seconds from one point to the next."""
+    points: list[ActivityPoint]
+    """Oldest first. The last one's interval is not over."""
+
+
+@dataclass(slots=True)
 class Stats:
     """Counts of what is stored, so retention lowers them."""
 

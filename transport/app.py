@@ -15,6 +15,7 @@ from .auth import Credentials
 from .bodies import RAW_BODIES, BodyReader
 from .browsers import BrowserPolicy
 from .call import Api, Call
+from .dashboard.files import add_dashboard, lead_to_dashboard
 from .failures import Refusal, failure_reply
 from .openapi import describe
 from .queries import read_query
@@ -44,6 +45,7 @@ def create_app(
     api = app[API_KEY] = add_api(
         app, host, credentials, limits=limits, cors_origins=cors_origins, routes=routes
     )
+    lead_to_dashboard(app)
     app.router.add_route("*", _ANYTHING, _guarded(api, _no_such_route))
     return app
 
@@ -77,6 +79,7 @@ def add_api(
         for method, route in methods.items():
             resource.add_route(method, _guarded(api, _answerer(api, route)))
         resource.add_route("*", _guarded(api, partial(_other_method, ", ".join([*methods, "OPTIONS"]))))
+    add_dashboard(app, prefix)
     app.router.add_route("*", prefix + API + _ANYTHING, _guarded(api, _no_such_route))
 
     async def stop(_: web.Application) -> None:

@@ -1,0 +1,41 @@
+"""Counts of how many lengths of time fell between fixed bounds."""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+
+@dataclass(slots=True)
+class Histogram:
+    bounds: Sequence[float]
+    counts: dict[int, int] = field(default_factory=dict)
+    """By the index of the least bound that is not below the value, or len(bounds). Only those above zero."""
+    total: float = 0
+
+    def add(self, ordered: Sequence[float]) -> None:
+        """Values in rising order are counted a bucket at a time, and none is touched from Python."""
+        self.total += sum(ordered)
+        counted = 0
+        for index in range(len(self.bounds) + 1):
+            if counted == len(ordered):
+                return
+            upto = bisect_right(ordered, self.bounds[index]) if index < len(self.bounds) else len(ordered)
+            if upto > counted:
+                self.counts[index] = self.counts.get(index, 0) + upto - counted
+                counted = upto
+
+    def merge(self, other: "Histogram") -> None:
+        self.total += other.total
+        for index, count in other.counts.items():
+            self.counts[index] = self.counts.get(index, 0) + count
+
+    def quantile(self, share: float) -> float | None:
+        """An estimate, which lies in the same bucket as the true value. None if nothing was counted."""
+        rank = share * sum(self.counts.values())
+        for index, count in sorted(self.counts.items()):
+            if rank <= count:
+                low = self.bounds[index - 1] if index else 0
+                high = self.bounds[min(index, len(self.bounds) - 1)]
+                return low + (high - low) * rank / count
+            rank -= count
+        return None

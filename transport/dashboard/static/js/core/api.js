@@ -1,0 +1,74 @@
+// Calls to the public API, with the user's own token.
+
+import { noteServerTime } from "./format.js";
+import { forgetToken, keepToken, session } from "./session.js";
+
+const BASE = new URL("../api/v1/", location.href);
+const PATIENCE_MS = 30_000;
+const LONG_NUMBER = /(?:^|[:,[])-?\d{16}/;
+
+export class ApiError extends Error {
+  /** `status` is 0 if no answer came. */
+  constructor(status, message) {
+    super(message);
+    this.status = status;
+  }
+}
+
+/** An integer that a double would round is kept as its digits, which JSON.stringify writes back. */
+function parse(text) {
+  if (!LONG_NUMBER.test(text)) return JSON.parse(text);
+  const exact = (_, value, { source }) =>
+    typeof value === "number" && Math.abs(value) > Number.MAX_SAFE_INTEGER ? JSON.rawJSON(source) : value;
+  return JSON.parse(text, exact);
+}
+
+/** A template tag that escapes each value as one segment of a path. */
+export function path(parts, ...values) {
+  return String.raw(parts, ...values.map(encodeURIComponent));
+}
+
+async function call(method, where, query, body, token = session.token) {
+  const url = new URL(where, BASE);
+  for (const [key, value] of Object.entries({ view: "full", ...query })) {
+    if (value !== undefined && value !== null) url.searchParams.set(key, value);
+  }
+  const headers = { Authorization: `Bearer ${token}`, ...(body && { "Content-Type": "application/json" }) };
+  let reply, text;
+  try {
+    reply = await fetch(url, { method, headers, body, cache: "no-store", signal: AbortSignal.timeout(PATIENCE_MS) });
+    noteServerTime(reply.headers.get("Date"));
+    text = await reply.text();
+  } catch {
+    throw new ApiError(0, "The server does not answer.");
+  }
+  if (reply.ok) return text ? parse(text) : null;
+  const error = new ApiError(reply.status, explain(reply, text));
+  if (reply.status === 401 && token === session.token) forgetToken(error.message);
+  throw error;
+}
+
+function explain(reply, text) {
+  if (!reply.headers.has("Callboard-Error")) return `The server answered ${reply.status}.`;
+  const denied = reply.status === 401 || reply.status === 403;
+  const cause = (denied && reply.headers.get("Callboard-Reason")) || JSON.parse(text).error;
+  const words = cause.replace(/^(conflict|validation error): /, "");
+  return words[0].toUpperCase() + words.slice(1);
+}
+
+export const get = (where, query) => call("GET", where, query);
+export const remove = (where) => call("DELETE", where);
+
+/** A body that is a string is JSON already. */
+export const post = (where, body) => call("POST", where, {}, typeof body === "string" ? body : JSON.stringify(body));
+
+export async function count(where, query) {
+  return (await get(where, { ...query, limit: 1, include_total: true })).total;
+}
+
+export async function signIn(token) {
+  if (!/^[!-~]+$/.test(token)) throw new ApiError(401, "A token has no spaces, and only ASCII characters");
+  const { tenant, access } = await call("GET", "whoami", {}, undefined, token);
+  keepToken(token);
+  Object.assign(session, { tenant, readOnly: access !== "read_write", notice: null });
+}

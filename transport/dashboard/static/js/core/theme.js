@@ -1,0 +1,22 @@
+// Light or dark: as the system is, until the user chooses.
+
+import { redraw } from "./dom.js";
+
+const KEY = "callboard theme";
+const system = matchMedia("(prefers-color-scheme: dark)");
+
+export const isDark = () => (localStorage.getItem(KEY) ?? (system.matches ? "dark" : "light")) === "dark";
+
+export function applyTheme() {
+  document.documentElement.dataset.theme = isDark() ? "dark" : "light";
+}
+
+export function switchTheme() {
+  // Choosing what the system has goes back to following it.
+  if (isDark() !== system.matches) localStorage.removeItem(KEY);
+  else localStorage.setItem(KEY, isDark() ? "light" : "dark");
+  applyTheme();
+  redraw();
+}
+
+system.addEventListener("change", applyTheme);

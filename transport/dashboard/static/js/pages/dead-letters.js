@@ -1,0 +1,36 @@
+import { h } from "../core/dom.js";
+import { link } from "../core/router.js";
+import { replayAction, replayAllAction } from "../parts/actions.js";
+import { createdAfter, listPage, nameFilter, periodFilter, segmentFilter } from "../parts/list.js";
+import { idLink, oneLine, when } from "../parts/pieces.js";
+import { badge } from "../parts/states.js";
+
+const REASONS = { max_attempts_exceeded: "Out of retries", non_retryable: "Not retryable", too_many_lost_deliveries: "Kept losing its worker" };
+const SHOWN = [["", "Not replayed"], ["replayed", "Replayed"], ["all", "All"]];
+
+export const deadLettersPage = () =>
+  listPage({
+    title: "Dead letters",
+    lead: "Jobs that failed for good. A replay is a new job outside any run: to resume a run, retry the run.",
+    noun: "dead letter",
+    shape: "check",
+    advice: "Nothing is waiting to be replayed.",
+    source: "dlq",
+    parameters: ({ show, task, queue }) => ({ replayed: show === "all" ? null : show === "replayed", task_name: task, queue }),
+    filters: [
+      segmentFilter("show", "Replayed", SHOWN),
+      nameFilter("task", "Task name", (letter) => letter.task),
+      nameFilter("queue", "Queue", (letter) => letter.queue),
+      periodFilter,
+    ],
+    actions: ({ task, queue, within }, letters) =>
+      letters.some((letter) => !letter.replayed_at) && replayAllAction({ task_name: task, queue, created_after: createdAfter(within) }),
+    columns: [
+      ["Task", (letter) => h("a.main", { href: link(`jobs/${letter.job_id}`) }, letter.task), "name"],
+      ["Queue", (letter) => letter.queue, "name optional"],
+      ["Reason", (letter) => REASONS[letter.reason] ?? letter.reason, "optional"],
+      ["Error", (letter) => oneLine(letter.error), "wide"],
+      ["Failed", (letter) => when(letter.created_at), "number optional"],
+      ["", (letter) => h("div.actions.end", letter.replayed_at ? [badge("replayed"), idLink("jobs", letter.replay_job_id)] : replayAction(letter))],
+    ],
+  });

@@ -1,0 +1,26 @@
+import { h } from "../core/dom.js";
+import { link } from "../core/router.js";
+import { gateActions } from "../parts/actions.js";
+import { listPage } from "../parts/list.js";
+import { dash, idLink, when } from "../parts/pieces.js";
+
+export const gatesPage = () =>
+  listPage({
+    title: "Approvals",
+    lead: "Gates that are waiting for a decision, oldest run first.",
+    noun: "waiting gate",
+    shape: "check",
+    advice: "A run that reaches a gate appears here until someone approves or rejects it.",
+    source: "gates",
+    parameters: () => ({ order_by: "created_at ASC" }),
+    key: (gate) => `${gate.run_id} ${gate.step}`,
+    columns: [
+      ["Gate", (gate) => h("a.main", { href: link(`runs/${gate.run_id}`, { step: gate.step }) }, gate.step), "name"],
+      ["Workflow", (gate) => gate.workflow, "name optional"],
+      ["Run", (gate) => idLink("runs", gate.run_id), "optional"],
+      ["Message", (gate) => gate.message ?? dash(), "wide wraps"],
+      ["Reached", (gate) => when(gate.reached_at), "number optional"],
+      ["If undecided", (gate) => (gate.due_at ? [gate.on_timeout === "approve" ? "Approved " : "Rejected ", when(gate.due_at)] : "Waits"), "number optional"],
+      ["", (gate) => h("div.actions.end", gateActions(gate.run_id, gate.step, gate.message))],
+    ],
+  });

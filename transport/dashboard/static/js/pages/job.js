@@ -1,0 +1,56 @@
+import { get, path } from "../core/api.js";
+import { h } from "../core/dom.js";
+import { between, duration, fullTime, sentence } from "../core/format.js";
+import { link } from "../core/router.js";
+import { jobActions } from "../parts/actions.js";
+import { attempts, inputs } from "../parts/job.js";
+import { callout, card, empty, facts, fullId, idLink, pageHead } from "../parts/pieces.js";
+import { badge } from "../parts/states.js";
+import { valueBlock } from "../parts/value.js";
+import { stepLink } from "./jobs.js";
+
+function standing(job) {
+  if (job.waiting_for) return callout("busy", "clock", "Waiting", h("p", sentence(job.waiting_for)));
+  if (job.state !== "failed") return null;
+  const next = job.run_id
+    ? h("a.button", { href: link(`runs/${job.run_id}`, { step: job.step }) }, "Open its run")
+    : h("a.button", { href: link("dead-letters", { task: job.task, queue: job.queue }) }, "Open dead letters");
+  return callout("bad", "cross", "This job failed for good", h("p.error-text", job.error), next);
+}
+
+function view({ job, context }) {
+  const { options } = job;
+  const summary = [
+    ["Job", fullId(job.id)],
+    ["Queue", h("a", { href: link("jobs", { queue: job.queue }) }, job.queue)],
+    ["Run", job.run_id && idLink("runs", job.run_id)],
+    ["Step", stepLink(job)],
+    ["Created", fullTime(job.created_at)],
+    ["Duration", job.started_at && between(job.started_at, job.ended_at)],
+    ["Retries", `${job.retry_count} of ${options.max_retries}`],
+    ["Timeout", duration(options.timeout)],
+    ["Priority", options.priority || null],
+    ["Worker", job.attempts.at(-1)?.worker],
+    ["Idempotency key", job.idempotency_key],
+  ];
+  return [
+    pageHead({ title: [job.task, badge(job.state)], trail: h("a", { href: link("jobs") }, "Jobs"), actions: jobActions(job) }),
+    facts(summary, "across"),
+    standing(job),
+    h(
+      "div.halves",
+      card("Attempts", null, job.attempts.length ? h("div.inside", attempts(job)) : empty("clock", "Not started")),
+      card("Values", null, h("div.inside.stack", job.state === "completed" && valueBlock("Result", job.result), inputs(job, context))),
+    ),
+  ];
+}
+
+export function jobPage(id) {
+  let context;
+  async function load() {
+    const job = await get(path`jobs/${id}`);
+    context ??= await get(path`jobs/${id}/context`).catch(() => undefined);
+    return { job, context };
+  }
+  return { title: ({ job }) => `${job.task} · Job`, every: ({ job }) => (job.ended_at ? 60_000 : 1000), load, view };
+}

@@ -1,0 +1,41 @@
+import { h } from "../core/dom.js";
+import { between, shortId, words } from "../core/format.js";
+import { link } from "../core/router.js";
+import { linkedFilter, listPage, nameFilter, periodFilter, segmentFilter } from "../parts/list.js";
+import { dash, oneLine, when } from "../parts/pieces.js";
+import { badge } from "../parts/states.js";
+
+const STATES = ["pending", "running", "retrying", "failed", "completed", "cancelled"];
+
+export const stepOf = (job) => `${job.step}${job.item === null ? "" : `[${job.item}]`}${job.compensation ? " (undo)" : ""}`;
+export const stepLink = (job) => job.run_id && h("a", { href: link(`runs/${job.run_id}`, { step: job.step }) }, stepOf(job));
+
+export const JOB_COLUMNS = [
+  ["Task", (job) => h("a.main", { href: link(`jobs/${job.id}`) }, job.task), "name"],
+  ["State", (job) => badge(job.state)],
+  ["Job", (job) => h("span.mono.faint", { title: job.id }, shortId(job.id)), "optional"],
+  ["Queue", (job) => job.queue, "name optional"],
+  ["Step", (job) => stepLink(job) ?? dash(), "name optional"],
+  ["Detail", (job) => oneLine(job.state === "completed" ? null : (job.error ?? job.waiting_for)), "wide optional"],
+  ["Attempts", (job) => job.attempts.length, "number optional"],
+  ["Created", (job) => when(job.created_at), "number"],
+  ["Duration", (job) => (job.started_at ? between(job.started_at, job.ended_at) : dash()), "number optional"],
+];
+
+export const jobsPage = () =>
+  listPage({
+    title: "Jobs",
+    noun: "job",
+    shape: "list",
+    advice: ["Each step of a run has one. Add others with ", h("code", "engine.enqueue(task)"), "."],
+    source: "jobs",
+    parameters: ({ state, task, queue, run }) => ({ state, task_name: task, queue, run_id: run }),
+    filters: [
+      segmentFilter("state", "State", [["", "All"], ...STATES.map((state) => [state, words(state)])]),
+      nameFilter("task", "Task name", (job) => job.task),
+      nameFilter("queue", "Queue", (job) => job.queue),
+      periodFilter,
+      linkedFilter("run", "Run"),
+    ],
+    columns: JOB_COLUMNS,
+  });

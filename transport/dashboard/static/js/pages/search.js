@@ -1,0 +1,44 @@
+// Looks one piece of text up as an id, an idempotency key, a workflow's name and a task's name.
+
+import { get } from "../core/api.js";
+import { h } from "../core/dom.js";
+import { link } from "../core/router.js";
+import { card, empty, pageHead, table } from "../parts/pieces.js";
+import { JOB_COLUMNS } from "./jobs.js";
+import { RUN_COLUMNS } from "./runs.js";
+
+const MOST = 10;
+
+/** A list goes on from its cursor, so the first item past the number before an id is that id's, if any is. */
+async function byId(source, text) {
+  const id = text.toLowerCase();
+  if (!/^[0-9a-f]{24}$/.test(id) || !BigInt(`0x${id}`)) return [];
+  const cursor = (BigInt(`0x${id}`) - 1n).toString(16).padStart(24, "0");
+  const { items } = await get(source, { cursor, order_by: "created_at ASC", limit: 1 });
+  return items.filter((item) => item.id === id);
+}
+
+async function find(source, nameKey, text) {
+  if (!text) return [];
+  const matching = async (key) => (await get(source, { [key]: text, limit: MOST })).items;
+  const found = await Promise.all([byId(source, text), matching("idempotency_key"), matching(nameKey)]);
+  return [...new Map(found.flat().map((item) => [item.id, item])).values()];
+}
+
+function view([runs, jobs], { q }) {
+  const all = (found, href) => found.length >= MOST && h("a", { href }, "See all");
+  const advice = "Search takes a whole id, idempotency key, workflow name or task name.";
+  return [
+    pageHead({ title: "Search", lead: q }),
+    runs.length > 0 && card("Runs", all(runs, link("runs", { name: q, children: 1 })), table(RUN_COLUMNS, runs)),
+    jobs.length > 0 && card("Jobs", all(jobs, link("jobs", { task: q })), table(JOB_COLUMNS, jobs)),
+    !runs.length && !jobs.length && h("div.card", empty("search", "Nothing found", advice)),
+  ];
+}
+
+export const searchPage = () => ({
+  title: () => "Search",
+  every: () => 5000,
+  load: ({ q }) => Promise.all([find("workflows", "name", q), find("jobs", "task_name", q)]),
+  view,
+});

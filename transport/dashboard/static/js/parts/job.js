@@ -1,0 +1,40 @@
+// A job's attempts, input and result, as both its own page and its step's panel show them.
+
+import { h } from "../core/dom.js";
+import { between, timeOfDay } from "../core/format.js";
+import { badge } from "./states.js";
+import { textBlock, valueBlock } from "./value.js";
+
+const MOST_ATTEMPTS = 50;
+
+export const hasMembers = (value) => Object.keys(value ?? {}).length > 0;
+
+/** The latest comes first, and is open if it is why the job is not done. */
+export function attempts(job) {
+  const attemptView = (attempt, index) => {
+    const summary = [
+      h("strong", `Attempt ${index + 1}`),
+      badge(attempt.ending ?? "running"),
+      h("span.faint", { title: `On ${attempt.worker}` }, `${timeOfDay(attempt.started_at)} · ${between(attempt.started_at, attempt.ended_at)}`),
+    ];
+    if (!attempt.error) return h("li", { key: index }, h("div.summary", summary));
+    const detail = attempt.traceback ? textBlock("Traceback", attempt.traceback) : textBlock("Error", attempt.error);
+    return h("li", { key: index }, h("details", { open: index === job.attempts.length - 1 }, h("summary.summary", summary), detail));
+  };
+  const hidden = job.attempts.length - MOST_ATTEMPTS;
+  return h(
+    "ol.attempts",
+    job.attempts.map(attemptView).slice(-MOST_ATTEMPTS).reverse(),
+    hidden > 0 && h("li.faint", `and ${hidden} earlier`),
+  );
+}
+
+export function inputs(job, context) {
+  return [
+    job.progress !== null && valueBlock("Progress", job.progress),
+    job.args.length > 0 && valueBlock("Arguments", job.args),
+    (hasMembers(job.payload) || !job.run_id) && valueBlock("Payload", job.payload),
+    hasMembers(context) && valueBlock("Input context", context),
+    hasMembers(job.metadata) && valueBlock("Metadata", job.metadata),
+  ];
+}

@@ -1,0 +1,57 @@
+// A JSON value, indented and coloured. A large one is cut short, and can be copied or saved whole.
+
+import { h } from "../core/dom.js";
+import { number } from "../core/format.js";
+import { copyTool, tool } from "./pieces.js";
+
+const MOST_LINES = 400;
+const MOST_MEMBERS = 100;
+const MOST_CHARACTERS = 4000;
+
+function tokens(root) {
+  const out = [];
+  let lines = 0;
+  const more = (amount, what) => h("span.faint", `… ${number(amount)} more${what}`);
+
+  function write(value, indent) {
+    if (typeof value === "string") {
+      out.push(h("span.string", JSON.stringify(value.slice(0, MOST_CHARACTERS))));
+      if (value.length > MOST_CHARACTERS) out.push(more(value.length - MOST_CHARACTERS, " characters"));
+    } else if (value === null || typeof value !== "object" || JSON.isRawJSON(value)) {
+      out.push(h("span.literal", JSON.stringify(value)));
+    } else {
+      const keys = Array.isArray(value) ? null : Object.keys(value);
+      const size = (keys ?? value).length;
+      // The members of the outermost object are the ones that are looked for by name.
+      const most = keys && !indent ? MOST_LINES * 5 : MOST_MEMBERS;
+      let index = 0;
+      out.push(keys ? "{" : "[");
+      for (; index < size && index < most && (lines < MOST_LINES || (keys && !indent)); index += 1, lines += 1) {
+        out.push(`${index ? "," : ""}\n${indent}  ${keys ? `${JSON.stringify(keys[index])}: ` : ""}`);
+        write(value[keys ? keys[index] : index], `${indent}  `);
+      }
+      if (index < size) out.push(index ? `,\n${indent}  ` : "", more(size - index, ""));
+      out.push(`${index ? `\n${indent}` : ""}${keys ? "}" : "]"}`);
+    }
+  }
+  write(root, "");
+  return out;
+}
+
+function save(name, text) {
+  const href = URL.createObjectURL(new Blob([text], { type: "application/json" }));
+  Object.assign(document.createElement("a"), { href, download: `${name}.json` }).click();
+  setTimeout(URL.revokeObjectURL, 60_000, href);
+}
+
+export function block(title, tools, content) {
+  const pre = h("pre", { tabindex: 0, role: "group", "aria-label": title }, content);
+  return h("div.block", { key: title }, h("header", h("h3", title), h("span", tools)), pre);
+}
+
+export function valueBlock(title, value) {
+  const [name, text] = [title.toLowerCase(), () => JSON.stringify(value, null, 2)];
+  return block(title, [copyTool(name, text), tool(`Save the ${name}`, "download", () => save(name, text()))], tokens(value));
+}
+
+export const textBlock = (title, text) => block(title, copyTool(title.toLowerCase(), () => text), text);

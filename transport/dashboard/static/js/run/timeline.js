@@ -1,0 +1,111 @@
+// Each step's waits and attempts along the run's time, with the critical path marked.
+
+import { h } from "../core/dom.js";
+import { between, duration, number, seconds } from "../core/format.js";
+import { amend, amended } from "../core/router.js";
+import { choices } from "../parts/pieces.js";
+import { mark } from "../parts/states.js";
+import { hasFailed, shownState } from "./steps.js";
+
+const STRETCHES = {
+  waiting: "Queued or waiting to retry",
+  running: "Running",
+  done: "Completed",
+  failed: "Failed attempt",
+  parked: "Gate or sleep",
+  undoing: "Rolling back",
+  cut: "Cancelled",
+};
+const BEGINS = { ready: "waiting", retrying: "waiting", running: "running", waiting_approval: "parked", sleeping: "parked", compensating: "undoing" };
+const ATTEMPT_ENDS = { completed: "done", cancelled: "cut" };
+const MOST_STRETCHES = 80;
+const TICKS = [0, 0.25, 0.5, 0.75];
+
+/** For a step whose history is not at hand: the events that its own times imply. */
+function impliedEvents(step) {
+  const began = { gate: "waiting_approval", sleep: "sleeping" }[step.kind] ?? "running";
+  const ended = step.reason === null ? "completed" : step.state;
+  return [[step.scheduled_at, "ready"], [step.started_at, began], [step.ended_at, ended]].filter(([at]) => at).map(([at, state]) => ({ at, state }));
+}
+
+/** Each is {kind, start, end}, and an end of null is now. */
+function stretches(events) {
+  const found = [];
+  for (const { at, state } of events) {
+    const last = found.at(-1);
+    if (last?.end === null) {
+      if (last.kind === BEGINS[state]) continue;
+      last.end = at;
+      if (last.kind === "running") last.kind = ATTEMPT_ENDS[state] ?? "failed";
+    }
+    if (BEGINS[state]) found.push({ kind: BEGINS[state], start: at, end: null });
+  }
+  return found.slice(-MOST_STRETCHES);
+}
+
+const SHOWN = {
+  "": () => true,
+  critical: (step, critical) => critical.has(step.name),
+  failed: hasFailed,
+  active: (step) => step.scheduled_at && !step.ended_at,
+};
+
+/** `history` is null unless it is whole. `more` makes the button that shows further rows. */
+export function timeline({ run, steps, history, analysis, selected, query, most, more }) {
+  const byStep = history && Map.groupBy(history.filter((event) => event.subject === "step"), (event) => event.step);
+  const critical = new Set(analysis?.critical_path.filter((name) => steps.get(name).scheduled_at));
+  const start = seconds(run.created_at);
+  const length = Math.max(seconds(run.ended_at) - start, 1e-4);
+  const share = (time) => Math.min(Math.max((100 * (seconds(time) - start)) / length, 0), 100);
+  const kinds = new Set();
+
+  function bar({ kind, start: from, end }) {
+    // A step that was claimed at once has no wait worth drawing.
+    if (kind === "waiting" && end && share(end) - share(from) < 0.3) return null;
+    kinds.add(kind);
+    const style = { left: `${share(from).toFixed(3)}%`, width: `${(share(end) - share(from)).toFixed(3)}%` };
+    return h(`span.stretch.${kind}`, { style, title: `${STRETCHES[kind]}: ${between(from, end)}` });
+  }
+
+  function row(step) {
+    const onPath = critical.has(step.name);
+    const onclick = (event) => {
+      event.preventDefault();
+      amend({ step: step.name });
+    };
+    return h(
+      "li",
+      { key: step.name },
+      h(
+        "a.main",
+        { href: amended({ step: step.name }), "aria-current": step.name === selected && "true", class: onPath && "critical", onclick },
+        h("span.label", mark(shownState(step)), h("span.one-line", step.name), onPath && h("span.diamond", { role: "img", "aria-label": "on the critical path" })),
+        h("span.lane", stretches(byStep ? (byStep.get(step.name) ?? []) : impliedEvents(step)).map(bar)),
+        h("span.length", step.started_at ? between(step.started_at, step.ended_at) : "–"),
+      ),
+    );
+  }
+
+  const show = Object.hasOwn(SHOWN, query.show ?? "") ? (query.show ?? "") : "";
+  const matching = [...steps.values()].filter((step) => SHOWN[show](step, critical));
+  const rows = matching.slice(0, most).map(row);
+  const filters = [["", "All"], ["critical", "Critical path"], ["failed", "Failed"], ["active", "Active"]];
+  const summary =
+    analysis?.critical_seconds > 0 &&
+    h(
+      "p.faint",
+      h("span.diamond"),
+      ` The critical path takes ${duration(analysis.critical_seconds)}, ${Math.round(100 * analysis.bottleneck_share)}% of it in `,
+      h("strong", analysis.bottleneck),
+      ".",
+    );
+  return h(
+    "div.timeline.inside",
+    { key: "timeline" },
+    h("div.spread", summary || h("span"), steps.size > 12 && choices("Steps shown", filters, show, (value) => amended({ show: value }))),
+    h("div.axis", { "aria-hidden": "true" }, h("span"), h("span.lane", TICKS.map((tick) => h("span", tick ? duration(tick * length) : "0"))), h("span.length", "Duration")),
+    rows.length ? h("ol", rows) : h("p.faint", "No steps match."),
+    matching.length > most && more(`Show more of ${number(matching.length)} steps`),
+    h("ul.legend", Object.entries(STRETCHES).map(([kind, label]) => kinds.has(kind) && h("li", h(`span.stretch.${kind}`), label))),
+  );
+}

@@ -1,0 +1,34 @@
+// The dashboard's pages.
+//
+// A page is {title(data), load(query), every(data), view(data, query)}: it is loaded again after `every`
+// milliseconds, and whenever its query changes.
+
+import { deadLettersPage } from "./pages/dead-letters.js";
+import { gatesPage } from "./pages/gates.js";
+import { jobPage } from "./pages/job.js";
+import { jobsPage } from "./pages/jobs.js";
+import { overviewPage } from "./pages/overview.js";
+import { queuesPage } from "./pages/queues.js";
+import { runsPage } from "./pages/runs.js";
+import { schedulesPage } from "./pages/schedules.js";
+import { searchPage } from "./pages/search.js";
+import { workersPage } from "./pages/workers.js";
+import { runPage } from "./run/page.js";
+
+/** `key` follows g on the keyboard, and `one` is the page of one item. */
+export const SECTIONS = [
+  { path: "", label: "Overview", shape: "chart", key: "o", page: overviewPage },
+  { path: "runs", label: "Runs", shape: "flow", key: "r", page: runsPage, one: runPage },
+  { path: "jobs", label: "Jobs", shape: "list", key: "j", page: jobsPage, one: jobPage },
+  { path: "gates", label: "Approvals", shape: "gate", key: "a", page: gatesPage },
+  { path: "dead-letters", label: "Dead letters", shape: "letter", key: "d", page: deadLettersPage },
+  { path: "queues", label: "Queues", shape: "layers", key: "q", page: queuesPage },
+  { path: "workers", label: "Workers", shape: "server", key: "w", page: workersPage },
+  { path: "schedules", label: "Schedules", shape: "calendar", key: "s", page: schedulesPage },
+];
+
+export function pageFor({ section, id }) {
+  if (section === "search") return searchPage();
+  const found = SECTIONS.find(({ path }) => path === section);
+  return id ? found?.one?.(id) : found?.page();
+}
