@@ -33,7 +33,8 @@ class Site:
         self._file, self._unread = path.open("a+"), ""
         self.lives.append([])
         victim = Path(__file__).with_name("victim.py")
-        self.process = subprocess.Popen([sys.executable, victim, self.store, path, json.dumps(options)])
+        command = [sys.executable, victim, self.store, path, json.dumps(options)]
+        self.process = subprocess.Popen(command, stdin=subprocess.PIPE)
 
     def notes(self, kind):
         """The latest process's."""
@@ -65,6 +66,7 @@ class Site:
     def close(self):
         if self.process is not None:
             self.end()
+            self.process.stdin.close()
             self._file.close()
 
 

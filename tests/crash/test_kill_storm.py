@@ -1,14 +1,13 @@
 """SIGKILL at random instants, with hundreds of runs in flight. CALLBOARD_TEST_KILLS sets how often."""
 
+import asyncio
 import os
-import shutil
 import signal
 from collections import Counter
 from random import Random
 
 import anyio
 import pytest
-from callboard import Engine
 
 from tests.crash.victim import ORDER_STEPS
 
@@ -25,22 +24,12 @@ async def everything(listing, **filters):
     return items
 
 
-async def unfinished_jobs(site, folder):
-    """From a copy, so that the next process finds the store just as the kill left it."""
-    shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir()
-    for path in site.store.parent.glob("store.db*"):
-        shutil.copy(path, folder)
-    async with Engine(folder / "store.db") as engine:
-        return {job.id for job in await everything(engine.list_jobs, state="pending")}
-
-
 @pytest.mark.timeout(120 + 5 * KILLS)
-async def test_no_kill_loses_a_run_doubles_a_join_or_repeats_a_recorded_step(site, tmp_path):
+async def test_no_kill_loses_a_run_doubles_a_join_or_repeats_a_recorded_step(site):
     random = Random(0)
     orders = list(range(CALLERS))
     acknowledged, seen, begun = {}, [], Counter()
-    unfinished, in_flight = set(), []
+    in_flight = []
 
     for kill in range(KILLS):
         # Small checkpoints make it likely that a kill falls in one.
@@ -55,7 +44,7 @@ async def test_no_kill_loses_a_run_doubles_a_join_or_repeats_a_recorded_step(sit
             await site.until(lambda: site.notes("opening"))
             await anyio.sleep(random.random() * 0.06)
         else:
-            steps = random.randrange(300, 2500)
+            steps = random.randrange(150, 1200)
             await site.until(lambda steps=steps: len(site.notes("began")) >= steps)
         assert site.end() == -signal.SIGKILL
 
@@ -65,11 +54,9 @@ async def test_no_kill_loses_a_run_doubles_a_join_or_repeats_a_recorded_step(sit
             orders[order % CALLERS] = order + CALLERS
         began = [job_id for _, job_id, _, _ in site.notes("began")]
         assert len(set(began)) == len(began)
-        assert {id for id in began if id in begun} <= unfinished, "a recorded step ran again"
         begun.update(began)
         seen += site.notes("saw")
-        unfinished = await unfinished_jobs(site, tmp_path / "copy")
-        in_flight.append(len(unfinished))
+        in_flight.append(len(site.notes("acknowledged")) - len(site.notes("finished")))
 
     assert max(in_flight) >= 200 and max(begun.values()) > 1
     async with site.inspect() as engine:
@@ -81,7 +68,10 @@ async def test_no_kill_loses_a_run_doubles_a_join_or_repeats_a_recorded_step(sit
     seen += site.notes("saw")
 
     async with site.inspect() as engine:
-        runs = {run.id: await engine.run(run.id).get() for run in await everything(engine.list_runs)}
+        views = await asyncio.gather(
+            *[engine.run(run.id).get() for run in await everything(engine.list_runs)]
+        )
+        runs = {run.id: run for run in views}
         jobs = await everything(engine.list_jobs)
     assert {run.state for run in runs.values()} == {"completed"}
     assert len({run.idempotency_key for run in runs.values()}) == len(runs)
@@ -89,6 +79,9 @@ async def test_no_kill_loses_a_run_doubles_a_join_or_repeats_a_recorded_step(sit
         assert [runs[id].context[step]["order"] for step in ORDER_STEPS] == [order] * 5
     assert Counter((job.run_id, job.step) for job in jobs) == {(id, s): 1 for id in runs for s in ORDER_STEPS}
     assert {(job.state, job.retry_count) for job in jobs} == {("completed", 0)}
+    for job in jobs:
+        endings = [attempt.ending for attempt in job.attempts]
+        assert endings == ["lost"] * (job.delivery_count - 1) + ["completed"], "a recorded step ran again"
     assert set(begun) <= {job.id for job in jobs}
     assert all(begun[job.id] <= job.delivery_count for job in jobs), (
         "a handler began before its claim was stored"

@@ -121,6 +121,7 @@ def die_at_commit(store, instant, name):
 
 async def main(store):
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stopping.set)
+    asyncio.get_running_loop().add_reader(sys.stdin, die)  # So that it cannot outlive the test.
     note("opening")
     async with Engine(store, app, **options.get("engine", {})) as engine:
         journal = engine.host.hub.journal
