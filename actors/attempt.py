@@ -18,6 +18,7 @@ from .delivery import Delivery, Link
 from .handler_context import promised
 from .requests import NewJob
 from .task import Task
+from .tracing import AttemptSpan, current
 
 
 class Switchboard:
@@ -89,6 +90,7 @@ class Attempt:
     runner: asyncio.Task[None] | None = None
     """The asyncio task that runs the handler, or that tends its process."""
     in_thread = False
+    span: AttemptSpan | None = None
     verdict: Outcome | None = None
     """Set at a timeout, and reported when the handler has ended or has been waited for long enough."""
     unconfirmed: tuple[Future[list[str]], ...] = ()
@@ -109,6 +111,8 @@ class Attempt:
         return threading.get_ident() == self.switchboard.loop_thread
 
     def enqueue(self, jobs: list[NewJob]) -> Future[list[str]]:
+        for job in jobs:
+            job.trace = job.trace or current() or self.delivery.trace
         return self.switchboard.enqueue(self.delivery.tenant, jobs)
 
     def progress(self, value: Json) -> None:

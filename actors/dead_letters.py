@@ -40,7 +40,7 @@ class DeadLetters:
         job = Job(
             id, old.tenant, old.task, old.options, now, now, old.payload, old.args, metadata, old.handler_key
         )
-        job.leading, job.context = old.leading, context
+        job.leading, job.context, job.trace = old.leading, context, old.trace
         hub.add_job(job)
         hub.journal.weight += size
         hub.journal.put(DEAD_LETTERS, [number, now, id, *fixed])

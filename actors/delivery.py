@@ -35,6 +35,8 @@ class Delivery:
     step: str | None
     last_progress: Json | None
     metadata: Json
+    trace: str | None = None
+    """The job's trace context, until a worker that records spans puts the attempt's own here."""
 
 
 class Link(Protocol):

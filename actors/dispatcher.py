@@ -128,4 +128,5 @@ def _delivery(job: Job) -> Delivery:
         job.step,
         job.progress,
         job.metadata,
+        job.trace,
     )

@@ -35,6 +35,7 @@ from .runtime import Runtime
 from .settings import Settings
 from .supervisor import Supervisor
 from .timers import Timers
+from .tracing import new_trace
 from .watchers import Watchers
 
 ITEMS_PER_BATCH: Final = 500
@@ -123,7 +124,7 @@ class Hub:
         options = self.world.catalog.options(tenant, new.task, new.options)
         due_at = now + new.delay if new.run_at is None else new.run_at
         job = Job(id, tenant, new.task, options, now, due_at, new.payload, new.args, new.metadata, id)
-        job.idempotency_key = new.idempotency_key
+        job.idempotency_key, job.trace = new.idempotency_key, new.trace
         self.journal.weight += len(new.payload) + len(new.metadata) + len(new.args or "")
         self.add_job(job)
         return job
@@ -142,6 +143,7 @@ class Hub:
             metadata,
             new.queue,
             new.idempotency_key,
+            trace=new.trace or new_trace(definition.name),
         )
         self.journal.weight += sum(map(len, context.values())) + len(metadata)
         self.supervise(run).tell(machine.start, False)

@@ -22,6 +22,7 @@ from .handler_context import promised
 from .process_import import load_task
 from .requests import NewJob
 from .task import Task
+from .tracing import current, resume
 
 
 class _Parent:
@@ -93,6 +94,8 @@ class _Attempt:
         self._parent.send(self, "progress", value)
 
     def enqueue(self, jobs: list[NewJob]) -> Future[list[str]]:
+        for job in jobs:
+            job.trace = current()
         return self._parent.ask(self, "enqueue", jobs)
 
     def get(self, name: str, /) -> Json | None:
@@ -128,6 +131,8 @@ def main(descriptor: int) -> None:
                 tasks[delivery.task] = load_task(address)
             parent.send(attempt, "started")
             variables = contextvars.copy_context()
+            if delivery.trace is not None:
+                variables.run(resume, delivery.trace)
             outcome = variables.run(call_blocking, tasks[delivery.task], delivery, attempt)
             if not isinstance(outcome, Outcome):
                 outcome = variables.run(finish_blocking, outcome, delivery, attempt)

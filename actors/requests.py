@@ -19,6 +19,7 @@ class NewRun:
     """Replaces the definition's own."""
     queue: str | None = None
     idempotency_key: str | None = None
+    trace: str | None = None
 
 
 @dataclass(slots=True)
@@ -32,6 +33,7 @@ class NewJob:
     """Seconds since the Unix epoch; takes the place of `delay`."""
     idempotency_key: str | None = None
     metadata: Json = EMPTY_OBJECT
+    trace: str | None = None
 
 
 @dataclass(slots=True)

@@ -65,7 +65,8 @@ class Schedule:
         }
         started = self.plan.job or self.plan.run
         assert started is not None
-        return replace(started, idempotency_key=key, metadata=recode(decode(_metadata(started)) | marks))
+        metadata = recode(decode(_metadata(started)) | marks)
+        return replace(started, idempotency_key=key, metadata=metadata, trace=None)
 
     def row(self) -> Row:
         stored = (stored_plan(self.plan), asdict(self.progress))

@@ -28,6 +28,7 @@ from ..workflow.turn import (
 from .queue import Queue
 from .runtime import Actor, Mail
 from .timers import Timer
+from .tracing import run_span
 
 if TYPE_CHECKING:
     from .hub import Hub
@@ -73,7 +74,7 @@ class Supervisor(Actor[Turn]):
         self._hub.drain()
 
     def _abort(self, turn: Turn, fault: Exception) -> None:
-        log.error("Run %s met a fault in the engine", self.run.id, exc_info=fault)
+        log.error("Run %s met a fault in the engine", self.run.id, exc_info=fault, extra={"run": self.run.id})
         machine.abort(turn, error_text(f"internal error in Callboard: {type(fault).__name__}: {fault}"))
 
     def _act(self, turn: Turn) -> None:
@@ -93,6 +94,8 @@ class Supervisor(Actor[Turn]):
             if self._ending != (ending := (run.retries, run.state)):
                 self._ending = ending
                 hub.activity.run_ended(run)
+                if run.trace is not None and (record := run_span(run)) is not None:
+                    hub.journal.after(record)
             while self._timers:
                 hub.timers.cancel(self._timers.popitem()[1])
 

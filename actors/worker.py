@@ -19,6 +19,7 @@ from .process_import import refuse_during_import
 from .processes import ProcessPool
 from .task import Task
 from .threads import ThreadPool
+from .tracing import AttemptSpan, tracer
 from .watchdog import Watchdog
 from .worker_log import log, log_outcome, logger
 
@@ -118,7 +119,7 @@ class Worker:
             for delivery in deliveries:
                 self._tell_link(delivery, _released(delivery))
             return
-        blocking = []
+        blocking, spans = [], tracer()
         for delivery in deliveries:
             task = self._tasks.get(delivery.task)
             if task is None:
@@ -127,6 +128,8 @@ class Worker:
                 continue
             attempt = Attempt(delivery, task, self._switchboard)
             self._attempts[delivery.job_id, delivery.token] = attempt
+            if spans is not None:
+                attempt.span = AttemptSpan(spans, delivery)
             if task.executor == "thread":
                 attempt.in_thread = True
                 self._set_deadline(attempt, delivery.timeout)
@@ -165,6 +168,8 @@ class Worker:
                 if deadline < self._alarm_at:
                     self._set_alarm(deadline)
                 CURRENT_DELIVERY.set(delivery)
+                if attempt.span is not None:
+                    attempt.span.make_current()
                 args, keywords = attempt.task.bind(delivery, attempt)
                 begun = attempt.task.function(*args, **keywords)
             outcome = returned(delivery, await begun, self._limits)
@@ -181,6 +186,8 @@ class Worker:
         if attempt.cancelled:
             return _released(attempt.delivery), self._now()
         variables = self._fresh_variables()
+        if attempt.span is not None:
+            variables.run(attempt.span.make_current)
         outcome = variables.run(call_blocking, attempt.task, attempt.delivery, attempt)
         if not isinstance(outcome, Outcome):
             if not attempt.task.is_async:
@@ -234,6 +241,8 @@ class Worker:
         if attempt.latest_progress is not None:
             self._fresh_variables().run(attempt.send_progress)
         attempt.reported = True
+        if attempt.span is not None:
+            attempt.span.end(outcome)
         delivery = attempt.delivery
         self._attempts.pop((delivery.job_id, delivery.token), None)
         self._tell_link(delivery, outcome)
@@ -274,6 +283,8 @@ class Worker:
         for attempt in self._attempts.values():
             self._stop(attempt)
             attempt.reported = True
+            if attempt.span is not None:
+                attempt.span.end(_released(attempt.delivery))
         self._attempts.clear()
         self._finished.set()
         self._set_alarm(math.inf)

@@ -9,6 +9,7 @@ from typing import Any, Self, Unpack
 from .actors.new_jobs import EnqueueOptions, new_jobs, task_name
 from .actors.requests import DeadLetterFilter, JobFilter, NewJob, Paging, RunFilter
 from .actors.service import Service
+from .actors.tracing import sending
 from .actors.views import (
     DeadLetterView,
     GateView,
@@ -84,7 +85,8 @@ class Operations(ABC):
         """Starts a run, and returns once it is on disk. A repeated key gives the first run."""
         run = new_run(workflow, self.limits, context, metadata, queue, idempotency_key)
         await self._declare(run.definition.declarations)
-        return RunHandle(self, await self.service.submit(run))
+        with sending("submit", run.definition.name) as run.trace:
+            return RunHandle(self, await self.service.submit(run))
 
     def run(self, run_id: str) -> RunHandle:
         return RunHandle(self, check_name(run_id, "the run's id"))
@@ -105,7 +107,8 @@ class Operations(ABC):
         jobs = new_jobs(task, (payload,), self.limits, **options)
         if not isinstance(task, str):
             await self._declare((task.declaration,))
-        return JobHandle(self, (await self.service.enqueue(jobs))[0])
+        with sending("enqueue", jobs[0].task) as jobs[0].trace:
+            return JobHandle(self, (await self.service.enqueue(jobs))[0])
 
     async def enqueue_many(
         self, task: Declared | str, payloads: Iterable[Any], **options: Unpack[EnqueueOptions]
@@ -123,7 +126,10 @@ class Operations(ABC):
         handles: list[JobHandle] = []
         for batch in _batches(jobs, self.limits.batch_jobs):
             part_key = key and (sha256(recode((key, len(handles))).encode()).hexdigest() if handles else key)
-            handles += [JobHandle(self, id) for id in await self.service.enqueue(batch, part_key)]
+            with sending("enqueue", batch[0].task) as trace:
+                for job in batch if trace else ():
+                    job.trace = trace
+                handles += [JobHandle(self, id) for id in await self.service.enqueue(batch, part_key)]
         return handles
 
     def job(self, job_id: str) -> JobHandle:

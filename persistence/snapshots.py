@@ -56,6 +56,7 @@ def job_row(job: Job) -> Row:
         job.position,
         job.item,
         job.compensation,
+        job.trace,
     )
     return [
         job.id,
@@ -96,7 +97,7 @@ def restore_job(row: Row, known_options: dict[tuple[object, ...], JobOptions]) -
         context,
         run_id,
     )
-    job.step, job.position, job.item, job.compensation = place
+    job.step, job.position, job.item, job.compensation, job.trace = place
     job.state, job.retries, job.ended_at, job.idempotency_key = state, retries, ended_at, key
     for name, value in zip(_PROGRESS, progress, strict=True):
         setattr(job, name, value)
@@ -139,6 +140,7 @@ def run_row(run: Run) -> Row:
             run.queue,
             run.key_scope,
             parent and (parent.step, parent.item, parent.position),
+            run.trace,
         ),
     ]
 
@@ -150,7 +152,7 @@ class StoredRun:
         self.id: str = row[0]
         self.state, self.status, self.ended_at, self.error, self.tenant, self.name, self.version = row[1:8]
         parent_id, root_id, self.idempotency_key, self.created_at, self.digest, spec = row[8:]
-        self.metadata, self._own_context, self._queue, self._key_scope, place = spec
+        self.metadata, self._own_context, self._queue, self._key_scope, place, self._trace = spec
         self.parent = Parentage(parent_id, root_id, *place) if place else None
 
     def blank_run(self, definition: Definition, parent_context: ContextView | None) -> Run:
@@ -167,6 +169,7 @@ class StoredRun:
             self._key_scope,
             self.parent,
             parent_context,
+            self._trace,
         )
         run.stored = CHECKPOINTED
         return run

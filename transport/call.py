@@ -11,6 +11,7 @@ from aiohttp import web
 from pydantic import BaseModel, ValidationError
 
 from ..actors.service import Host, Service
+from ..actors.tracing import from_headers
 from ..workflow.codec import parse
 from ..workflow.errors import InvalidInput, Unavailable
 from ..workflow.limits import Limits
@@ -127,6 +128,11 @@ class Call:
             raise InvalidInput(f"the {IDEMPOTENCY_HEADER} header and the body's idempotency_key differ")
         key = in_header or in_body
         return None if key is None else check_name(key, "the idempotency key")
+
+    @property
+    def trace(self) -> str | None:
+        headers = self.request.headers
+        return from_headers(headers.get("traceparent"), ",".join(headers.getall("tracestate", ())))
 
     @property
     def client_gone(self) -> bool:

@@ -28,7 +28,7 @@ routes = Routes("jobs")
 async def create_job(call: Call) -> object:
     """Enqueue a job. A repeated idempotency key gives the first job's id."""
     job = call.body(CreateJob).new_job(call.limits)
-    job.idempotency_key = call.idempotency_key(job.idempotency_key)
+    job.idempotency_key, job.trace = call.idempotency_key(job.idempotency_key), call.trace
     return {"job_id": (await call.service.enqueue([job]))[0]}
 
 
@@ -68,6 +68,9 @@ def _batch(call: Call) -> tuple[list[NewJob], str | None]:
             jobs.append(job.new_job(limits))
     except InvalidInput as error:
         raise type(error)(f"jobs[{len(jobs)}]: {error}") from None
+    if (trace := call.trace) is not None:
+        for new in jobs:
+            new.trace = trace
     return jobs, call.idempotency_key(batch.idempotency_key)
 
 

@@ -64,6 +64,7 @@ async def create_workflow(call: Call) -> object:
         from_wire(data, call.limits),
         queue=None if extras.queue is None else check_queue_name(extras.queue),
         idempotency_key=call.idempotency_key(extras.idempotency_key),
+        trace=call.trace,
     )
     return {"workflow_id": await call.service.submit(run)}
 

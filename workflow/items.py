@@ -150,6 +150,7 @@ def _start_child(turn: Turn, step: Step, item: int) -> None:
             key_scope=key_scope,
             parent=Parentage(run.id, run.parent.root_id if run.parent else run.id, spec.name, item, position),
             parent_context=ContextView(run.context, position),
+            trace=run.trace,
         )
         turn.effects.append(StartChild(child, paused))
     run.item_queued(now, spec.index, item, child_id)

@@ -51,6 +51,8 @@ class Job:
     item: int | None = None
     compensation: bool = False
     idempotency_key: str | None = None
+    trace: str | None = None
+    """The W3C trace context of whatever enqueued it, or submitted its run."""
 
     state: str = PENDING
     retries: int = 0

@@ -71,6 +71,7 @@ class Run:
         "stop",
         "stored",
         "tenant",
+        "trace",
         "undoing",
     )
 
@@ -87,6 +88,7 @@ class Run:
         key_scope: str | None = None,
         parent: Parentage | None = None,
         parent_context: ContextView | None = None,
+        trace: str | None = None,
     ) -> None:
         self.id = id
         self.tenant = tenant
@@ -99,6 +101,7 @@ class Run:
         self.key_scope = key_scope or id
         """The start of its handlers' idempotency keys."""
         self.parent = parent
+        self.trace = trace
 
         self.steps = [Step(spec, len(spec.predecessors)) for spec in definition.steps]
         self.state: str = RUNNING

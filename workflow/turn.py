@@ -144,5 +144,6 @@ class Turn:
             position,
         )
         job.held = run.state == PAUSED
+        job.trace = run.trace
         self.effects.append(job)
         return job

@@ -22,6 +22,7 @@ from ...actors.requests import (
     WorkerProfile,
 )
 from ...actors.service import Heartbeat
+from ...actors.tracing import checked
 from ...workflow.codec import Json, decode, encode, error_text, parse
 from ...workflow.declaration import Limit, TaskDeclaration
 from ...workflow.definition import EMPTY_OBJECT, Definition
@@ -36,6 +37,7 @@ from .protocol import LONGEST_LEASE, MOST_JOBS, SENT_AS, Operation, SentRun, Sen
 
 _LARGEST: Final = 2**63 - 1
 _LARGEST_COUNT: Final = 2**31 - 1
+_LONGEST_POLL: Final = 30
 
 
 @dataclass(slots=True)
@@ -89,6 +91,7 @@ class Checker:
             except (ValueError, OverflowError, OSError):
                 raise InvalidInput(f"run_at must be in the years 2 to 9998, not {job.run_at:g}") from None
         _optional_name(job.idempotency_key, "the idempotency key")
+        job.trace = job.trace and checked(job.trace)
         return job
 
     def jobs(self, jobs: Sequence[NewJob], _: str) -> list[NewJob]:
@@ -103,6 +106,7 @@ class Checker:
             self.object_text(run.metadata, "the metadata"),
             None if run.queue is None else check_queue_name(run.queue),
             _optional_name(run.idempotency_key, "the idempotency key"),
+            checked(run.trace),
         )
 
     def schedule(self, plan: SentSchedule, what: str) -> NewSchedule:
@@ -207,6 +211,9 @@ _BY_NAME: Final[dict[str, _Check]] = {
         ("lease", "extend"), lambda _, length, what: seconds(length, what, positive=True, most=LONGEST_LEASE)
     ),
 }
+_FOR_WORKERS: Final[dict[str, _Check]] = {
+    "wait": lambda _, length, what: seconds(length, what, most=_LONGEST_POLL)
+}
 # `Json` is only another name for str, so a parameter that is JSON text needs a line in _BY_NAME.
 _BY_TYPE: Final[dict[Any, _Check]] = {
     **dict.fromkeys((str, str | None), lambda _, name, what: check_name(name, what)),
@@ -227,7 +234,8 @@ _BY_TYPE: Final[dict[Any, _Check]] = {
 @cache
 def _checks(operation: Operation) -> list[tuple[str, _Check]]:
     """Raises KeyError for a type with no check, so that no new operation is served unchecked."""
-    return [(name, _BY_NAME.get(name) or _BY_TYPE[operation.types[name]]) for name in operation.parameters]
+    named = _BY_NAME | _FOR_WORKERS if operation.for_workers else _BY_NAME
+    return [(name, named.get(name) or _BY_TYPE[operation.types[name]]) for name in operation.parameters]
 
 
 def title(operation: Operation) -> str:

@@ -124,6 +124,7 @@ class SentRun:
     metadata: Json = EMPTY_OBJECT
     queue: str | None = None
     idempotency_key: str | None = None
+    trace: str | None = None
 
 
 @dataclass(slots=True)
@@ -155,7 +156,7 @@ def without_definition(arguments: dict[str, Any]) -> tuple[dict[str, Any], Defin
 def _sent_run(run: NewRun) -> SentRun:
     given = run.definition
     context, metadata = given.context | run.context, run.metadata or given.metadata
-    return SentRun(given.digest, context, metadata, run.queue, run.idempotency_key)
+    return SentRun(given.digest, context, metadata, run.queue, run.idempotency_key, run.trace)
 
 
 @dataclass(slots=True)
