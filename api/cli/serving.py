@@ -1,16 +1,18 @@
 """What `callboard serve` does: from its options to a running server, and from a signal to a clean exit."""
 
 import asyncio
-import logging
 import ssl
 from dataclasses import dataclass, fields
+from typing import Literal
 
 import click
 
 from ..app import App
 from ..engine import Engine
+from ..logs import configure_logging
 from ..server import Credentials, Server, tls_context
 from ..transport.browsers import is_loopback
+from ..transport.dashboard.files import sign_in_link
 from ..workflow.limits import Limits
 from ..workflow.options import check_choice, check_integer
 from .builtin_tasks import add_builtin_tasks
@@ -45,14 +47,13 @@ class ServeOptions:
     limits: tuple[tuple[str, int], ...]
     access_log: bool
     log_level: str
+    log_format: Literal["text", "json"]
 
 
 def run_server(options: ServeOptions) -> None:
     app = None if options.app is None else load_app(options.app)
     # After the import, so that an app which sets up its own logging keeps it.
-    logging.basicConfig(
-        format="%(asctime)s %(levelname)s %(name)s: %(message)s", level=options.log_level.upper()
-    )
+    configure_logging(options.log_level, options.log_format)
     if options.dev:
         add_builtin_tasks(app := app or App())
     if options.mode == "worker" and app is None:
@@ -98,6 +99,13 @@ def _credentials(options: ServeOptions) -> tuple[Credentials, list[str]]:
     return Credentials(own.api_key, worker_token=worker_token or own.worker_token), lines
 
 
+def _key_to_show(options: ServeOptions) -> str | None:
+    """Never one that the user gave, which would then be in the server's log."""
+    if Credentials(options.api_keys or "", jwt_secret=options.jwt_secret).has_tenants:
+        return None
+    return "dev" if options.dev else own_tokens(tokens_path(options.store)).api_key
+
+
 def _tls(options: ServeOptions) -> ssl.SSLContext | None:
     if options.tls_cert is not None:
         return tls_context(options.tls_cert, options.tls_key, options.tls_client_ca)
@@ -126,6 +134,8 @@ async def _serve(options: ServeOptions, engine: Engine) -> None:
 
     async def live() -> None:
         await running.start()
+        if server:
+            show(f"Dashboard: {sign_in_link(server.url, _key_to_show(options))}")
         # Last, so that whoever waits for this line has read the others.
         for line in (*lines, f"Serving on {server.url}" if server else "Running tasks"):
             show(line)

@@ -72,7 +72,7 @@ function content() {
     return [h("div.stale", { role: "alert" }, stale), page.view(data, route.query)];
   }
   if (!error) return h("div.loading", { role: "status", "aria-label": "Loading" }, h("span"), h("span"), h("span"));
-  if (error.status === 404) return empty("search", error.message, "It may belong to another tenant, or retention may have deleted it.", back);
+  if (error.status === 404) return empty("search", error.message.replace(/^Workflow/, "Run"), "It may belong to another tenant, or retention may have deleted it.", back);
   return empty("warning", "This page could not be loaded", error.message, error.status === 400 ? back : again);
 }
 

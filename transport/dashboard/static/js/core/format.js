@@ -42,12 +42,12 @@ export const between = (start, end) => duration(seconds(end) - seconds(start));
 export function relative(time) {
   const ago = seconds() - seconds(time);
   if (Math.abs(ago) < 1) return "just now";
-  const length = duration(Math.round(Math.abs(ago))).split(" ", 2).join(" ");
+  const length = duration(Math.round(Math.abs(ago))).split(" ", Math.abs(ago) < 3600 ? 2 : 4).join(" ");
   return ago > 0 ? `${length} ago` : `in ${length}`;
 }
 
 export const timeOfDay = (time) => clock.format(new Date(time));
 export const fullTime = (time) => `${day.format(new Date(time))}, ${timeOfDay(time)}`;
 
-/** An id starts with its time and ends alike for a whole process, so its middle tells it from its neighbours. */
-export const shortId = (id) => id.slice(6, 14);
+/** The part of an id that is its time, which tells it from its neighbours. */
+export const shortId = (id) => id.slice(0, 14);

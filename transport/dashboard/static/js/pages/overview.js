@@ -58,7 +58,7 @@ function charts({ points, interval, since, now }) {
     {
       title: "Failures",
       unit: `attempts per ${duration(interval)}`,
-      series: [counted("Failed for good", "jobs_failed", "bad", "bars"), counted("Retried", "jobs_retried", "warn", "hollow")],
+      series: [counted("Failed for good", "jobs_failed", "bad", "bars"), counted("Retried", "jobs_retried", "warn", "pale")],
       format: short,
       least: 2,
     },

@@ -8,7 +8,7 @@ import { badge } from "../parts/states.js";
 
 const COLUMNS = [
   ["Queue", (queue) => h("a.main", { href: link("jobs", { queue: queue.name }) }, queue.name), "name"],
-  ["State", (queue) => badge(queue.paused ? "paused" : "active"), "wide"],
+  ["State", (queue) => badge(queue.paused ? "paused" : "active")],
   ["Waiting", (queue) => number(queue.pending), "number"],
   ["Running", (queue) => number(queue.running), "number"],
   ["Scheduled", (queue) => number(queue.scheduled), "number optional"],

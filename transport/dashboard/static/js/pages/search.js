@@ -9,13 +9,13 @@ import { RUN_COLUMNS } from "./runs.js";
 
 const MOST = 10;
 
-/** A list goes on from its cursor, so the first item past the number before an id is that id's, if any is. */
+/** A list goes on from its cursor, so the ids that start with some digits come next after the number below them. */
 async function byId(source, text) {
-  const id = text.toLowerCase();
-  if (!/^[0-9a-f]{24}$/.test(id) || !BigInt(`0x${id}`)) return [];
-  const cursor = (BigInt(`0x${id}`) - 1n).toString(16).padStart(24, "0");
-  const { items } = await get(source, { cursor, order_by: "created_at ASC", limit: 1 });
-  return items.filter((item) => item.id === id);
+  const start = text.toLowerCase();
+  if (!/^[0-9a-f]{8,24}$/.test(start) || /^0+$/.test(start)) return [];
+  const cursor = (BigInt(`0x${start.padEnd(24, "0")}`) - 1n).toString(16).padStart(24, "0");
+  const { items } = await get(source, { cursor, order_by: "created_at ASC", limit: MOST });
+  return items.filter((item) => item.id.startsWith(start));
 }
 
 async function find(source, nameKey, text) {
@@ -26,8 +26,8 @@ async function find(source, nameKey, text) {
 }
 
 function view([runs, jobs], { q }) {
-  const all = (found, href) => found.length >= MOST && h("a", { href }, "See all");
-  const advice = "Search takes a whole id, idempotency key, workflow name or task name.";
+  const all = (found, href) => found.filter(({ name, task }) => (name ?? task) === q).length >= MOST && h("a", { href }, "See all");
+  const advice = "Search takes an id or its start, or a whole idempotency key, workflow name or task name.";
   return [
     pageHead({ title: "Search", lead: q }),
     runs.length > 0 && card("Runs", all(runs, link("runs", { name: q, children: 1 })), table(RUN_COLUMNS, runs)),

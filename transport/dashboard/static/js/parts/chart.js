@@ -20,11 +20,11 @@ function line(values, x, y) {
 
 /**
  * `times` are `step` milliseconds apart, and are the last of `places` along the axis.
- * A series is {label, tone, values, summary, style}, where style is area, line, dashed, bars or hollow.
+ * A series is {label, tone, values, summary, style}, where style is area, line, dashed, bars or pale.
  */
 export function chart({ title, unit, times, step, places, series, format, least }) {
   const offset = places - times.length;
-  const stacked = series.filter(({ style }) => style === "bars" || style === "hollow");
+  const stacked = series.filter(({ style }) => style === "bars" || style === "pale");
   const stackTo = (count, index) => stacked.slice(0, count).reduce((sum, { values }) => sum + values[index], 0);
   const top = roundUp(Math.max(least, ...series.flatMap(({ values }) => values), ...times.map((_, index) => stackTo(Infinity, index))));
   const x = (index) => offset + index + 0.5;
