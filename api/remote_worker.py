@@ -93,7 +93,7 @@ class RemoteWorker:
             raise
 
     async def wait_closed(self) -> None:
-        """Returns once the worker has stopped. Raises why, if it stopped by itself or left jobs unreported."""
+        """Returns once the worker has stopped. Raises if it stopped by itself or left jobs unreported."""
         if (life := self._life) is not None:
             await asyncio.wait([life])
             if not life.cancelled():

@@ -11,8 +11,10 @@ class Case:
     sizes: tuple[int, ...]
     """Peers run only the first. Callboard finishes that too soon to time well, and runs them all."""
     group: str = "peers"
-    """`peers` compares entrants with each other; `scaling` compares Callboard's sizes with each other."""
+    """`peers` compares entrants with each other; the other groups measure only Callboard."""
     one_at_a_time: bool = False
+    counts_bytes: bool = False
+    """Between the server and its worker, for the entrants that have both."""
 
 
 CASES = {
@@ -21,6 +23,8 @@ CASES = {
     "fan": Case("fan", "items", (1_000, 75_000)),
     "jobs": Case("jobs", "jobs", (600, 60_000)),
     "latency": Case("order", "runs", (100, 1_500), one_at_a_time=True),
+    "enqueue": Case("enqueue", "jobs", (100_000,), group="http"),
+    "fan-bytes": Case("fan", "items", (1_000, 10_000), group="http", counts_bytes=True),
     "long-chain": Case("long_chain", "steps", (1_000, 10_000), group="scaling"),
     "wide-fan": Case("fan", "items", (10_000, 100_000), group="scaling"),
 }

@@ -16,7 +16,7 @@ from time import perf_counter_ns
 
 from .cases import CASES, Case
 from .entrants import ENTRANTS, Entrant, Place
-from .shapes import GRAPHS, WrongOutcome, check_results, check_trace
+from .shapes import GRAPHS, WrongOutcome, check_results, check_stored, check_trace
 
 WARM_UP = range(3)
 SAMPLE_FILE = "sample.json"
@@ -33,16 +33,19 @@ class Sample:
     """Calls of a handler beyond each step's first."""
     p50_ms: float | None = None
     p99_ms: float | None = None
+    bytes_per_item: float | None = None
 
 
 async def measure(entrant: Entrant, case: Case, size: int, place: Place) -> Sample:
     module = importlib.import_module(f"bench.entrants.{entrant.module}")
     batches = [range(number, number + 1) for number in range(size)] if case.one_at_a_time else [range(size)]
-    async with module.start(place, **entrant.options) as driver:
+    options = {**entrant.options, **({"count_bytes": True} if case.counts_bytes else {})}
+    async with module.start(place, **options) as driver:
         run = getattr(driver, case.shape)
         await run(WARM_UP)
         gc.collect()
         idle_mb = _peak_mb()
+        bytes_before = driver.bytes_moved if case.counts_bytes else 0
 
         fetches, laps = [], []
         start = end = perf_counter_ns()
@@ -52,16 +55,23 @@ async def measure(entrant: Entrant, case: Case, size: int, place: Place) -> Samp
             laps.append((end - previous) / 1e6)
 
         peak_mb = _peak_mb()
+        bytes_per_item = (driver.bytes_moved - bytes_before) / size if case.counts_bytes else None
         results = [result for fetch in fetches for result in await fetch()]
 
     graph = GRAPHS[case.shape](size)
-    repeats = check_trace(graph, start, end)
-    check_results(graph, results, passed_along=entrant.passes_results)
+    if case.shape == "enqueue":
+        repeats = 0
+        check_stored(size, results)
+    else:
+        repeats = check_trace(graph, start, end)
+        check_results(graph, results, passed_along=entrant.passes_results)
     if repeats and entrant.role == "ours":
         raise WrongOutcome(f"{repeats} steps ran again, though nothing failed")
     seconds = (end - start) / 1e9
-    percentiles = [_percentile(laps, 50), _percentile(laps, 99)] if case.one_at_a_time else []
-    return Sample(seconds, len(graph) / seconds, peak_mb, peak_mb - idle_mb, repeats, *percentiles)
+    percentiles = [_percentile(laps, 50), _percentile(laps, 99)] if case.one_at_a_time else [None, None]
+    return Sample(
+        seconds, len(graph) / seconds, peak_mb, peak_mb - idle_mb, repeats, *percentiles, bytes_per_item
+    )
 
 
 def _percentile(values: list[float], percent: int) -> float:

@@ -23,6 +23,7 @@ Row = dict[str, Any]
 RATES = [("steps/s", "steps_per_second", ",.0f"), ("spread", "spread", ".0%"), ("seconds", "seconds", ".3f")]
 LATENCIES = [("p50 ms", "p50_ms", ".2f"), ("spread", "spread", ".0%"), ("p99 ms", "p99_ms", ".2f")]
 RATIO = [("ratio", "ratio", ".2f")]
+BYTES = [("bytes an item", "bytes_per_item", ",.0f")]
 GROWTH = [
     ("time growth", "seconds_growth", ".1f"),
     ("peak MB", "peak_mb", ".0f"),
@@ -105,6 +106,7 @@ def _table(case_name: str, summary: dict[str, Any]) -> Table:
         *(LATENCIES if case.one_at_a_time else RATES),
         *(RATIO if summary["fastest_peer"] else []),
         *(GROWTH if case.group == "scaling" else []),
+        *(BYTES if case.counts_bytes else []),
     ]
     table = Table("entrant", box=box.SIMPLE_HEAD, show_edge=False)
     for heading in [case.unit, *(heading for heading, _, _ in columns)]:

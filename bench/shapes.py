@@ -67,6 +67,7 @@ GRAPHS: dict[str, Callable[[int], Graph]] = {
     "chain": lambda runs: _runs(LINKS, runs),
     "fan": _fan,
     "jobs": lambda jobs: _runs({"job": []}, jobs),
+    "enqueue": lambda jobs: _runs({"job": []}, jobs),
     "long_chain": lambda length: _runs(links(length), 1),
 }
 
@@ -88,6 +89,12 @@ def check_trace(graph: Graph, start: int, end: int) -> int:
             if first[step] < first[predecessor]:
                 raise WrongOutcome(f"{step} ran before {predecessor}")
     return len(calls) - len(graph)
+
+
+def check_stored(count: int, payloads: Sequence[Any]) -> None:
+    """For jobs that are accepted and not run."""
+    if list(payloads) != [{"number": number} for number in range(count)]:
+        raise WrongOutcome(f"the {len(payloads)} stored jobs are not the {count} that were sent")
 
 
 def check_results(graph: Graph, results: Sequence[Any], *, passed_along: bool) -> None:

@@ -40,6 +40,8 @@ def plan(case_name: str, entrant_names: Sequence[str], scale: float) -> list[Tri
         entrant = ENTRANTS[name]
         if case.shape not in entrant.shapes or (case.group != "peers" and entrant.role != "ours"):
             continue
+        if case.counts_bytes and not entrant.counts_bytes:
+            continue
         for size in sizes[:1] if entrant.role == "peer" else sizes:
             trials.append(Trial(case_name, name, min(size, entrant.largest.get(case.shape, size))))
     return trials

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from .options import duration, option
+from .options import duration, log_options, option
 
 
 @click.command()
@@ -49,12 +49,7 @@ from .options import duration, option
     type=click.Path(exists=True, dir_okay=False),
     help="Show the server this PEM certificate, with its key in the same file.",
 )
-@option(
-    "--log-level",
-    type=click.Choice(["debug", "info", "warning", "error"], case_sensitive=False),
-    default="info",
-    show_default=True,
-)
+@log_options
 def worker(**options: Any) -> None:
     """Run an app's tasks for a server.
 

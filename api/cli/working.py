@@ -2,14 +2,15 @@
 
 import asyncio
 import json
-import logging
 import os
 import ssl
 from dataclasses import asdict, dataclass, replace
 from functools import partial
+from typing import Literal
 
 import click
 
+from ..logs import configure_logging
 from ..remote_worker import RemoteWorker
 from ..transport.remote.endpoint import Verify
 from ..transport.remote.repeating import Backoff
@@ -34,14 +35,13 @@ class WorkerOptions:
     tls_ca: str | None
     tls_client_cert: str | None
     log_level: str
+    log_format: Literal["text", "json"]
 
 
 def run_worker(options: WorkerOptions, id: str | None = None) -> None:
     app = load_app(options.app)
     # After the import, so that an app which sets up its own logging keeps it.
-    logging.basicConfig(
-        format="%(asctime)s %(levelname)s %(name)s: %(message)s", level=options.log_level.upper()
-    )
+    configure_logging(options.log_level, options.log_format)
     worker = RemoteWorker(
         options.url,
         options.token,

@@ -39,6 +39,8 @@ class Entrant:
     needs_postgres: bool = False
     uvloop: bool = False
     passes_results: bool = True
+    counts_bytes: bool = False
+    """`start` takes `count_bytes=True`, and its driver then has `bytes_moved`."""
 
 
 ENTRANTS = {
@@ -48,6 +50,22 @@ ENTRANTS = {
         "callboard",
         "defaults: a SQLite file, every commit flushed, async handlers on the plain asyncio loop",
         shapes=frozenset(GRAPHS),
+    ),
+    "callboard-remote": Entrant(
+        "remote",
+        "ours",
+        "callboard",
+        "defaults, in three processes: a server on a SQLite file, one worker and a Client, over loopback",
+        shapes=frozenset(GRAPHS),
+        counts_bytes=True,
+    ),
+    "callboard-queueflow": Entrant(
+        "remote",
+        "ours",
+        "callboard",
+        "the same server, sent one batch of 1,000 jobs at a time at QueueFlow's /jobs/batch",
+        shapes=frozenset({"enqueue"}),
+        options={"queueflow": True},
     ),
     "dbos": Entrant(
         "dbos_postgres",

@@ -12,6 +12,8 @@ from ..shapes import LINKS, ORDER, Result, WrongOutcome, links, work
 from . import Fetch, Place
 
 app = App()
+UNSERVED = "unserved"
+"""A task that no worker has, so its jobs are stored and never run."""
 
 
 @app.task
@@ -125,6 +127,13 @@ class Driver:
             return [_completed(view).result for view in views]
 
         return fetch
+
+    async def enqueue(self, numbers: range) -> Fetch:
+        handles = await self.engine.enqueue_many(UNSERVED, [{"number": number} for number in numbers])
+        return lambda: self.stored_payloads([handle.id for handle in handles])
+
+    async def stored_payloads(self, ids: list[str]) -> list[Any]:
+        return [view.payload for view in await asyncio.gather(*(self.engine.job(id).get() for id in ids))]
 
     async def _runs(self, definition: Any, steps: Collection[str], numbers: range) -> Fetch:
         views = await asyncio.gather(*(self._finish(definition, {"number": number}) for number in numbers))

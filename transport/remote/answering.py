@@ -59,6 +59,8 @@ class Answering:
             with anyio.CancelScope(shield=True):
                 if unfinished := [*self._running, *([watcher] if watcher else ())]:
                     await asyncio.wait(unfinished)
+                if self._answers:
+                    await self._hand_back()
 
     def _begin(self, number: int, sent: dict[str, Any]) -> None:
         call, name = self._call, sent["method"]
@@ -125,7 +127,6 @@ class Answering:
                     await self._stirred.wait()
                 self._stirred.clear()
                 if call.client_gone:
-                    await self._hand_back()
                     break
                 for piece, is_last in self._pieces():
                     if not reply.prepared:

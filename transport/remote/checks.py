@@ -221,6 +221,7 @@ _BY_TYPE: Final[dict[Any, _Check]] = {
     **dict.fromkeys((bool, int, Sequence[str] | None, Sequence[tuple[str, int]]), _shape_is_enough),
     **dict.fromkeys((Paging, RunFilter, JobFilter, DeadLetterFilter), Checker.paging),
     **dict.fromkeys((WorkerProfile, str | WorkerProfile), Checker.worker),
+    Sequence[str]: _shape_is_enough,
     NewRun: Checker.run,
     NewSchedule: Checker.schedule,
     Decision: Checker.decision,

@@ -14,6 +14,7 @@ import orjson
 from ...workflow.definition import Definition
 from ...workflow.errors import CallboardError, Conflict, InvalidInput, OutcomeUnknown, Unavailable
 from ...workflow.limits import KIB
+from ...workflow.wording import past_limit
 from .endpoint import NETWORK_ERRORS, Endpoint, short_body
 from .protocol import (
     ANSWERS_TYPE,
@@ -22,6 +23,7 @@ from .protocol import (
     CallError,
     Greeting,
     Operation,
+    Regrouped,
     received_error,
     without_definition,
 )
@@ -34,10 +36,6 @@ _MOST_PARKED: Final = 16
 """Requests that hold nothing but a few waits. One more, and the emptiest are regrouped."""
 _MOST_KNOWN_DEFINITIONS: Final = 10_000
 _PROBLEM_STANDS_FOR: Final = 2.0
-
-
-class Regrouped(Unavailable):
-    """A wait was broken off, so that it can be made again at once, on one connection with others."""
 
 
 class _Call:
@@ -89,6 +87,7 @@ class Connection:
         self._session = endpoint.session()
         self._loop = asyncio.get_running_loop()
         self._shared_bytes = _SHARED_BYTES
+        self._most_bytes: int | None = None
         self._queued: deque[_Call] = deque()
         self._flights: set[_Flight] = set()
         self._busy: set[_Flight] = set()
@@ -99,7 +98,8 @@ class Connection:
 
     async def greet(self) -> Greeting:
         greeting = await self.endpoint.greet(self._session)
-        self._shared_bytes = min(_SHARED_BYTES, greeting.limits.request_bytes // 2)
+        self._most_bytes = greeting.limits.request_bytes
+        self._shared_bytes = min(_SHARED_BYTES, self._most_bytes // 3)
         return greeting
 
     def problem(self) -> str | None:
@@ -193,20 +193,22 @@ class Connection:
             self._regroup()
 
     def _next_request(self) -> tuple[list[_Call], dict[str, str]]:
-        queued, calls, graphs, size = self._queued, list[_Call](), dict[str, str](), 0
+        queued, calls, graphs = self._queued, list[_Call](), dict[str, str]()
+        call_bytes = graph_bytes = 0
         while queued and len(calls) < MOST_CALLS:
-            call, graph = queued[0], None
+            call, named = queued[0], queued[0].definition
             if call.answer.done():
                 queued.popleft()
                 continue
-            if (named := call.definition) is not None and named.digest not in graphs:
-                graph = named.graph_text if call.insists or named.digest not in self._known else None
-            # Only a graph that starts a request may be larger, and the calls that need it still follow it.
-            size += len(call.text) + (len(graph) if graph and calls else 0)
-            if calls and size > self._shared_bytes:
+            is_sent = named is not None and named.digest in graphs
+            sends = named is not None and not is_sent and (call.insists or named.digest not in self._known)
+            call_bytes += len(call.text)
+            graph_bytes += len(named.graph_text) if named and sends else 0
+            # A graph too large to share a request is still followed by the calls that need it.
+            if calls and call_bytes + (0 if is_sent else graph_bytes) > self._shared_bytes:
                 break
-            if named is not None and graph is not None:
-                graphs[named.digest] = graph
+            if named and sends:
+                graphs[named.digest] = named.graph_text
             calls.append(queued.popleft())
         return calls, graphs
 
@@ -242,6 +244,10 @@ class Connection:
 
     async def _fly(self, flight: _Flight, body: bytes) -> None:
         error: CallboardError
+        if self._most_bytes is not None and len(body) > self._most_bytes:
+            # A server that refuses a body half way through may be taken for one that has crashed.
+            limit = past_limit("request_bytes", self._most_bytes, "bytes")
+            return flight.abort(InvalidInput(f"the call is {len(body):,} bytes, too large to send: {limit}"))
         try:
             data = body if len(body) <= _SHARED_BYTES else BytesIO(body)
             async with self._session.post(self._url, data=data, allow_redirects=False) as reply:

@@ -3,6 +3,7 @@
 import os
 import re
 import ssl
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Final, TypeAlias
 
@@ -34,19 +35,15 @@ class Endpoint:
     token: str = field(repr=False)
     role: Role = "tenant"
     tls: ssl.SSLContext | bool = True
-    socket_path: str | None = None
-    """A unix socket to connect to, in place of the URL's host."""
+    connector: Callable[[], aiohttp.BaseConnector] | None = None
+    """Makes the connections, in place of TCP to the URL's host."""
 
     @property
     def calls_url(self) -> URL:
         return URL(self.url + API + PATHS[self.role])
 
     def session(self) -> aiohttp.ClientSession:
-        connector = (
-            aiohttp.TCPConnector(ssl=self.tls, limit=0)
-            if self.socket_path is None
-            else aiohttp.UnixConnector(self.socket_path, limit=0)
-        )
+        connector = self.connector() if self.connector else aiohttp.TCPConnector(ssl=self.tls, limit=0)
         return aiohttp.ClientSession(
             connector=connector,
             headers={"Authorization": f"Bearer {self.token}", "Content-Type": JSON_TYPE},

@@ -5,14 +5,15 @@ import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from math import inf
 from typing import Final
 
-from ...actors.delivery import Receiver
+from ...actors.delivery import Delivery, Receiver
 from ...actors.requests import NewJob, WorkerProfile
 from ...actors.service import Heartbeat, WorkService
 from ...actors.worker_log import logger
 from ...workflow.codec import Json, error_text
-from ...workflow.errors import InvalidInput, NotFound, StoreError, Unavailable
+from ...workflow.errors import AccessDenied, CallboardError, InvalidInput, NotFound
 from ...workflow.outcome import Outcome
 from .holdings import Holdings, Key, batches
 from .protocol import MOST_JOBS
@@ -23,7 +24,6 @@ _MOST_EXCHANGES: Final = 2
 """Beside the one that waits for jobs."""
 _PROGRESS_EVERY: Final = 0.1
 _MOST_EARLY_REVOCATIONS: Final = 10_000
-_SETBACKS: Final = (Unavailable, NotFound, StoreError)
 
 
 def _outcome_size(outcome: Outcome) -> int:
@@ -78,6 +78,17 @@ class RemoteLink:
 
     # What its owner calls
 
+    def inherit(self, running: list[Delivery], outcomes: list[Outcome]) -> None:
+        """Before `run`: what the worker got through another link, and has not had acknowledged."""
+        self.holdings.accept(running, self.holdings.era)
+        self.holdings.due_by.update(((outcome.job_id, outcome.token), inf) for outcome in outcomes)
+        self._slots -= len(running)
+        self._unacknowledged += outcomes
+
+    def unacknowledged(self) -> list[Outcome]:
+        """After `run`: what the next link must report."""
+        return self._unacknowledged + self._unsent
+
     async def run(self, worker: Receiver, reattached: Callable[[], None]) -> None:
         """Until it is cancelled. Raises what trying again cannot mend, such as AccessDenied."""
         async with asyncio.TaskGroup() as group:
@@ -119,8 +130,9 @@ class RemoteLink:
                 exchange.cancel()
             if self._exchanges:
                 await asyncio.wait(self._exchanges)
-            if isinstance(setback := self._setback, Unavailable | StoreError):
-                await self.backoff.pause(setback)
+            # NotFound only means that the server has restarted, and does not know this worker yet.
+            if self._setback is not None and not isinstance(self._setback, NotFound | InvalidInput):
+                await self.backoff.pause(self._setback)
             self._in_step, self._setback = True, None
             try:
                 self._slots += len(self._unsent)
@@ -130,7 +142,9 @@ class RemoteLink:
                     del self._unacknowledged[: len(batch)]
                 await work.attach(profile)
                 await work.reconcile(profile.id, list(self.holdings.due_by))
-            except _SETBACKS as error:
+            except (AccessDenied, InvalidInput):
+                raise
+            except CallboardError as error:
                 self._in_step, self._setback = False, error
         self.attached.set()
 
@@ -181,7 +195,7 @@ class RemoteLink:
             else:
                 deliveries = []
                 await self._work.report(claim.outcomes)
-        except (*_SETBACKS, InvalidInput) as error:
+        except CallboardError as error:
             if isinstance(error, InvalidInput) and not claim.outcomes:
                 raise
             self._setback = error
@@ -211,7 +225,8 @@ class RemoteLink:
             await self.attached.wait()
             try:
                 keys = await self._work.wait_revoked(self._profile.id, _LONG_POLL)
-            except _SETBACKS:
+            except CallboardError as error:
+                self._setback = error
                 self.attached.clear()
                 self.resynchronise()
                 continue
@@ -228,7 +243,7 @@ class RemoteLink:
             keys, self._fresh_progress = self._fresh_progress, set()
             try:
                 await self._send_progress(list(keys))
-            except _SETBACKS:
+            except CallboardError:
                 self._fresh_progress |= keys
                 self._progress_due.set()
             await asyncio.sleep(_PROGRESS_EVERY)

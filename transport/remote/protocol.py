@@ -16,7 +16,7 @@ from ...actors.service import Service, WorkService
 from ...workflow import errors
 from ...workflow.codec import Json, error_text
 from ...workflow.definition import EMPTY_OBJECT, Definition
-from ...workflow.errors import CallboardError, Conflict
+from ...workflow.errors import CallboardError, Conflict, Unavailable
 from ...workflow.limits import Limits
 from ...workflow.wire import from_graph
 
@@ -44,6 +44,10 @@ _WAITS: Final = {
     "take": "wait",
     "wait_revoked": "wait",
 }
+
+
+class Regrouped(Unavailable):
+    """A wait was broken off, so that it can be made again at once, on one connection with others."""
 
 
 @dataclass(frozen=True, eq=False)

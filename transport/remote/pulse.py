@@ -47,12 +47,15 @@ class Pulse:
         self._main = asyncio.get_running_loop()
         self._tick = min(_LONGEST_TICK, lease / _BEATS_PER_LEASE / 2)
         self._next_beat_at = 0.0
+        self._hurried = False
+        self._answered = threading.Event()
+        self._answered.set()
         self._ticks_unanswered = 0
         self._reconciled = False
         self._timed_out: Outcome | None = None
 
     def beat_soon(self) -> None:
-        self._next_beat_at = 0
+        self._hurried = True
 
     async def run(self) -> None:
         """Until it is cancelled, or the thread fails."""
@@ -101,8 +104,9 @@ class Pulse:
 
     async def _beat(self, work: WorkService) -> None:
         now = time.monotonic()
-        if now < self._next_beat_at:
+        if now < self._next_beat_at and not self._hurried:
             return
+        self._hurried, self._next_beat_at = False, now
         # A loop that is blocked past its blocker's timeout may stay so, and must not keep jobs for ever.
         hung_at = now if self._ticks_unanswered and self._overdue_blocker() is not None else -inf
         keys = [key for key, due_by in self._holdings.due_by.copy().items() if due_by > hung_at]
@@ -112,16 +116,14 @@ class Pulse:
                 self._on_main(partial(self._revoke, gone))
         self._next_beat_at = now + self._lease / _BEATS_PER_LEASE
 
-    def _answer(self) -> None:
-        self._ticks_unanswered = 0
-
     async def _watch_loop(self, work: WorkService) -> None:
-        self._ticks_unanswered = unanswered = self._ticks_unanswered + 1
-        if unanswered == 1:
-            self._reconciled = False
-            return self._on_main(self._answer)
+        if self._answered.is_set():
+            self._answered.clear()
+            self._ticks_unanswered, self._reconciled = 0, False
+            return self._on_main(self._answered.set)
+        self._ticks_unanswered += 1
         blocker = self._overdue_blocker()
-        if not self._reconciled and (blocker is not None or unanswered > _STALLED_AFTER_TICKS):
+        if not self._reconciled and (blocker is not None or self._ticks_unanswered >= _STALLED_AFTER_TICKS):
             # A claim that is waiting would take jobs which nothing here can start, or even hear of.
             try:
                 await work.reconcile(self._worker_id, self._holdings.freeze())

@@ -13,8 +13,7 @@ from typing import Any, Final, cast
 from ...actors.calls import CALL_REMEMBERED_FOR
 from ...actors.service import DEFAULT_TENANT, Host, Service, WorkService
 from ...workflow.errors import AccessDenied, OutcomeUnknown, Unavailable
-from .connection import Regrouped
-from .protocol import SERVICE, WORK, Operation, with_methods
+from .protocol import SERVICE, WORK, Operation, Regrouped, with_methods
 
 log = logging.getLogger("callboard.client")
 
@@ -22,6 +21,7 @@ LONGEST_PATIENCE: Final = int(CALL_REMEMBERED_FOR / 2)
 _FIRST_PAUSE: Final = 0.02
 _LONGEST_PAUSE: Final = 1.0
 _WARNED_AFTER: Final = 2.0
+_LATEST_ANSWER: Final = 5.0
 
 
 class WaitTimedOut(Unavailable, TimeoutError):
@@ -105,7 +105,8 @@ class RepeatingHost:
         timed = operation.wait == "timeout" and length != 0
         while True:
             try:
-                return await getattr(service_of(self._current(), repeated), operation.name)(**arguments)
+                reply = getattr(service_of(self._current(), repeated), operation.name)(**arguments)
+                return await (_in_time(reply, ends_at) if timed and length is not None else reply)
             except Regrouped:
                 pass
             except AccessDenied as error:
@@ -129,6 +130,14 @@ class RepeatingHost:
                 arguments[operation.wait] = max(ends_at - time.monotonic(), 0)
             if repeated and "call_id" in arguments:
                 arguments["repeated"] = True
+
+
+async def _in_time(reply: Awaitable[Any], ends_at: float) -> Any:
+    try:
+        async with asyncio.timeout(ends_at - time.monotonic() + _LATEST_ANSWER):
+            return await reply
+    except TimeoutError:
+        raise Unavailable("the engine does not answer") from None
 
 
 def _unknown(error: Exception) -> OutcomeUnknown:

@@ -18,6 +18,8 @@ from .protocol import ANSWERS_TYPE, MOST_CALLS, PATHS, SERVICE, VERSION, WORK, C
 
 # A claim crosses the network as `take`.
 _WORK: Final = {name: operation for name, operation in WORK.items() if name != "claim"}
+# Only an engine that is opening speaks for an app.
+_TENANTS: Final = {name: operation for name, operation in SERVICE.items() if name != "own_schedules"}
 _EVERYTHING: Final = SERVICE | _WORK
 
 
@@ -90,10 +92,10 @@ async def greet_client(call: Call) -> object:
     return _greeting(call)
 
 
-@_for_tenants.on("POST", PATHS["tenant"], guards_writes=True, **_described("Client", SERVICE))
+@_for_tenants.on("POST", PATHS["tenant"], guards_writes=True, **_described("Client", _TENANTS))
 async def call_service(call: Call) -> object:
     """Make many calls at once, as the Python client does. Each is answered on a line when it ends."""
-    return await _answer(call, SERVICE)
+    return await _answer(call, _TENANTS)
 
 
 @_for_workers.on("GET", PATHS["worker"], reply=Greeting)

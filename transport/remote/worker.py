@@ -15,7 +15,6 @@ from ...actors.requests import WorkerProfile
 from ...actors.service import WorkService
 from ...actors.task import Task
 from ...actors.worker import Worker
-from ...actors.worker_log import logger
 from ...workflow.errors import Unavailable
 from ...workflow.limits import Limits
 from .link import RemoteLink
@@ -77,13 +76,12 @@ class LinkedWorker:
             raise fault from fault.__cause__
         if left := len(self.link.holdings.due_by):
             raise Unavailable(
-                f"the worker stopped without reaching the server; its {left:,} jobs will run again "
+                f"the worker stopped without reaching the server; {left:,} job(s) will run again "
                 "when their leases end"
             )
-        with anyio.move_on_after(_LAST_WORDS) as scope, suppress(Unavailable):
+        # It holds nothing, so a server that is not told only lists it for a while longer.
+        with anyio.move_on_after(_LAST_WORDS), suppress(Unavailable):
             await self._work.detach(self._id)
-        if scope.cancelled_caught:
-            logger.info("The server could not be told that this worker has stopped")
 
     async def drain(self, timeout: float) -> None:
         """Takes no more jobs, and hands back those that outlast `timeout`. A second call can shorten it."""

@@ -1,0 +1,1 @@
+from tests.remote.rig import rig, unstarted  # noqa: F401
