@@ -216,6 +216,7 @@ class Scenario:
             self.held = {}
         await rig.start(worker_died)
         rig.hub.journal.checkpoint_rows = self.checkpoint_rows
+        self._name_new_runs()
         self.changed.update(self.paths)
 
     async def _command(self, words, allowed, call):
@@ -308,13 +309,15 @@ class Scenario:
         rig = self.rig
         if rig.leader is None:
             return
-        for id, supervisor in sorted(rig.hub.supervisors.items()):
-            if id not in self.paths:
-                self._name(supervisor.run)
-            if supervisor.run.batch == batch.number:
-                self.changed.add(id)
+        self._name_new_runs()
+        self.changed.update(id for id, each in rig.hub.supervisors.items() if each.run.batch == batch.number)
         if self.dice.random() < self.share_of_commits_checked:
             self.images.append((checkers.live_picture(rig.hub), rig.store.image()))
+
+    def _name_new_runs(self):
+        for id, supervisor in sorted(self.rig.hub.supervisors.items()):
+            if id not in self.paths:
+                self._name(supervisor.run)
 
     def _name(self, run):
         """Gives it the path that the model knows it by."""
