@@ -19,6 +19,7 @@ from ..workflow.outcome import Outcome
 from .delivery import Delivery
 from .endings import call_blocking, finish_blocking, raised
 from .handler_context import promised
+from .logs import configure_logging
 from .process_import import load_task
 from .requests import NewJob
 from .task import Task
@@ -122,13 +123,15 @@ def main(descriptor: int) -> None:
     parent = _Parent(channel)
     tasks: dict[str, Task[..., Any]] = {}
     while (order := parent.orders.get()) is not None:
-        address, fields, named, limits = order
+        address, fields, named, limits, log_settings = order
         attempt = _Attempt(parent, named or {}, Limits(**limits))
         delivery = Delivery(**{**fields, "context": None if named is None else attempt})
         parent.begin(attempt)
         try:
             if delivery.task not in tasks:
                 tasks[delivery.task] = load_task(address)
+                if log_settings is not None:
+                    configure_logging(*log_settings)
             parent.send(attempt, "started")
             variables = contextvars.copy_context()
             if delivery.trace is not None:

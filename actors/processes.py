@@ -19,6 +19,7 @@ import orjson
 
 from ..workflow.errors import CallboardError
 from ..workflow.outcome import Outcome
+from . import logs
 from .attempt import Attempt, keep
 from .binding import Refusal
 from .endings import ended, summary
@@ -189,7 +190,8 @@ class ProcessPool:
         # The values that the parameters name go along; the rest are fetched if the handler reads them.
         named = {each.name: context.get(each.name) for each in attempt.task.declaration.parameters or ()}
         sent = dataclasses.replace(delivery, context=None)
-        child.send("run", address, sent, None if delivery.context is None else named, attempt.limits)
+        values = None if delivery.context is None else named
+        child.send("run", address, sent, values, attempt.limits, logs.configured)
         while True:
             match await child.receive():
                 case ["started"]:

@@ -1,11 +1,24 @@
 """The worker's log records, in which users' text cannot pass for a line of the log or reach a terminal."""
 
 import logging
+from typing import Any, Final
 
 from ..workflow.outcome import Outcome
+from ..workflow.wording import printable
 from .delivery import Delivery
 
 logger = logging.getLogger("callboard.worker")
+
+MARGIN: Final = "  | "
+FIELDS: Final = ("task", "job", "run", "step", "attempt", "trace_id", "span_id")
+
+
+def fields_of(delivery: Delivery) -> dict[str, Any]:
+    """Escaped, since a format may put them anywhere in a line."""
+    ids = delivery.trace.split("-")[1:3] if delivery.trace else (None, None)
+    step = delivery.step and printable(delivery.step)
+    values = (printable(delivery.task), delivery.job_id, delivery.run_id, step, delivery.attempt, *ids)
+    return dict(zip(FIELDS, values, strict=True))
 
 
 def log(level: int, delivery: Delivery, message: str, detail: str | None = None) -> None:
@@ -13,19 +26,12 @@ def log(level: int, delivery: Delivery, message: str, detail: str | None = None)
     if not logger.isEnabledFor(level):
         return
     step = "" if delivery.step is None else f", step {delivery.step!r} of run {delivery.run_id}"
-    text = _escape(
+    text = printable(
         f"Task {delivery.task!r} (job {delivery.job_id}{step}, attempt {delivery.attempt}) {message}"
     )
     if detail:
-        text += "".join(f"\n  | {_escape(line)}" for line in detail.rstrip("\n").split("\n"))
-    extra = {
-        "task": _escape(delivery.task),
-        "job": delivery.job_id,
-        "run": delivery.run_id,
-        "step": delivery.step and _escape(delivery.step),
-        "attempt": delivery.attempt,
-    }
-    logger.log(level, "%s", text, extra=extra)
+        text += "".join(f"\n{MARGIN}{printable(line)}" for line in detail.rstrip("\n").split("\n"))
+    logger.log(level, "%s", text, extra=fields_of(delivery))
 
 
 def log_outcome(delivery: Delivery, outcome: Outcome) -> None:
@@ -37,9 +43,3 @@ def log_outcome(delivery: Delivery, outcome: Outcome) -> None:
         log(logging.ERROR, delivery, f"failed for good: {outcome.error}", outcome.traceback)
     else:
         log(logging.WARNING, delivery, f"failed: {outcome.error}", outcome.traceback)
-
-
-def _escape(text: str) -> str:
-    if text.isprintable():
-        return text
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)

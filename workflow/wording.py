@@ -21,6 +21,13 @@ def show(value: object) -> str:
     return _BRIEF.repr(value)
 
 
+def printable(text: str) -> str:
+    """One line, with control characters written out so that none reaches a terminal or a log."""
+    if text.isprintable():
+        return text
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
 def show_path(path: Sequence[str | int]) -> str:
     """Writes a place inside a value as `items[2].price`."""
     if len(path) > 2 * _PATH_ENDS_SHOWN:

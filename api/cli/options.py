@@ -45,4 +45,24 @@ def json_object(text: str) -> dict[str, Any]:
     return value
 
 
+def together(*options: Callable[[Any], Any]) -> Callable[[F], F]:
+    """Several options as one decorator, listed in this order."""
+
+    def decorate(function: F) -> F:
+        for each in reversed(options):
+            function = each(function)
+        return function
+
+    return decorate
+
+
+log_options = together(
+    option(
+        "--log-level",
+        type=click.Choice(["debug", "info", "warning", "error"], case_sensitive=False),
+        default="info",
+        show_default=True,
+    ),
+    option("--log-format", type=click.Choice(["text", "json"]), default="text", show_default=True),
+)
 json_option = option("--json", "as_json", is_flag=True, help="Print the result as JSON.")

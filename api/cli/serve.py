@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from .options import duration, option
+from .options import duration, log_options, option
 from .terminal import say
 
 _FILE = click.Path(exists=True, dir_okay=False)
@@ -88,12 +88,7 @@ def _limit(text: str) -> tuple[str, int]:
 @option("--max-batch", type=click.IntRange(1), help="The most jobs in one batch; 1,000 by default.")
 @option("--limits", type=_limit, multiple=True, metavar="NAME=NUMBER", help="Change one of callboard.Limits.")
 @option("--access-log", is_flag=True, help="Log every request.")
-@option(
-    "--log-level",
-    type=click.Choice(["debug", "info", "warning", "error"], case_sensitive=False),
-    default="info",
-    show_default=True,
-)
+@log_options
 def serve(**options: Any) -> None:
     """Serve the HTTP API, and run an app's tasks.
 

@@ -8,16 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from ..workflow.wording import printable as printable
+
 if TYPE_CHECKING:
     from rich.console import Console
     from rich.text import Text
-
-
-def printable(text: str) -> str:
-    """One line, with control characters written out so that none reaches the terminal."""
-    if text.isprintable():
-        return text
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def say(line: str) -> None:
