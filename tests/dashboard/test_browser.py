@@ -110,6 +110,22 @@ async def test_a_failed_run_is_found_explained_and_retried_in_two_clicks(page, v
     assert (await run.wait(30)).context["ship"] == "shipped"
 
 
+async def test_a_retry_from_elsewhere_shows_on_the_page_of_a_run_that_had_ended(
+    page, visit, engine, tasks, expect
+):
+    await page.clock.install()
+    run = await finished(engine, SHIPPING)
+    await visit(f"runs/{run.id}?tab=history")
+    await expect(page.locator("tbody tr").last).to_contain_text("The runFailed")
+    tasks.mended = True
+    await run.retry()
+    await run.wait(30)
+    await page.clock.fast_forward(10_000)
+    await expect(page.locator("tbody tr").last).to_contain_text("The runCompleted")
+    await page.get_by_role("link", name="Context").click()
+    await expect(page.get_by_role("group", name="Context", exact=True)).to_contain_text('"ship": "shipped"')
+
+
 async def test_gates_are_approved_from_the_inbox_and_rejected_from_the_run(page, visit, engine, expect):
     run = await engine.submit(REVIEWED)
     await visit("gates")

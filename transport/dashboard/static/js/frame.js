@@ -18,14 +18,24 @@ function search() {
     if (q.value.trim()) go(link("search", { q: q.value.trim() }));
     q.value = "";
   }
-  const input = h("input", { id: "search", name: "q", placeholder: "Id, key or name", "aria-label": "Search", autocomplete: "off" });
+  const input = h("input", {
+    id: "search",
+    name: "q",
+    placeholder: "Id, key or name",
+    "aria-label": "Search",
+    autocomplete: "off",
+  });
   return h("form.search", { role: "search", onsubmit }, icon("search"), input, h("kbd", "/"));
 }
 
 function freshness() {
   const { error, held } = watched.page ?? {};
   const down = error && (error.status === 0 || error.status >= 500);
-  const [tone, shape, text] = down ? ["bad", "warning", "Reconnecting"] : held ? ["idle", "pause", "Held while you read"] : ["good", "play", "Live"];
+  const [tone, shape, text] = down
+    ? ["bad", "warning", "Reconnecting"]
+    : held
+      ? ["idle", "pause", "Held while you read"]
+      : ["good", "play", "Live"];
   return h(`span.freshness.${tone}`, icon(shape), text);
 }
 
@@ -40,7 +50,12 @@ export function frame(current, content) {
     h("button.button.skip", { onclick: () => document.querySelector("main").focus() }, "Skip to the page"),
     h(
       "aside.side",
-      h("a.brand", { href: link("") }, h("img", { src: "favicon.svg", alt: "", width: 24, height: 24 }), "Callboard"),
+      h(
+        "a.brand",
+        { href: link("") },
+        h("img", { src: "favicon.svg", alt: "", width: 24, height: 24 }),
+        "Callboard",
+      ),
       search(),
       h("nav.sections", { "aria-label": "Sections" }, SECTIONS.map(entry)),
       h(

@@ -35,7 +35,13 @@ const KEYS = new Map([
 let previous = null;
 
 export function onKey(event) {
-  if (event.ctrlKey || event.metaKey || event.altKey || event.target.closest("input, textarea, select, dialog")) return;
+  if (
+    event.ctrlKey ||
+    event.metaKey ||
+    event.altKey ||
+    event.target.closest("input, textarea, select, dialog")
+  )
+    return;
   const section = previous === "g" && SECTIONS.find(({ key }) => key === event.key);
   const act = section ? () => go(link(section.path)) : KEYS.get(event.key);
   previous = event.key;

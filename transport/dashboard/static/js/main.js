@@ -34,7 +34,10 @@ async function enter(token) {
   }
   entering = false;
   if (session.tenant) {
-    const load = async () => ({ gates: await count("gates"), "dead-letters": await count("dlq", { replayed: false }) });
+    const load = async () => ({
+      gates: await count("gates"),
+      "dead-letters": await count("dlq", { replayed: false }),
+    });
     watched.counts = new Live(load, () => 5000);
     watched.counts.refresh();
     navigate();
@@ -56,7 +59,10 @@ function navigate() {
     watched.page = opened && new Live(() => opened.load(route.query), opened.every);
     scrollTo(0, 0);
     // A screen reader starts at the new page, and Tab goes on from there.
-    if (before) queueMicrotask(() => queueMicrotask(() => document.querySelector("main").focus({ preventScroll: true })));
+    if (before)
+      queueMicrotask(() =>
+        queueMicrotask(() => document.querySelector("main").focus({ preventScroll: true })),
+      );
   }
   watched.page?.refresh();
   redraw();
@@ -68,17 +74,31 @@ function content() {
   const { data, error } = watched.page;
   const again = h("button.button", { onclick: refreshAll }, "Try again");
   if (data) {
-    const stale = error && callout("warn", "warning", "This page is out of date", h("p", error.message), again);
+    const stale =
+      error && callout("warn", "warning", "This page is out of date", h("p", error.message), again);
     return [h("div.stale", { role: "alert" }, stale), page.view(data, route.query)];
   }
-  if (!error) return h("div.loading", { role: "status", "aria-label": "Loading" }, h("span"), h("span"), h("span"));
-  if (error.status === 404) return empty("search", error.message.replace(/^Workflow/, "Run"), "It may belong to another tenant, or retention may have deleted it.", back);
-  return empty("warning", "This page could not be loaded", error.message, error.status === 400 ? back : again);
+  if (!error)
+    return h("div.loading", { role: "status", "aria-label": "Loading" }, h("span"), h("span"), h("span"));
+  if (error.status === 404)
+    return empty(
+      "search",
+      error.message.replace(/^Workflow/, "Run"),
+      "It may belong to another tenant, or retention may have deleted it.",
+      back,
+    );
+  return empty(
+    "warning",
+    "This page could not be loaded",
+    error.message,
+    error.status === 400 ? back : again,
+  );
 }
 
 function view() {
   // Without it, a large integer would be shown rounded.
-  if (!JSON.rawJSON) return empty("warning", "This browser is too old", "The dashboard needs one that has JSON.rawJSON.");
+  if (!JSON.rawJSON)
+    return empty("warning", "This browser is too old", "The dashboard needs one that has JSON.rawJSON.");
   if (entering) return null;
   if (!session.tenant || !route) {
     if (route) leave();

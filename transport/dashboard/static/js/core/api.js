@@ -36,7 +36,13 @@ async function call(method, where, query, body, token = session.token) {
   const headers = { Authorization: `Bearer ${token}`, ...(body && { "Content-Type": "application/json" }) };
   let reply, text;
   try {
-    reply = await fetch(url, { method, headers, body, cache: "no-store", signal: AbortSignal.timeout(PATIENCE_MS) });
+    reply = await fetch(url, {
+      method,
+      headers,
+      body,
+      cache: "no-store",
+      signal: AbortSignal.timeout(PATIENCE_MS),
+    });
     noteServerTime(reply.headers.get("Date"));
     text = await reply.text();
   } catch {
@@ -60,10 +66,24 @@ export const get = (where, query) => call("GET", where, query);
 export const remove = (where) => call("DELETE", where);
 
 /** A body that is a string is JSON already. */
-export const post = (where, body) => call("POST", where, {}, typeof body === "string" ? body : JSON.stringify(body));
+export const post = (where, body) =>
+  call("POST", where, {}, typeof body === "string" ? body : JSON.stringify(body));
+
+/** Null if there is no such thing, as when retention has taken it. */
+export function getIfKept(where) {
+  return get(where).catch((error) => (error.status === 404 ? null : Promise.reject(error)));
+}
 
 export async function count(where, query) {
   return (await get(where, { ...query, limit: 1, include_total: true })).total;
+}
+
+/** A list goes on from its cursor, so the ids that start with some digits come next after the number below them. */
+export async function listById(where, start, limit) {
+  if (!/^[0-9a-f]{8,24}$/.test(start) || /^0+$/.test(start)) return [];
+  const cursor = (BigInt(`0x${start.padEnd(24, "0")}`) - 1n).toString(16).padStart(24, "0");
+  const { items } = await get(where, { cursor, order_by: "created_at ASC", limit });
+  return items.filter((item) => item.id.startsWith(start));
 }
 
 export async function signIn(token) {

@@ -69,7 +69,8 @@ function update(node, before, props) {
     const value = props[name];
     if (value === before[name] || name === "key" || name === "ref") continue;
     if (name.startsWith("on")) node[name] = value;
-    else if (name === "style") for (const key in { ...before.style, ...value }) node.style.setProperty(key, value?.[key] ?? "");
+    else if (name === "style")
+      for (const key in { ...before.style, ...value }) node.style.setProperty(key, value?.[key] ?? "");
     else if (PROPERTIES.has(name)) node[name] = value ?? "";
     else if (value === undefined || value === null || value === false) node.removeAttribute(name);
     else node.setAttribute(name, value === true ? "" : value);

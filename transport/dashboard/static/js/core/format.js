@@ -42,7 +42,9 @@ export const between = (start, end) => duration(seconds(end) - seconds(start));
 export function relative(time) {
   const ago = seconds() - seconds(time);
   if (Math.abs(ago) < 1) return "just now";
-  const length = duration(Math.round(Math.abs(ago))).split(" ", Math.abs(ago) < 3600 ? 2 : 4).join(" ");
+  const length = duration(Math.round(Math.abs(ago)))
+    .split(" ", Math.abs(ago) < 3600 ? 2 : 4)
+    .join(" ");
   return ago > 0 ? `${length} ago` : `in ${length}`;
 }
 

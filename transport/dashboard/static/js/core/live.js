@@ -49,7 +49,10 @@ export class Live {
     redraw();
     const status = this.error?.status;
     if (status >= 400 && status < 500) this.data = null;
-    else this.#later(this.error ? 3000 : Math.max(this.every(this.data), (performance.now() - began) * REST_PER_WORK));
+    else
+      this.#later(
+        this.error ? 3000 : Math.max(this.every(this.data), (performance.now() - began) * REST_PER_WORK),
+      );
   }
 
   stop() {

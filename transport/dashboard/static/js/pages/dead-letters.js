@@ -5,8 +5,16 @@ import { createdAfter, listPage, nameFilter, periodFilter, segmentFilter } from 
 import { idLink, oneLine, when } from "../parts/pieces.js";
 import { badge } from "../parts/states.js";
 
-const REASONS = { max_attempts_exceeded: "Out of retries", non_retryable: "Not retryable", too_many_lost_deliveries: "Kept losing its worker" };
-const SHOWN = [["", "Not replayed"], ["replayed", "Replayed"], ["all", "All"]];
+const REASONS = {
+  max_attempts_exceeded: "Out of retries",
+  non_retryable: "Not retryable",
+  too_many_lost_deliveries: "Kept losing its worker",
+};
+const SHOWN = [
+  ["", "Not replayed"],
+  ["replayed", "Replayed"],
+  ["all", "All"],
+];
 
 export const deadLettersPage = () =>
   listPage({
@@ -16,7 +24,11 @@ export const deadLettersPage = () =>
     shape: "check",
     advice: "Nothing is waiting to be replayed.",
     source: "dlq",
-    parameters: ({ show, task, queue }) => ({ replayed: show === "all" ? null : show === "replayed", task_name: task, queue }),
+    parameters: ({ show, task, queue }) => ({
+      replayed: show === "all" ? null : show === "replayed",
+      task_name: task,
+      queue,
+    }),
     filters: [
       segmentFilter("show", "Replayed", SHOWN),
       nameFilter("task", "Task name", (letter) => letter.task),
@@ -24,13 +36,23 @@ export const deadLettersPage = () =>
       periodFilter,
     ],
     actions: ({ task, queue, within }, letters) =>
-      letters.some((letter) => !letter.replayed_at) && replayAllAction({ task_name: task, queue, created_after: createdAfter(within) }),
+      letters.some((letter) => !letter.replayed_at) &&
+      replayAllAction({ task_name: task, queue, created_after: createdAfter(within) }),
     columns: [
       ["Task", (letter) => h("a.main", { href: link(`jobs/${letter.job_id}`) }, letter.task), "name"],
       ["Queue", (letter) => letter.queue, "name optional"],
       ["Reason", (letter) => REASONS[letter.reason] ?? letter.reason, "optional"],
       ["Error", (letter) => oneLine(letter.error), "wide"],
       ["Failed", (letter) => when(letter.created_at), "number optional"],
-      ["", (letter) => h("div.actions.end", letter.replayed_at ? [badge("replayed"), idLink("jobs", letter.replay_job_id)] : replayAction(letter))],
+      [
+        "",
+        (letter) =>
+          h(
+            "div.actions.end",
+            letter.replayed_at
+              ? [badge("replayed"), idLink("jobs", letter.replay_job_id)]
+              : replayAction(letter),
+          ),
+      ],
     ],
   });

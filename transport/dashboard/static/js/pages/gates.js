@@ -15,12 +15,23 @@ export const gatesPage = () =>
     parameters: () => ({ order_by: "created_at ASC" }),
     key: (gate) => `${gate.run_id} ${gate.step}`,
     columns: [
-      ["Gate", (gate) => h("a.main", { href: link(`runs/${gate.run_id}`, { step: gate.step }) }, gate.step), "name"],
+      [
+        "Gate",
+        (gate) => h("a.main", { href: link(`runs/${gate.run_id}`, { step: gate.step }) }, gate.step),
+        "name",
+      ],
       ["Workflow", (gate) => gate.workflow, "name optional"],
       ["Run", (gate) => idLink("runs", gate.run_id), "optional"],
       ["Message", (gate) => gate.message ?? dash(), "wide wraps"],
       ["Reached", (gate) => when(gate.reached_at), "number optional"],
-      ["If undecided", (gate) => (gate.due_at ? [gate.on_timeout === "approve" ? "Approved " : "Rejected ", when(gate.due_at)] : "Waits"), "number optional"],
+      [
+        "If undecided",
+        (gate) =>
+          gate.due_at
+            ? [gate.on_timeout === "approve" ? "Approved " : "Rejected ", when(gate.due_at)]
+            : "Waits",
+        "number optional",
+      ],
       ["", (gate) => h("div.actions.end", gateActions(gate.run_id, gate.step, gate.message))],
     ],
   });

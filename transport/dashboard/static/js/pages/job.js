@@ -1,4 +1,4 @@
-import { get, path } from "../core/api.js";
+import { get, getIfKept, path } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { between, duration, fullTime, sentence } from "../core/format.js";
 import { link } from "../core/router.js";
@@ -14,7 +14,11 @@ function standing(job) {
   if (job.state !== "failed") return null;
   const next = job.run_id
     ? h("a.button", { href: link(`runs/${job.run_id}`, { step: job.step }) }, "Open its run")
-    : h("a.button", { href: link("dead-letters", { task: job.task, queue: job.queue }) }, "Open dead letters");
+    : h(
+        "a.button",
+        { href: link("dead-letters", { task: job.task, queue: job.queue }) },
+        "Open dead letters",
+      );
   return callout("bad", "cross", "This job failed for good", h("p.error-text", job.error), next);
 }
 
@@ -34,13 +38,29 @@ function view({ job, context }) {
     ["Idempotency key", job.idempotency_key],
   ];
   return [
-    pageHead({ title: [job.task, badge(job.state)], trail: h("a", { href: link("jobs") }, "Jobs"), actions: jobActions(job) }),
+    pageHead({
+      title: [job.task, badge(job.state)],
+      trail: h("a", { href: link("jobs") }, "Jobs"),
+      actions: jobActions(job),
+    }),
     facts(summary, "across"),
     standing(job),
     h(
       "div.halves",
-      card("Attempts", null, job.attempts.length ? h("div.inside", attempts(job)) : empty("clock", "Not started")),
-      card("Values", null, h("div.inside.stack", job.state === "completed" && valueBlock("Result", job.result), inputs(job, context))),
+      card(
+        "Attempts",
+        null,
+        job.attempts.length ? h("div.inside", attempts(job)) : empty("clock", "Not started"),
+      ),
+      card(
+        "Values",
+        null,
+        h(
+          "div.inside.stack",
+          job.state === "completed" && valueBlock("Result", job.result),
+          inputs(job, context),
+        ),
+      ),
     ),
   ];
 }
@@ -49,8 +69,13 @@ export function jobPage(id) {
   let context;
   async function load() {
     const job = await get(path`jobs/${id}`);
-    context ??= await get(path`jobs/${id}/context`).catch(() => undefined);
+    context ??= (await getIfKept(path`jobs/${id}/context`)) ?? {};
     return { job, context };
   }
-  return { title: ({ job }) => `${job.task} · Job`, every: ({ job }) => (job.ended_at ? 60_000 : 1000), load, view };
+  return {
+    title: ({ job }) => `${job.task} · Job`,
+    every: ({ job }) => (job.ended_at ? 60_000 : 1000),
+    load,
+    view,
+  };
 }

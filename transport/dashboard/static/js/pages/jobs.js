@@ -7,8 +7,10 @@ import { badge } from "../parts/states.js";
 
 const STATES = ["pending", "running", "retrying", "failed", "completed", "cancelled"];
 
-export const stepOf = (job) => `${job.step}${job.item === null ? "" : `[${job.item}]`}${job.compensation ? " (undo)" : ""}`;
-export const stepLink = (job) => job.run_id && h("a", { href: link(`runs/${job.run_id}`, { step: job.step }) }, stepOf(job));
+export const stepOf = (job) =>
+  `${job.step}${job.item === null ? "" : `[${job.item}]`}${job.compensation ? " (undo)" : ""}`;
+export const stepLink = (job) =>
+  job.run_id && h("a", { href: link(`runs/${job.run_id}`, { step: job.step }) }, stepOf(job));
 
 export const JOB_COLUMNS = [
   ["Task", (job) => h("a.main", { href: link(`jobs/${job.id}`) }, job.task), "name"],
@@ -16,7 +18,11 @@ export const JOB_COLUMNS = [
   ["Job", (job) => h("span.mono.faint", { title: job.id }, shortId(job.id)), "optional"],
   ["Queue", (job) => job.queue, "name optional"],
   ["Step", (job) => stepLink(job) ?? dash(), "name optional"],
-  ["Detail", (job) => oneLine(job.state === "completed" ? null : (job.error ?? job.waiting_for)), "wide optional"],
+  [
+    "Detail",
+    (job) => oneLine(job.state === "completed" ? null : (job.error ?? job.waiting_for)),
+    "wide optional",
+  ],
   ["Attempts", (job) => job.attempts.length, "number optional"],
   ["Created", (job) => when(job.created_at), "number"],
   ["Duration", (job) => (job.started_at ? between(job.started_at, job.ended_at) : dash()), "number optional"],

@@ -10,7 +10,11 @@ import { createdAfter } from "../parts/list.js";
 import { card, choices, empty, pageHead, table } from "../parts/pieces.js";
 import { RUN_COLUMNS } from "./runs.js";
 
-const WINDOWS = [["", "10 min"], ["3600", "1 hour"], ["86400", "24 hours"]];
+const WINDOWS = [
+  ["", "10 min"],
+  ["3600", "1 hour"],
+  ["86400", "24 hours"],
+];
 const DAY = 86400;
 const FEWEST_PLACES = 12;
 
@@ -27,7 +31,12 @@ async function load(query) {
 }
 
 function tile(label, amount, tone, shape, href) {
-  return h("a.card.tile", { href, class: amount ? tone : "idle" }, h("span", icon(shape), label), h("strong", number(amount)));
+  return h(
+    "a.card.tile",
+    { href, class: amount ? tone : "idle" },
+    h("span", icon(shape), label),
+    h("strong", number(amount)),
+  );
 }
 
 function charts({ points, interval, since, now }) {
@@ -36,12 +45,20 @@ function charts({ points, interval, since, now }) {
   const of = (key) => points.map((point) => point[key]);
   const total = (key) => number(of(key).reduce((sum, value) => sum + value, 0));
   // The first and last intervals are cut short. A rate over too little of one would only be noise.
-  const covered = times.map((time) => (Math.min(time + frame.step, Date.parse(now)) - Math.max(time, Date.parse(since))) / 1000);
+  const covered = times.map(
+    (time) => (Math.min(time + frame.step, Date.parse(now)) - Math.max(time, Date.parse(since))) / 1000,
+  );
   const rate = (label, key, tone, style) => {
     const values = of(key).map((value, index) => value / Math.max(covered[index], 1));
     return { label, tone, style, values, summary: `${total(key)} in all` };
   };
-  const counted = (label, key, tone, style) => ({ label, tone, style, values: of(key), summary: `${total(key)} in all` });
+  const counted = (label, key, tone, style) => ({
+    label,
+    tone,
+    style,
+    values: of(key),
+    summary: `${total(key)} in all`,
+  });
   const latest = (format) => (label, key, tone, style) => {
     const last = of(key).findLast((value) => value !== null);
     return { label, tone, style, values: of(key), summary: last === undefined ? "–" : format(last) };
@@ -51,28 +68,41 @@ function charts({ points, interval, since, now }) {
     {
       title: "Throughput",
       unit: "completed per second",
-      series: [rate("Jobs", "jobs_completed", "accent", "area"), rate("Runs", "runs_completed", "good", "dashed")],
+      series: [
+        rate("Jobs", "jobs_completed", "accent", "area"),
+        rate("Runs", "runs_completed", "good", "dashed"),
+      ],
       format: short,
       least: 1,
     },
     {
       title: "Failures",
       unit: `attempts per ${duration(interval)}`,
-      series: [counted("Failed for good", "jobs_failed", "bad", "bars"), counted("Retried", "jobs_retried", "warn", "pale")],
+      series: [
+        counted("Failed for good", "jobs_failed", "bad", "bars"),
+        counted("Retried", "jobs_retried", "warn", "pale"),
+      ],
       format: short,
       least: 2,
     },
     {
       title: "Latency",
       unit: "95th percentile",
-      series: [timed("Handler", "duration_p95", "accent", "line"), timed("Queue wait", "wait_p95", "warn", "dashed")],
+      series: [
+        timed("Handler", "duration_p95", "accent", "line"),
+        timed("Queue wait", "wait_p95", "warn", "dashed"),
+      ],
       format: duration,
       least: 0.002,
     },
     {
       title: "Backlog",
       unit: "jobs",
-      series: [level("Waiting", "pending", "accent", "area"), level("Running", "running", "good", "dashed"), level("Scheduled", "scheduled", "idle", "dotted")],
+      series: [
+        level("Waiting", "pending", "accent", "area"),
+        level("Running", "running", "good", "dashed"),
+        level("Scheduled", "scheduled", "idle", "dotted"),
+      ],
       format: short,
       least: 2,
     },
@@ -83,7 +113,11 @@ function view({ activity, failures, failed, running, gates, letters }, query) {
   const young = Date.parse(activity.since) >= Date.parse(activity.points[0]?.at);
   const windows = choices("Period", WINDOWS, query.window ?? "", (window) => amended({ window }));
   return [
-    pageHead({ title: "Overview", lead: young && `The charts go back to when the engine started, ${relative(activity.since)}.`, actions: windows }),
+    pageHead({
+      title: "Overview",
+      lead: young && `The charts go back to when the engine started, ${relative(activity.since)}.`,
+      actions: windows,
+    }),
     h(
       "div.tiles",
       tile("Runs in progress", running, "busy", "play", link("runs", { status: "running" })),

@@ -12,7 +12,11 @@ const COLUMNS = [
   ["Waiting", (queue) => number(queue.pending), "number"],
   ["Running", (queue) => number(queue.running), "number"],
   ["Scheduled", (queue) => number(queue.scheduled), "number optional"],
-  ["Longest wait", (queue) => (queue.oldest_pending_at ? between(queue.oldest_pending_at) : dash()), "number optional"],
+  [
+    "Longest wait",
+    (queue) => (queue.oldest_pending_at ? between(queue.oldest_pending_at) : dash()),
+    "number optional",
+  ],
   ["", (queue) => h("div.actions.end", queueActions(queue))],
 ];
 
@@ -22,6 +26,11 @@ export const queuesPage = () => ({
   load: () => get("queues"),
   view: ({ queues }) => [
     pageHead({ title: "Queues", lead: "A paused queue still takes jobs, and starts none." }),
-    h("div.card", queues.length ? table(COLUMNS, queues, (queue) => queue.name) : empty("layers", "No queues", "A queue appears with its first job.")),
+    h(
+      "div.card",
+      queues.length
+        ? table(COLUMNS, queues, (queue) => queue.name)
+        : empty("layers", "No queues", "A queue appears with its first job."),
+    ),
   ],
 });

@@ -24,8 +24,19 @@ export const schedulesPage = () =>
     columns: [
       ["Name", (schedule) => h("strong", schedule.name), "name"],
       ["State", (schedule) => badge(schedule.enabled ? "active" : "paused")],
-      ["Cron", (schedule) => [h("code", schedule.cron), h("span.faint", ` ${schedule.timezone}`)], "optional"],
-      ["Starts", (schedule) => [target(schedule), schedule.overlap === "skip" && h("span.faint", ", unless the last is unfinished")], "wide wraps optional"],
+      [
+        "Cron",
+        (schedule) => [h("code", schedule.cron), h("span.faint", ` ${schedule.timezone}`)],
+        "optional",
+      ],
+      [
+        "Starts",
+        (schedule) => [
+          target(schedule),
+          schedule.overlap === "skip" && h("span.faint", ", unless the last is unfinished"),
+        ],
+        "wide wraps optional",
+      ],
       ["Last", lastFired, "number optional"],
       ["Next", (schedule) => (schedule.enabled ? when(schedule.next_run_at) : dash()), "number"],
       ["", (schedule) => h("div.actions.end", scheduleActions(schedule))],

@@ -5,7 +5,12 @@ export function signInView(enter) {
   function onsubmit(event) {
     event.preventDefault();
     // People paste a whole header, or the token with its quotes.
-    enter(event.target.token.value.trim().replace(/^(Authorization:\s*)?Bearer\s+/i, "").replace(/^(["'])(.+)\1$/, "$2"));
+    enter(
+      event.target.token.value
+        .trim()
+        .replace(/^(Authorization:\s*)?Bearer\s+/i, "")
+        .replace(/^(["'])(.+)\1$/, "$2"),
+    );
   }
   return h(
     "main.sign-in",
@@ -14,11 +19,22 @@ export function signInView(enter) {
       { onsubmit },
       h("img", { src: "favicon.svg", alt: "", width: 36, height: 36 }),
       h("h1", "Sign in to Callboard"),
-      h("p.lead", "Use the API key that ", h("code", "callboard serve"), " shows, or open the link that it prints."),
+      h(
+        "p.lead",
+        "Use the API key that ",
+        h("code", "callboard serve"),
+        " shows, or open the link that it prints.",
+      ),
       h(
         "label.field",
         h("span", "API key or token"),
-        h("input.mono", { name: "token", type: "password", required: true, autocomplete: "off", ref: (node) => node.focus() }),
+        h("input.mono", {
+          name: "token",
+          type: "password",
+          required: true,
+          autocomplete: "off",
+          ref: (node) => node.focus(),
+        }),
       ),
       session.notice && h("p.problem", { role: "alert" }, session.notice),
       h("button.button.primary", "Sign in"),

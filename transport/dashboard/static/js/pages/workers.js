@@ -10,22 +10,35 @@ function load({ running, concurrency }) {
 }
 
 const COLUMNS = [
-  ["Worker", (worker) => h("strong", worker.id), "name"],
-  ["Where", (worker) => (worker.local ? "In the server" : worker.host ? `${worker.host}, pid ${worker.pid}` : dash()), "name optional"],
+  ["Worker", (worker) => h("strong", worker.id)],
+  [
+    "Where",
+    (worker) => (worker.local ? "In the server" : worker.host ? `${worker.host}, pid ${worker.pid}` : dash()),
+    "name optional",
+  ],
   ["Running", load],
   ["Queues", (worker) => worker.queues?.join(", ") ?? "All", "name optional"],
   ["Tasks", (worker) => oneLine(worker.tasks?.join(", ") ?? "Any"), "wide optional"],
   ["Last seen", (worker) => when(worker.last_seen_at), "number"],
 ];
 
-const advice = ["Jobs wait until one comes. Start one with ", h("code", "callboard worker"), ", or give the server ", h("code", "--app"), "."];
+const advice = [
+  "Jobs wait until one comes. Start one with ",
+  h("code", "callboard worker"),
+  ", or give the server ",
+  h("code", "--app"),
+  ".",
+];
 
 export const workersPage = () => ({
   title: () => "Workers",
   every: () => 1500,
   load: () => get("workers"),
   view: ({ workers }) => [
-    pageHead({ title: "Workers", lead: "Those seen lately, and how many of this tenant's jobs each is running." }),
+    pageHead({
+      title: "Workers",
+      lead: "Those seen lately, and how many of this tenant's jobs each is running.",
+    }),
     h("div.card", workers.length ? table(COLUMNS, workers) : empty("server", "No workers", advice)),
   ],
 });

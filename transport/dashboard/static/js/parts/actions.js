@@ -13,8 +13,18 @@ const underWay = new WeakSet();
 
 function control(label, onclick, { style, shape } = {}) {
   // A button never turns into another under its user, except that Pause keeps the focus as it becomes Resume.
-  const props = { key: label === "Resume" ? "Pause" : label, class: style, disabled: session.readOnly, onclick };
-  return h("button.button", { ...props, title: session.readOnly && "This token is read-only" }, shape && icon(shape), label);
+  const props = {
+    key: label === "Resume" ? "Pause" : label,
+    class: style,
+    disabled: session.readOnly,
+    onclick,
+  };
+  return h(
+    "button.button",
+    { ...props, title: session.readOnly && "This token is read-only" },
+    shape && icon(shape),
+    label,
+  );
 }
 
 /** `change` does it and says so. The second half of a double click might land on the next row's button. */
@@ -44,22 +54,34 @@ export function runActions(run) {
       title: `Cancel this run of ${run.name}?`,
       body: [
         h("p", "Its unfinished steps and child runs are cancelled."),
-        h("label.choice", h("input", { type: "checkbox", name: "undo", checked: true }), "Undo completed steps that have a compensator"),
+        h(
+          "label.choice",
+          h("input", { type: "checkbox", name: "undo", checked: true }),
+          "Undo completed steps that have a compensator",
+        ),
       ],
       danger: true,
-      submit: ({ undo }) => post(`${at}/cancel`, { compensate: Boolean(undo) }).then(() => notify("The run was cancelled.")),
+      submit: ({ undo }) =>
+        post(`${at}/cancel`, { compensate: Boolean(undo) }).then(() => notify("The run was cancelled.")),
     };
     return [
       run.state === "paused"
-        ? atOnce("Resume", posting(`${at}/resume`, "The run was resumed."), { style: "primary", shape: "play" })
+        ? atOnce("Resume", posting(`${at}/resume`, "The run was resumed."), {
+            style: "primary",
+            shape: "play",
+          })
         : atOnce("Pause", posting(`${at}/pause`, "The run was paused."), { shape: "pause" }),
       afterAsking("Cancel run", cancel, { shape: "ban" }),
     ];
   }
   if (run.state === "completed" || run.state === "compensating") return null;
-  if (run.parent_id) return h("a.button", { href: link(`runs/${run.parent_id}`) }, "Retry from the parent run");
+  if (run.parent_id)
+    return h("a.button", { href: link(`runs/${run.parent_id}`) }, "Retry from the parent run");
   const label = run.state === "compensation_failed" ? "Retry rollback" : "Retry run";
-  return atOnce(label, posting(`${at}/retry`, "The run is going again."), { style: "primary", shape: "again" });
+  return atOnce(label, posting(`${at}/retry`, "The run is going again."), {
+    style: "primary",
+    shape: "again",
+  });
 }
 
 const NAME = "callboard name";
@@ -67,18 +89,34 @@ const NAME = "callboard name";
 export function gateActions(runId, step, message) {
   const common = [
     message && h("p.quote", message),
-    field("Your name (optional)", h("input", { name: "by", value: localStorage.getItem(NAME), autocomplete: "name" })),
+    field(
+      "Your name (optional)",
+      h("input", { name: "by", value: localStorage.getItem(NAME), autocomplete: "name" }),
+    ),
   ];
-  const decide = (verb, done) => async ({ by, reason, data }) => {
-    localStorage.setItem(NAME, by.trim());
-    const body = JSON.stringify({ step, by: by.trim() || null, reason: reason?.trim() || null });
-    await post(path`workflows/${runId}/${verb}`, data?.trim() ? `${body.slice(0, -1)},"data":${checked(data)}}` : body);
-    notify(`${done} ${step}.`);
-  };
-  const data = field("Data for later steps (JSON, optional)", h("textarea.mono", { name: "data", rows: 3, spellcheck: "false" }));
+  const decide =
+    (verb, done) =>
+    async ({ by, reason, data }) => {
+      localStorage.setItem(NAME, by.trim());
+      const body = JSON.stringify({ step, by: by.trim() || null, reason: reason?.trim() || null });
+      await post(
+        path`workflows/${runId}/${verb}`,
+        data?.trim() ? `${body.slice(0, -1)},"data":${checked(data)}}` : body,
+      );
+      notify(`${done} ${step}.`);
+    };
+  const data = field(
+    "Data for later steps (JSON, optional)",
+    h("textarea.mono", { name: "data", rows: 3, spellcheck: "false" }),
+  );
   const reason = field("Reason (optional)", h("textarea", { name: "reason", rows: 3 }));
   const approve = { title: `Approve ${step}?`, body: [common, data], submit: decide("approve", "Approved") };
-  const reject = { title: `Reject ${step}?`, body: [common, reason], danger: true, submit: decide("reject", "Rejected") };
+  const reject = {
+    title: `Reject ${step}?`,
+    body: [common, reason],
+    danger: true,
+    submit: decide("reject", "Rejected"),
+  };
   return [afterAsking("Approve", approve, { style: "primary" }), afterAsking("Reject", reject)];
 }
 
@@ -96,7 +134,10 @@ export function jobActions(job) {
   if (job.ended_at) return null;
   const dialog = {
     title: `Cancel this ${job.task} job?`,
-    body: h("p", job.run_id ? "Its step does not complete, which can stop its run." : "It is not tried again."),
+    body: h(
+      "p",
+      job.run_id ? "Its step does not complete, which can stop its run." : "It is not tried again.",
+    ),
     danger: true,
     submit: posting(path`jobs/${job.id}/cancel`, "The job was cancelled."),
   };
@@ -120,7 +161,10 @@ export function replayAllAction(filter) {
     const rest = refusal ? ` ${results.length - replayed} could not be: ${refusal}` : "";
     notify(`Replayed ${plural(replayed, "dead letter")}.${rest}`, { failed: Boolean(refusal) });
   }
-  const body = h("p", `Each one that matches the filters and has not been replayed gets a new job, up to ${plural(MOST_REPLAYS, "letter")} at a time, oldest first.`);
+  const body = h(
+    "p",
+    `Each one that matches the filters and has not been replayed gets a new job, up to ${plural(MOST_REPLAYS, "letter")} at a time, oldest first.`,
+  );
   return afterAsking("Replay all", { title: "Replay these dead letters?", body, submit }, { shape: "again" });
 }
 
@@ -136,7 +180,10 @@ export function scheduleActions(schedule) {
   const at = path`cron/${schedule.id}`;
   const dialog = {
     title: `Delete the schedule ${schedule.name}?`,
-    body: h("p", "What it has started is left alone. An app that declares it adds it again when it next starts."),
+    body: h(
+      "p",
+      "What it has started is left alone. An app that declares it adds it again when it next starts.",
+    ),
     danger: true,
     submit: () => remove(at).then(() => notify(`Deleted ${schedule.name}.`)),
   };

@@ -14,7 +14,8 @@ function roundUp(value) {
 
 function line(values, x, y) {
   // A value with no neighbour is a line of no length, which its round cap shows as a dot.
-  const step = (value, index) => ((values[index - 1] ?? null) === null ? `M${x(index)} ${y(value)}h0` : `L${x(index)} ${y(value)}`);
+  const step = (value, index) =>
+    (values[index - 1] ?? null) === null ? `M${x(index)} ${y(value)}h0` : `L${x(index)} ${y(value)}`;
   return values.map((value, index) => (value === null ? "" : step(value, index))).join("");
 }
 
@@ -25,8 +26,15 @@ function line(values, x, y) {
 export function chart({ title, unit, times, step, places, series, format, least }) {
   const offset = places - times.length;
   const stacked = series.filter(({ style }) => style === "bars" || style === "pale");
-  const stackTo = (count, index) => stacked.slice(0, count).reduce((sum, { values }) => sum + values[index], 0);
-  const top = roundUp(Math.max(least, ...series.flatMap(({ values }) => values), ...times.map((_, index) => stackTo(Infinity, index))));
+  const stackTo = (count, index) =>
+    stacked.slice(0, count).reduce((sum, { values }) => sum + values[index], 0);
+  const top = roundUp(
+    Math.max(
+      least,
+      ...series.flatMap(({ values }) => values),
+      ...times.map((_, index) => stackTo(Infinity, index)),
+    ),
+  );
   const x = (index) => offset + index + 0.5;
   const y = (value) => (HEIGHT * (1 - value / top)).toFixed(2);
 
@@ -65,24 +73,49 @@ export function chart({ title, unit, times, step, places, series, format, least 
   };
   const shown = (value) => (value === null ? "–" : format(value));
   const key = ({ label, tone, style, values, summary }) =>
-    h("li", h(`span.swatch.${style}.${tone}`), label, h("strong", pointed === undefined ? summary : shown(values[pointed])));
+    h(
+      "li",
+      h(`span.swatch.${style}.${tone}`),
+      label,
+      h("strong", pointed === undefined ? summary : shown(values[pointed])),
+    );
 
   return h(
     "figure.card.chart",
     { "aria-label": title },
-    h("header", h("h2", title), h("span.faint", pointed === undefined ? unit : `at ${timeOfDay(times[pointed])}`)),
+    h(
+      "header",
+      h("h2", title),
+      h("span.faint", pointed === undefined ? unit : `at ${timeOfDay(times[pointed])}`),
+    ),
     h("ul.legend", series.map(key)),
     h(
       "div.plot",
-      h("div.y-axis", [top, top / 2].map((value) => h("span", format(value))), h("span", "0")),
+      h(
+        "div.y-axis",
+        [top, top / 2].map((value) => h("span", format(value))),
+        h("span", "0"),
+      ),
       h(
         "svg",
-        { viewBox: `0 0 ${places} ${HEIGHT}`, preserveAspectRatio: "none", tabindex: 0, role: "img", "aria-label": `${title}. The arrow keys read its values.`, ...pointing },
+        {
+          viewBox: `0 0 ${places} ${HEIGHT}`,
+          preserveAspectRatio: "none",
+          tabindex: 0,
+          role: "img",
+          "aria-label": `${title}. The arrow keys read its values.`,
+          ...pointing,
+        },
         h("path.grid", { d: [0, HEIGHT / 2, HEIGHT].map((level) => `M0 ${level}H${places}`).join("") }),
         series.map(drawing),
         pointed !== undefined && h("path.cursor", { d: `M${x(pointed)} 0V${HEIGHT}` }),
       ),
-      h("div.x-axis", h("span", timeOfDay(times.at(-1) - (places - 1) * step)), h("span", timeOfDay(times.at(-1) - Math.floor(places / 2) * step)), h("span", "now")),
+      h(
+        "div.x-axis",
+        h("span", timeOfDay(times.at(-1) - (places - 1) * step)),
+        h("span", timeOfDay(times.at(-1) - Math.floor(places / 2) * step)),
+        h("span", "now"),
+      ),
     ),
   );
 }

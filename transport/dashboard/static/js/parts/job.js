@@ -15,11 +15,21 @@ export function attempts(job) {
     const summary = [
       h("strong", `Attempt ${index + 1}`),
       badge(attempt.ending ?? "running"),
-      h("span.faint", { title: `On ${attempt.worker}` }, `${timeOfDay(attempt.started_at)} · ${between(attempt.started_at, attempt.ended_at)}`),
+      h(
+        "span.faint",
+        { title: `On ${attempt.worker}` },
+        `${timeOfDay(attempt.started_at)} · ${between(attempt.started_at, attempt.ended_at)}`,
+      ),
     ];
     if (!attempt.error) return h("li", { key: index }, h("div.summary", summary));
-    const detail = attempt.traceback ? textBlock("Traceback", attempt.traceback) : textBlock("Error", attempt.error);
-    return h("li", { key: index }, h("details", { open: index === job.attempts.length - 1 }, h("summary.summary", summary), detail));
+    const detail = attempt.traceback
+      ? textBlock("Traceback", attempt.traceback)
+      : textBlock("Error", attempt.error);
+    return h(
+      "li",
+      { key: index },
+      h("details", { open: index === job.attempts.length - 1 }, h("summary.summary", summary), detail),
+    );
   };
   const hidden = job.attempts.length - MOST_ATTEMPTS;
   return h(

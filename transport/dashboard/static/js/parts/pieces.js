@@ -30,12 +30,22 @@ export function copyTool(what, text) {
   return Boolean(navigator.clipboard) && tool(`Copy the ${what}`, "copy", copy);
 }
 
-export const fullId = (id) => h("span.with-tool", h("span.mono", id), copyTool("id", () => id));
+export const fullId = (id) =>
+  h(
+    "span.with-tool",
+    h("span.mono", id),
+    copyTool("id", () => id),
+  );
 
 export function pageHead({ title, lead, trail, actions }) {
   return h(
     "header.page-head",
-    h("div", trail && h("nav.trail", { "aria-label": "Breadcrumb" }, trail), h("h1", title), lead && h("p.lead", lead)),
+    h(
+      "div",
+      trail && h("nav.trail", { "aria-label": "Breadcrumb" }, trail),
+      h("h1", title),
+      lead && h("p.lead", lead),
+    ),
     h("div.actions", actions),
   );
 }
@@ -47,7 +57,11 @@ export function card(title, extra, ...body) {
 /** Pairs of a name and a value. Those with no value are left out. */
 export function facts(pairs, style) {
   const shown = pairs.filter(([, value]) => value || value === 0);
-  return h("dl.facts", { class: style }, shown.map(([name, value]) => h("div", { key: name }, h("dt", name), h("dd", value))));
+  return h(
+    "dl.facts",
+    { class: style },
+    shown.map(([name, value]) => h("div", { key: name }, h("dt", name), h("dd", value))),
+  );
 }
 
 export function empty(shape, title, advice, action) {
@@ -55,23 +69,41 @@ export function empty(shape, title, advice, action) {
 }
 
 export function callout(tone, shape, title, body, actions) {
-  return h(`div.callout.${tone}`, icon(shape), h("div", h("h2", title), body), actions && h("div.actions", actions));
+  return h(
+    `div.callout.${tone}`,
+    icon(shape),
+    h("div", h("h2", title), body),
+    actions && h("div.actions", actions),
+  );
 }
 
 /** Links, of which the one whose value is `current` is marked. Each choice is [value, label]. */
 export function choices(label, list, current, address, style = "segments") {
-  const choice = ([value, text]) => h("a", { href: address(value), "aria-current": value === current && "true" }, text);
+  const choice = ([value, text]) =>
+    h("a", { href: address(value), "aria-current": value === current && "true" }, text);
   return h(`nav.${style}`, { "aria-label": label }, list.map(choice));
 }
 
 /** A column is [title, cell, class]. A row's first link stands for the row. */
 export function table(columns, rows, key = (row) => row.id) {
   function onclick({ target, currentTarget }) {
-    if (!target.closest("a, button") && getSelection().isCollapsed) currentTarget.querySelector("a.main")?.click();
+    if (!target.closest("a, button") && getSelection().isCollapsed)
+      currentTarget.querySelector("a.main")?.click();
   }
-  const rowView = (row) => h("tr", { key: key(row), onclick }, columns.map(([, cell, style]) => h("td", { class: style }, cell(row))));
-  const heads = columns.map(([title, , style]) => h("th", { scope: "col", class: style }, title || h("span.unseen", "Actions")));
-  return h("div.scrolls", h("table", h("thead", h("tr", heads)), h("tbody", { "data-shifts": true }, rows.map(rowView))));
+  const rowView = (row) =>
+    h(
+      "tr",
+      { key: key(row), onclick },
+      columns.map(([, cell, style]) => h("td", { class: style }, cell(row))),
+    );
+  const heads = columns.map(([title, , style]) =>
+    h("th", { scope: "col", class: style }, title || h("span.unseen", "Actions")),
+  );
+  return h(
+    "div.scrolls",
+    h("table", h("thead", h("tr", heads)), h("tbody", { "data-shifts": true }, rows.map(rowView))),
+  );
 }
 
-export const oneLine = (text) => (text ? h("span.one-line", { title: text.slice(0, 1000) }, text.slice(0, 300)) : dash());
+export const oneLine = (text) =>
+  text ? h("span.one-line", { title: text.slice(0, 1000) }, text.slice(0, 300)) : dash();

@@ -26,7 +26,11 @@ function tokens(root) {
       const most = keys && !indent ? MOST_LINES * 5 : MOST_MEMBERS;
       let index = 0;
       out.push(keys ? "{" : "[");
-      for (; index < size && index < most && (lines < MOST_LINES || (keys && !indent)); index += 1, lines += 1) {
+      for (
+        ;
+        index < size && index < most && (lines < MOST_LINES || (keys && !indent));
+        index += 1, lines += 1
+      ) {
         out.push(`${index ? "," : ""}\n${indent}  ${keys ? `${JSON.stringify(keys[index])}: ` : ""}`);
         write(value[keys ? keys[index] : index], `${indent}  `);
       }
@@ -51,7 +55,16 @@ export function block(title, tools, content) {
 
 export function valueBlock(title, value) {
   const [name, text] = [title.toLowerCase(), () => JSON.stringify(value, null, 2)];
-  return block(title, [copyTool(name, text), tool(`Save the ${name}`, "download", () => save(name, text()))], tokens(value));
+  return block(
+    title,
+    [copyTool(name, text), tool(`Save the ${name}`, "download", () => save(name, text()))],
+    tokens(value),
+  );
 }
 
-export const textBlock = (title, text) => block(title, copyTool(title.toLowerCase(), () => text), text);
+export const textBlock = (title, text) =>
+  block(
+    title,
+    copyTool(title.toLowerCase(), () => text),
+    text,
+  );

@@ -1,6 +1,7 @@
 // A run's steps as a graph, which the arrow keys move through.
 
 import { h, printable } from "../core/dom.js";
+import { number } from "../core/format.js";
 import { SHAPES } from "../parts/icons.js";
 import { tool } from "../parts/pieces.js";
 import { look } from "../parts/states.js";
@@ -10,6 +11,10 @@ import { Viewport } from "./viewport.js";
 
 const ZOOM = 1.3;
 const TEXT_LEFT = 34;
+// Past this many long edges, they would only hide the steps.
+const MOST_LONG_EDGES = 150;
+const LONG_EDGE = 1.5 * WIDTH;
+const MOST_CHOSEN_EDGES = 24;
 const DIRECTIONS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] };
 
 const ruler = new OffscreenCanvas(1, 1).getContext("2d");
@@ -27,7 +32,11 @@ function shortened(name) {
 
 function itemsBar({ total, completed, failed }) {
   const [room, y] = [WIDTH - TEXT_LEFT - 12, HEIGHT - 7];
-  const part = (tone, from, amount) => amount > 0 && h(`path.items.${tone}`, { d: `M${TEXT_LEFT + (room * from) / total} ${y}h${Math.max((room * amount) / total, 2)}` });
+  const part = (tone, from, amount) =>
+    amount > 0 &&
+    h(`path.items.${tone}`, {
+      d: `M${TEXT_LEFT + (room * from) / total} ${y}h${Math.max((room * amount) / total, 2)}`,
+    });
   return [part("track", 0, total), part("good", 0, completed), part("bad", completed, failed)];
 }
 
@@ -37,6 +46,8 @@ export class RunGraph {
   constructor(levels, select) {
     Object.assign(this, arrange(levels), { select });
     this.viewport = new Viewport(this.width, this.height, () => this.places.get(this.#selected));
+    this.tangled =
+      this.edges.filter((edge) => !edge.through && edge.length > LONG_EDGE).length > MOST_LONG_EDGES;
     ruler.font = `600 13px ${getComputedStyle(document.body).fontFamily}`;
     this.labels = new Map([...this.places.keys()].map((name) => [name, shortened(name)]));
   }
@@ -61,7 +72,8 @@ export class RunGraph {
       `g.node.${tone}`,
       props,
       h("title", name),
-      (step.kind === "fan_out" || step.kind === "sub_workflow") && h("rect.behind", { x: 4, y: -4, width: WIDTH - 8, height: HEIGHT, rx: 8 }),
+      (step.kind === "fan_out" || step.kind === "sub_workflow") &&
+        h("rect.behind", { x: 4, y: -4, width: WIDTH - 8, height: HEIGHT, rx: 8 }),
       h("rect", { width: WIDTH, height: HEIGHT, rx: 8 }),
       h("path.shape", { d: SHAPES[shape], transform: `translate(11 ${10 - lift})` }),
       h("text.title", { x: TEXT_LEFT, y: 22.5 - lift }, this.labels.get(name)),
@@ -96,21 +108,40 @@ export class RunGraph {
 
   /** `steps` is a Map by name. Edges of one look share a path, since there may be very many. */
   view(steps, selected) {
-    if (this.#selected !== undefined && selected !== this.#selected) this.viewport.reveal(this.places.get(selected), WIDTH, HEIGHT);
+    if (this.#selected !== undefined && selected !== this.#selected)
+      this.viewport.reveal(this.places.get(selected), WIDTH, HEIGHT);
     this.#selected = selected;
     const paths = { ahead: "", passed: "", chosen: "" };
-    for (const { from, to, d } of this.edges) {
-      paths[from === selected || to === selected ? "chosen" : steps.get(to).state === "pending" ? "ahead" : "passed"] += d;
+    let [chosen, drawn] = [0, 0];
+    for (const { from, to, d, length } of this.edges) {
+      const isChosen = from === selected || to === selected;
+      if (this.tangled && (isChosen ? (chosen += 1) > MOST_CHOSEN_EDGES : length > LONG_EDGE)) continue;
+      paths[isChosen ? "chosen" : steps.get(to).state === "pending" ? "ahead" : "passed"] += d;
+      drawn += 1;
     }
-    const props = { role: "group", "aria-label": "Steps", ref: (box) => this.viewport.attach(box), onkeydown: (event) => this.#onKey(event) };
+    const props = {
+      role: "group",
+      "aria-label": "Steps",
+      ref: (box) => this.viewport.attach(box),
+      onkeydown: (event) => this.#onKey(event),
+    };
     return h(
       "div.card.graph",
       { key: "graph", style: { "--drawing": `${this.height}px` } },
       h(
         "svg",
         props,
-        h("g", Object.entries(paths).map(([style, d]) => h(`path.edge.${style}`, { d })), [...steps.values()].map((step) => this.#node(step))),
+        h(
+          "g",
+          Object.entries(paths).map(([style, d]) => h(`path.edge.${style}`, { d })),
+          [...steps.values()].map((step) => this.#node(step)),
+        ),
       ),
+      this.tangled &&
+        h(
+          "p.omitted",
+          `${number(drawn)} of ${number(this.edges.length)} edges are drawn. Select a step to see its own.`,
+        ),
       h(
         "div.zoom",
         tool("Zoom in", "plus", () => this.viewport.zoom(ZOOM)),

@@ -16,10 +16,12 @@ export class History {
     this.runId = runId;
   }
 
-  /** Reads on until it has `wanted`, or all that there are. */
+  /** Reads one more page, unless it has `wanted` already. */
   async load(wanted) {
     const after = this.events.length;
     const limit = Math.min(wanted - after, PAGE);
+    // With no room to look for more, it cannot be known to be whole.
+    this.whole &&= limit > 0;
     if (limit <= 0) return;
     const { events } = await get(path`workflows/${this.runId}/history`, { after, limit });
     // Another load may have overtaken this one.
@@ -35,11 +37,36 @@ function subject({ subject: kind, step, item }) {
 
 export function historyView({ events, whole }, run, most, more) {
   const columns = [
-    ["After", (event) => h("time", { datetime: event.at, title: fullTime(event.at) }, duration(seconds(event.at) - seconds(run.created_at))), "number"],
+    [
+      "After",
+      (event) =>
+        h(
+          "time",
+          { datetime: event.at, title: fullTime(event.at) },
+          duration(seconds(event.at) - seconds(run.created_at)),
+        ),
+      "number",
+    ],
     ["What", subject, "name"],
     ["Became", (event) => badge(event.state)],
-    ["Detail", (event) => oneLine([event.by && `By ${event.by}`, event.error].filter(Boolean).join(": ")), "wide"],
-    ["Job or run", (event) => (event.job_id ? idLink("jobs", event.job_id) : event.child_id ? idLink("runs", event.child_id) : dash()), "optional"],
+    [
+      "Detail",
+      (event) => oneLine([event.by && `By ${event.by}`, event.error].filter(Boolean).join(": ")),
+      "wide",
+    ],
+    [
+      "Job or run",
+      (event) =>
+        event.job_id
+          ? idLink("jobs", event.job_id)
+          : event.child_id
+            ? idLink("runs", event.child_id)
+            : dash(),
+      "optional",
+    ],
   ];
-  return [table(columns, events.slice(0, most), (event) => event.number), (events.length > most || !whole) && h("div.inside", more("Show later events"))];
+  return [
+    table(columns, events.slice(0, most), (event) => event.number),
+    (events.length > most || !whole) && h("div.inside", more("Show later events")),
+  ];
 }

@@ -19,22 +19,36 @@ export function levelsOf(steps) {
   const followers = new Map(steps.map((step) => [step.name, []]));
   for (const step of steps) for (const name of step.depends_on ?? []) followers.get(name).push(step);
   const levels = [];
-  for (let level = steps.filter((step) => !waiting.get(step.name)); level.length; ) {
+  for (let level = steps.filter((step) => !waiting.get(step.name)); level.length;) {
     levels.push(level);
-    level = level.flatMap((step) => followers.get(step.name)).filter(({ name }) => !waiting.set(name, waiting.get(name) - 1).get(name));
+    level = level
+      .flatMap((step) => followers.get(step.name))
+      .filter(({ name }) => !waiting.set(name, waiting.get(name) - 1).get(name));
   }
   return levels;
 }
 
-/** Gives {places, edges, width, height}. A place is a step's centre, and an edge is {from, to, d}. */
+/** Gives {places, edges, width, height}. A place is a step's centre, and an edge is {from, to, d, length}; shortest first. */
 export function arrange(levels) {
   const steps = levels.flat();
   const depth = new Map(levels.flatMap((level, index) => level.map((step) => [step.name, index])));
-  const edges = steps.flatMap(({ name, depends_on: after = [] }) => after.map((from) => ({ from, to: name })));
+  const edges = steps.flatMap(({ name, depends_on: after = [] }) =>
+    after.map((from) => ({ from, to: name })),
+  );
   const size = edges.reduce((sum, { from, to }) => sum + depth.get(to) - depth.get(from), steps.length);
-  const places = size <= DAGRE_BUDGET && levels.length <= FOLD_PAST ? withDagre(steps, edges) : folded(levels);
-  for (const edge of edges) edge.d = route(places.get(edge.from), places.get(edge.to), edge.through ?? []);
-  const furthest = (axis) => [...places.values(), ...edges.flatMap((edge) => edge.through ?? [])].reduce((most, place) => Math.max(most, place[axis]), 0);
+  const places =
+    size <= DAGRE_BUDGET && levels.length <= FOLD_PAST ? withDagre(steps, edges) : folded(levels);
+  for (const edge of edges) {
+    const [from, to] = [places.get(edge.from), places.get(edge.to)];
+    edge.d = route(from, to, edge.through ?? []);
+    edge.length = Math.hypot(to.x - from.x, to.y - from.y);
+  }
+  edges.sort((a, b) => a.length - b.length);
+  const furthest = (axis) =>
+    [...places.values(), ...edges.flatMap((edge) => edge.through ?? [])].reduce(
+      (most, place) => Math.max(most, place[axis]),
+      0,
+    );
   return { places, edges, width: furthest("x") + WIDTH / 2, height: furthest("y") + HEIGHT / 2 };
 }
 
@@ -47,7 +61,10 @@ function withDagre(steps, edges) {
   layout(graph);
   for (const edge of edges) {
     // Its points alternate between the gaps and the levels that the edge passes.
-    edge.through = graph.edge(ids.get(edge.from), ids.get(edge.to)).points.slice(1, -1).filter((_, index) => index % 2);
+    edge.through = graph
+      .edge(ids.get(edge.from), ids.get(edge.to))
+      .points.slice(1, -1)
+      .filter((_, index) => index % 2);
   }
   return new Map([...ids].map(([name, id]) => [name, graph.node(id)]));
 }
@@ -60,22 +77,29 @@ function folded(levels) {
   const heightOf = new Map();
   const columns = levels.flatMap((level) => {
     // Near the steps that it follows, so that few edges cross.
-    const pull = ({ depends_on: after = [] }) => after.reduce((sum, name) => sum + heightOf.get(name), 0) / (after.length || 1);
-    const ordered = level.map((step) => [pull(step), step.name]).sort((a, b) => a[0] - b[0]).map(([, name]) => name);
+    const pull = ({ depends_on: after = [] }) =>
+      after.reduce((sum, name) => sum + heightOf.get(name), 0) / (after.length || 1);
+    const ordered = level
+      .map((step) => [pull(step), step.name])
+      .sort((a, b) => a[0] - b[0])
+      .map(([, name]) => name);
     ordered.forEach((name, index) => heightOf.set(name, (index + 0.5) / ordered.length));
     const parts = Math.ceil(ordered.length / mostRows);
     const rows = Math.ceil(ordered.length / parts);
     return Array.from({ length: parts }, (_, part) => ordered.slice(part * rows, (part + 1) * rows));
   });
   const tallest = Math.max(...columns.map((column) => column.length));
-  const bands = columns.length > FOLD_PAST ? Math.max(Math.round(rowsFor(columns.length * tallest) / tallest), 1) : 1;
+  const bands =
+    columns.length > FOLD_PAST ? Math.max(Math.round(rowsFor(columns.length * tallest) / tallest), 1) : 1;
   const perBand = Math.ceil(columns.length / bands);
   const places = new Map();
   columns.forEach((column, index) => {
     const band = Math.floor(index / perBand);
     const across = band % 2 ? perBand - 1 - (index % perBand) : index % perBand;
     const top = band * (tallest * cellHeight + DOWN) + ((tallest - column.length) * cellHeight) / 2;
-    column.forEach((name, row) => places.set(name, { x: across * cellWidth + WIDTH / 2, y: top + row * cellHeight + HEIGHT / 2 }));
+    column.forEach((name, row) =>
+      places.set(name, { x: across * cellWidth + WIDTH / 2, y: top + row * cellHeight + HEIGHT / 2 }),
+    );
   });
   return places;
 }

@@ -1,6 +1,6 @@
 // One run: how it stands, its graph, its timeline, and the step that is selected.
 
-import { get, path } from "../core/api.js";
+import { get, listById, path } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { between, fullTime, number } from "../core/format.js";
 import { watched } from "../core/live.js";
@@ -22,13 +22,22 @@ const MOST_DRAWN = 5000;
 const ROWS = 200;
 // With more events than this, the timeline has each step's first start and its end, but not its attempts.
 const MOST_EVENTS = 10_000;
-const TABS = [["", "Timeline"], ["context", "Context"], ["history", "History"]];
+const TABS = [
+  ["", "Timeline"],
+  ["context", "Context"],
+  ["history", "History"],
+];
 
 function head(run, steps) {
   const done = [...steps.values()].filter((step) => step.ended_at).length;
   const trail = [
     h("a", { href: link("runs") }, "Runs"),
-    run.parent_id && h("a", { href: link(`runs/${run.parent_id}`, { step: run.parent_step }) }, `Parent run, at ${run.parent_step}`),
+    run.parent_id &&
+      h(
+        "a",
+        { href: link(`runs/${run.parent_id}`, { step: run.parent_step }) },
+        `Parent run, at ${run.parent_step}`,
+      ),
   ];
   const pairs = [
     ["Run", fullId(run.id)],
@@ -40,19 +49,31 @@ function head(run, steps) {
     ["Deadline", !run.ended_at && run.deadline_at && when(run.deadline_at)],
     ["Idempotency key", run.idempotency_key],
   ];
-  return [pageHead({ title: [run.name, badge(run.state)], trail, actions: runActions(run) }), facts(pairs, "across")];
+  return [
+    pageHead({ title: [run.name, badge(run.state)], trail, actions: runActions(run) }),
+    facts(pairs, "across"),
+  ];
 }
 
 export function runPage(id) {
   const at = path`workflows/${id}`;
   const history = new History(id);
-  let definition, order, specs, graph, opening, detail;
+  let order, specs, graph, opening, detail, last;
   let most = ROWS;
 
+  /** To read a run that has ended, the server replays it. Its summary tells at no cost if it was retried. */
+  async function loadRun() {
+    const known = last?.run;
+    const [summary] = known?.ended_at ? await listById("workflows", id, 1) : [];
+    return summary && summary.ended_at === known.ended_at ? known : get(at);
+  }
+
   async function load(query) {
-    const [run, loaded] = await Promise.all([get(at), definition ?? get(`${at}/definition`)]);
-    if (!definition) {
-      const levels = levelsOf((definition = loaded).steps);
+    const run = await loadRun();
+    const unchanged = run === last?.run;
+    const definition = !order && (await get(`${at}/definition`));
+    if (!order) {
+      const levels = levelsOf(definition.steps);
       order = levels.flat();
       specs = new Map(order.map((spec) => [spec.name, spec]));
       graph = order.length <= MOST_DRAWN && new RunGraph(levels, (step) => amend({ step }));
@@ -65,12 +86,14 @@ export function runPage(id) {
     const onTimeline = !query.tab;
     const detailed = onTimeline && events < MOST_EVENTS;
     const [analysis, newDetail] = await Promise.all([
-      onTimeline ? get(`${at}/analysis`) : null,
+      (unchanged && last.analysis) || (onTimeline ? get(`${at}/analysis`) : null),
       loadDetail(run, step, specs.get(step.name), detail),
-      history.load(detailed ? MOST_EVENTS : query.tab === "history" ? most + 1 : 0),
+      (unchanged && history.whole && last.events) ||
+        history.load(detailed ? MOST_EVENTS : query.tab === "history" ? most + 1 : 0),
     ]);
     detail = newDetail;
-    return { run, steps, analysis, events: detailed && history.whole ? history.events : null };
+    last = { run, steps, analysis, events: detailed && history.whole ? history.events : null };
+    return last;
   }
 
   function more(label) {
@@ -83,21 +106,41 @@ export function runPage(id) {
 
   function tab({ run, steps, analysis, events }, query, selected) {
     if (query.tab === "history") return historyView(history, run, most, more);
-    if (query.tab !== "context") return timeline({ run, steps, history: events, analysis, selected, query, most, more });
-    return h("div.inside.stack", valueBlock("Context", run.context), hasMembers(run.metadata) && valueBlock("Metadata", run.metadata));
+    if (query.tab !== "context")
+      return timeline({ run, steps, history: events, analysis, selected, query, most, more });
+    return h(
+      "div.inside.stack",
+      valueBlock("Context", run.context),
+      hasMembers(run.metadata) && valueBlock("Metadata", run.metadata),
+    );
   }
 
   function view(data, query) {
     const { run, steps } = data;
     const selected = steps.has(query.step) ? query.step : opening;
-    const tabs = h("header", choices("Views", TABS, query.tab ?? "", (name) => amended({ tab: name }), "tabs"), h("a", { href: link("jobs", { run: run.id }) }, "Jobs of this run"));
+    const tabs = h(
+      "header",
+      choices("Views", TABS, query.tab ?? "", (name) => amended({ tab: name }), "tabs"),
+      h("a", { href: link("jobs", { run: run.id }) }, "Jobs of this run"),
+    );
     return [
       head(run, steps),
       standing(run, steps, specs),
-      graph ? graph.view(steps, selected) : h("p.faint", `A run of more than ${number(MOST_DRAWN)} steps is listed, and not drawn.`),
-      h("div.run-body", h("section.card.views", tabs, tab(data, query, selected)), panel(run, steps.get(selected), specs.get(selected), detail)),
+      graph
+        ? graph.view(steps, selected)
+        : h("p.faint", `A run of more than ${number(MOST_DRAWN)} steps is listed, and not drawn.`),
+      h(
+        "div.run-body",
+        h("section.card.views", tabs, tab(data, query, selected)),
+        panel(run, steps.get(selected), specs.get(selected), detail),
+      ),
     ];
   }
 
-  return { title: ({ run }) => `${run.name} · Run`, every: ({ run }) => (run.ended_at ? 5000 : 500), load, view };
+  return {
+    title: ({ run }) => `${run.name} · Run`,
+    every: ({ run }) => (run.ended_at ? 5000 : 500),
+    load,
+    view,
+  };
 }

@@ -1,6 +1,6 @@
 // Everything about one step: why it stands as it does, its attempts, its items, its input and its result.
 
-import { get, path } from "../core/api.js";
+import { get, getIfKept, path } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { between, duration, fullTime, number, sentence, shortId } from "../core/format.js";
 import { link } from "../core/router.js";
@@ -19,12 +19,12 @@ export async function loadDetail(run, step, spec, before) {
   const signature = JSON.stringify(step);
   const settled = step.ended_at && step.state !== "compensating";
   if (settled && before?.signature === signature) return before;
-  const job = (id) => id && get(path`jobs/${id}`);
+  const job = (id) => id && getIfKept(path`jobs/${id}`);
   const ownId = step.kind === "fan_out" ? null : step.job_id;
   const [own, undo, context, items] = await Promise.all([
     job(ownId),
     job(step.compensation_job_id),
-    ownId && (before?.job?.id === ownId ? before.context : get(path`jobs/${ownId}/context`)),
+    ownId && (before?.job?.id === ownId ? before.context : getIfKept(path`jobs/${ownId}/context`)),
     step.fan_out && someItems(run, step, spec),
   ]);
   return { name: step.name, signature, job: own, undo, context, items };
@@ -48,14 +48,23 @@ function itemsSection(run, step, spec, items) {
       "li",
       { key: item.id },
       mark(item.state),
-      h("a", { href: link(`${spec.workflow ? "runs" : "jobs"}/${item.id}`) }, spec.workflow ? `${item.name} ${shortId(item.id)}` : `Item ${item.item}`),
+      h(
+        "a",
+        { href: link(`${spec.workflow ? "runs" : "jobs"}/${item.id}`) },
+        spec.workflow ? `${item.name} ${shortId(item.id)}` : `Item ${item.item}`,
+      ),
       item.state !== "completed" && item.error && oneLine(item.error),
     );
-  const all = spec.workflow ? link("runs", { parent: run.id }) : link("jobs", { run: run.id, task: spec.task_name });
+  const all = spec.workflow
+    ? link("runs", { parent: run.id })
+    : link("jobs", { run: run.id, task: spec.task_name });
   return section(
     "Items",
     progress(step.fan_out),
-    h("p", `${number(completed)} of ${number(total)} completed, ${number(failed)} failed or cancelled, ${number(active)} in flight.`),
+    h(
+      "p",
+      `${number(completed)} of ${number(total)} completed, ${number(failed)} failed or cancelled, ${number(active)} in flight.`,
+    ),
     h("ul.item-list", items?.map(itemView)),
     h("a", { href: all }, spec.workflow ? "All child runs" : "All items"),
   );
@@ -73,7 +82,11 @@ function decisionSection({ approved, by, at, reason, data }) {
 export function panel(run, step, spec, loaded) {
   const { job, undo, context, items } = loaded?.name === step.name ? loaded : {};
   const error = step.compensation_error ?? step.error;
-  const undecided = step.kind === "gate" && !step.decision && !run.ended_at && ["pending", "waiting_approval"].includes(step.state);
+  const undecided =
+    step.kind === "gate" &&
+    !step.decision &&
+    !run.ended_at &&
+    ["pending", "waiting_approval"].includes(step.state);
   const pairs = [
     [spec.workflow ? "Workflow" : "Task", spec.workflow?.name ?? spec.task_name],
     ["Job", job && idLink("jobs", job.id)],
@@ -83,13 +96,18 @@ export function panel(run, step, spec, loaded) {
     ["Queued for", job && step.scheduled_at && between(step.scheduled_at, step.started_at ?? step.ended_at)],
     ["Duration", step.started_at && between(step.started_at, step.ended_at)],
     ["Sleeps for", step.kind === "sleep" && duration(spec.sleep_secs)],
-    [{ gate: "Times out", sleep: "Wakes" }[step.kind] ?? "Next attempt", !step.ended_at && step.due_at && when(step.due_at)],
+    [
+      { gate: "Times out", sleep: "Wakes" }[step.kind] ?? "Next attempt",
+      !step.ended_at && step.due_at && when(step.due_at),
+    ],
     ["Runs", { always: "Always", on_failure: "After a failure" }[spec.condition]],
     ["If it fails", POLICIES[spec.on_failure]],
     ["Undone by", spec.compensate],
   ];
   const values = [
-    step.status === "completed" && Object.hasOwn(run.context, step.name) && valueBlock("Result", run.context[step.name]),
+    step.status === "completed" &&
+      Object.hasOwn(run.context, step.name) &&
+      valueBlock("Result", run.context[step.name]),
     job ? inputs(job, context) : hasMembers(spec.payload) && valueBlock("Payload", spec.payload),
     spec.when && valueBlock("Runs when", spec.when),
   ];
@@ -102,7 +120,11 @@ export function panel(run, step, spec, loaded) {
       error && h("p", { class: hasFailed(step) ? "problem error-text" : "quote" }, error),
       job?.waiting_for && h("p.quote", sentence(job.waiting_for)),
       spec.gate?.message && h("p.quote", spec.gate.message),
-      undecided && step.state === "pending" && [h("p.faint", "A decision made now applies when the gate is reached."), h("div.actions", gateActions(run.id, step.name, spec.gate.message))],
+      undecided &&
+        step.state === "pending" && [
+          h("p.faint", "A decision made now applies when the gate is reached."),
+          h("div.actions", gateActions(run.id, step.name, spec.gate.message)),
+        ],
       facts(pairs),
       step.decision && decisionSection(step.decision),
       step.fan_out && itemsSection(run, step, spec, items),

@@ -31,24 +31,57 @@ function ending(run, steps) {
   return callout(run.state === "compensated" && failed.length ? "bad" : tone, shape, ENDINGS[run.state], [
     run.error && !repeats && h("p.error-text", run.error),
     failed.slice(0, MOST).map(cause),
-    failed.length > MOST && h("p", h("a", { href: amended({ tab: null, show: "failed" }) }, `All ${number(failed.length)} failed steps`)),
+    failed.length > MOST &&
+      h(
+        "p",
+        h("a", { href: amended({ tab: null, show: "failed" }) }, `All ${number(failed.length)} failed steps`),
+      ),
     unknown.length > 0 && h("p", "An attempt timed out, so this work may have been done: ", unknown),
   ]);
 }
 
 function gate(run, step, { message, on_timeout: onTimeout }) {
-  const deadline = step.due_at && h("span.faint", ` It is ${onTimeout === "approve" ? "approved" : "rejected"} `, when(step.due_at), " if nobody decides.");
-  return h("div", { key: step.name }, callout("gate", "gate", [stepLink(step.name), " needs approval"], h("p", message, deadline), gateActions(run.id, step.name, message)));
+  const deadline =
+    step.due_at &&
+    h(
+      "span.faint",
+      ` It is ${onTimeout === "approve" ? "approved" : "rejected"} `,
+      when(step.due_at),
+      " if nobody decides.",
+    );
+  return h(
+    "div",
+    { key: step.name },
+    callout(
+      "gate",
+      "gate",
+      [stepLink(step.name), " needs approval"],
+      h("p", message, deadline),
+      gateActions(run.id, step.name, message),
+    ),
+  );
 }
 
 export function standing(run, steps, specs) {
   const gates = [...steps.values()].filter((step) => step.state === "waiting_approval");
-  const waits = run.waiting_for.filter((text) => gates.length > MOST || !/ waits for approval( until [^']*)?$/.test(text));
+  const waits = run.waiting_for.filter(
+    (text) => gates.length > MOST || !/ waits for approval( until [^']*)?$/.test(text),
+  );
   const { tone, shape } = look(run.state === "paused" ? "paused" : "ready");
-  const waiting = h("p.waits", { title: waits.join("\n") }, waits.map((text) => `${sentence(text)}. `));
+  const waiting = h(
+    "p.waits",
+    { title: waits.join("\n") },
+    waits.map((text) => `${sentence(text)}. `),
+  );
   return [
     ending(run, steps),
     gates.slice(0, MOST).map((step) => gate(run, step, specs.get(step.name).gate)),
-    waits.length > 0 && callout(run.state === "paused" ? tone : "busy", shape, run.state === "paused" ? "Paused" : "In progress", waiting),
+    waits.length > 0 &&
+      callout(
+        run.state === "paused" ? tone : "busy",
+        shape,
+        run.state === "paused" ? "Paused" : "In progress",
+        waiting,
+      ),
   ];
 }

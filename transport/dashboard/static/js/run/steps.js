@@ -1,22 +1,35 @@
 // What the graph, the timeline and the panel all say about a step.
 
 import { h } from "../core/dom.js";
-import { between, number, relative } from "../core/format.js";
+import { between, number, relative, short } from "../core/format.js";
 import { look } from "../parts/states.js";
 
-export const KINDS = { task: "Task", fan_out: "Fan-out", fan_in: "Fan-in", gate: "Gate", sleep: "Sleep", sub_workflow: "Child run" };
+export const KINDS = {
+  task: "Task",
+  fan_out: "Fan-out",
+  fan_in: "Fan-in",
+  gate: "Gate",
+  sleep: "Sleep",
+  sub_workflow: "Child run",
+};
 
 /** Under the `skip` policy a step that failed is in the state `skipped`. */
-export const hasFailed = (step) => step.state === "failed" || step.state === "compensation_failed" || (step.state === "skipped" && step.reason === "failure");
+export const hasFailed = (step) =>
+  step.state === "failed" ||
+  step.state === "compensation_failed" ||
+  (step.state === "skipped" && step.reason === "failure");
 
 /** A queued step that has been tried before is waiting to retry. */
-export const shownState = (step) => (step.state === "ready" && step.attempts > 0 && !step.fan_out ? "retrying" : step.state);
+export const shownState = (step) =>
+  step.state === "ready" && step.attempts > 0 && !step.fan_out ? "retrying" : step.state;
 
 /** A few words, for under its name. */
 export function caption(step) {
   const { label } = look(shownState(step));
   const items = step.fan_out;
-  if (items) return `${number(items.completed)} of ${number(items.total)}${items.failed ? `, ${number(items.failed)} failed` : ""}`;
+  if (items?.failed)
+    return `${items.total < 1000 ? `${items.completed} of ${items.total}` : `${short(items.completed)} done`}, ${short(items.failed)} failed`;
+  if (items) return `${number(items.completed)} of ${number(items.total)}`;
   if (step.state === "sleeping") return `Wakes ${relative(step.due_at)}`;
   if (step.state === "pending" && step.kind !== "task") return `${label} · ${KINDS[step.kind].toLowerCase()}`;
   if (!step.started_at || !["running", "completed", "failed"].includes(step.state)) return label;
@@ -38,7 +51,13 @@ export function mostNotable(steps) {
 }
 
 export function progress({ total, completed, failed, active }) {
-  const part = (tone, amount) => h(`span.${tone}`, { style: { width: `${(100 * amount) / total}%`, "min-width": amount ? "2px" : "0" } });
-  const props = { role: "progressbar", "aria-label": "Items", "aria-valuemax": total, "aria-valuenow": completed + failed };
-  return h("span.meter", props, part("good", completed), part("bad", failed), part("busy", active));
+  const part = (tone, amount) =>
+    h(`span.${tone}`, { style: { width: `${(100 * amount) / total}%`, "min-width": amount ? "2px" : "0" } });
+  const props = {
+    role: "progressbar",
+    "aria-label": "Items",
+    "aria-valuemax": total,
+    "aria-valuenow": completed + failed,
+  };
+  return h("span.meter", props, part("good", completed), part("bad", failed), part("busy.pale", active));
 }

@@ -16,7 +16,14 @@ const STRETCHES = {
   undoing: "Rolling back",
   cut: "Cancelled",
 };
-const BEGINS = { ready: "waiting", retrying: "waiting", running: "running", waiting_approval: "parked", sleeping: "parked", compensating: "undoing" };
+const BEGINS = {
+  ready: "waiting",
+  retrying: "waiting",
+  running: "running",
+  waiting_approval: "parked",
+  sleeping: "parked",
+  compensating: "undoing",
+};
 const ATTEMPT_ENDS = { completed: "done", cancelled: "cut" };
 const MOST_STRETCHES = 80;
 const TICKS = [0, 0.25, 0.5, 0.75];
@@ -25,7 +32,13 @@ const TICKS = [0, 0.25, 0.5, 0.75];
 function impliedEvents(step) {
   const began = { gate: "waiting_approval", sleep: "sleeping" }[step.kind] ?? "running";
   const ended = step.reason === null ? "completed" : step.state;
-  return [[step.scheduled_at, "ready"], [step.started_at, began], [step.ended_at, ended]].filter(([at]) => at).map(([at, state]) => ({ at, state }));
+  return [
+    [step.scheduled_at, "ready"],
+    [step.started_at, began],
+    [step.ended_at, ended],
+  ]
+    .filter(([at]) => at)
+    .map(([at, state]) => ({ at, state }));
 }
 
 /** Each is {kind, start, end}, and an end of null is now. */
@@ -52,7 +65,12 @@ const SHOWN = {
 
 /** `history` is null unless it is whole. `more` makes the button that shows further rows. */
 export function timeline({ run, steps, history, analysis, selected, query, most, more }) {
-  const byStep = history && Map.groupBy(history.filter((event) => event.subject === "step"), (event) => event.step);
+  const byStep =
+    history &&
+    Map.groupBy(
+      history.filter((event) => event.subject === "step"),
+      (event) => event.step,
+    );
   const critical = new Set(analysis?.critical_path.filter((name) => steps.get(name).scheduled_at));
   const start = seconds(run.created_at);
   const length = Math.max(seconds(run.ended_at) - start, 1e-4);
@@ -78,8 +96,18 @@ export function timeline({ run, steps, history, analysis, selected, query, most,
       { key: step.name },
       h(
         "a.main",
-        { href: amended({ step: step.name }), "aria-current": step.name === selected && "true", class: onPath && "critical", onclick },
-        h("span.label", mark(shownState(step)), h("span.one-line", step.name), onPath && h("span.diamond", { role: "img", "aria-label": "on the critical path" })),
+        {
+          href: amended({ step: step.name }),
+          "aria-current": step.name === selected && "true",
+          class: onPath && "critical",
+          onclick,
+        },
+        h(
+          "span.label",
+          mark(shownState(step)),
+          h("span.one-line", step.name),
+          onPath && h("span.diamond", { role: "img", "aria-label": "on the critical path" }),
+        ),
         h("span.lane", stretches(byStep ? (byStep.get(step.name) ?? []) : impliedEvents(step)).map(bar)),
         h("span.length", step.started_at ? between(step.started_at, step.ended_at) : "–"),
       ),
@@ -89,7 +117,12 @@ export function timeline({ run, steps, history, analysis, selected, query, most,
   const show = Object.hasOwn(SHOWN, query.show ?? "") ? (query.show ?? "") : "";
   const matching = [...steps.values()].filter((step) => SHOWN[show](step, critical));
   const rows = matching.slice(0, most).map(row);
-  const filters = [["", "All"], ["critical", "Critical path"], ["failed", "Failed"], ["active", "Active"]];
+  const filters = [
+    ["", "All"],
+    ["critical", "Critical path"],
+    ["failed", "Failed"],
+    ["active", "Active"],
+  ];
   const summary =
     analysis?.critical_seconds > 0 &&
     h(
@@ -102,10 +135,28 @@ export function timeline({ run, steps, history, analysis, selected, query, most,
   return h(
     "div.timeline.inside",
     { key: "timeline" },
-    h("div.spread", summary || h("span"), steps.size > 12 && choices("Steps shown", filters, show, (value) => amended({ show: value }))),
-    h("div.axis", { "aria-hidden": "true" }, h("span"), h("span.lane", TICKS.map((tick) => h("span", tick ? duration(tick * length) : "0"))), h("span.length", "Duration")),
+    h(
+      "div.spread",
+      summary || h("span"),
+      steps.size > 12 && choices("Steps shown", filters, show, (value) => amended({ show: value })),
+    ),
+    h(
+      "div.axis",
+      { "aria-hidden": "true" },
+      h("span"),
+      h(
+        "span.lane",
+        TICKS.map((tick) => h("span", tick ? duration(tick * length) : "0")),
+      ),
+      h("span.length", "Duration"),
+    ),
     rows.length ? h("ol", rows) : h("p.faint", "No steps match."),
     matching.length > most && more(`Show more of ${number(matching.length)} steps`),
-    h("ul.legend", Object.entries(STRETCHES).map(([kind, label]) => kinds.has(kind) && h("li", h(`span.stretch.${kind}`), label))),
+    h(
+      "ul.legend",
+      Object.entries(STRETCHES).map(
+        ([kind, label]) => kinds.has(kind) && h("li", h(`span.stretch.${kind}`), label),
+      ),
+    ),
   );
 }

@@ -26,7 +26,10 @@ export class Viewport {
 
   #fitting() {
     const { clientWidth, clientHeight } = this.#box;
-    return Math.max(Math.min((clientWidth - 2 * MARGIN) / this.width, (clientHeight - 2 * MARGIN) / this.height, 1), 0.005);
+    return Math.max(
+      Math.min((clientWidth - 2 * MARGIN) / this.width, (clientHeight - 2 * MARGIN) / this.height, 1),
+      0.005,
+    );
   }
 
   #open() {
@@ -42,14 +45,25 @@ export class Viewport {
   /** As near the middle as it can be without showing emptiness beyond the drawing's edge. */
   #centre({ x, y }, scale) {
     const place = (at, whole, room) =>
-      whole * scale + 2 * MARGIN <= room + 1 ? (room - whole * scale) / 2 : Math.min(Math.max(room / 2 - at * scale, room - whole * scale - MARGIN), MARGIN);
-    this.#move(place(x, this.width, this.#box.clientWidth), place(y, this.height, this.#box.clientHeight), scale);
+      whole * scale + 2 * MARGIN <= room + 1
+        ? (room - whole * scale) / 2
+        : Math.min(Math.max(room / 2 - at * scale, room - whole * scale - MARGIN), MARGIN);
+    this.#move(
+      place(x, this.width, this.#box.clientWidth),
+      place(y, this.height, this.#box.clientHeight),
+      scale,
+    );
   }
 
   /** Brings a rectangle, given by its centre, into view. */
   reveal({ x, y }, width, height) {
-    const within = (at, size, shift, room) => (at - size / 2) * this.#scale + shift >= 0 && (at + size / 2) * this.#scale + shift <= room;
-    if (within(x, width, this.#x, this.#box.clientWidth) && within(y, height, this.#y, this.#box.clientHeight)) return;
+    const within = (at, size, shift, room) =>
+      (at - size / 2) * this.#scale + shift >= 0 && (at + size / 2) * this.#scale + shift <= room;
+    if (
+      within(x, width, this.#x, this.#box.clientWidth) &&
+      within(y, height, this.#y, this.#box.clientHeight)
+    )
+      return;
     this.#centre({ x, y }, this.#scale);
   }
 
@@ -70,7 +84,11 @@ export class Viewport {
     if (!event.ctrlKey && !event.metaKey) return;
     event.preventDefault();
     const { left, top } = this.#box.getBoundingClientRect();
-    this.zoom(Math.exp(-Math.max(Math.min(event.deltaY, 30), -30) / 100), event.clientX - left, event.clientY - top);
+    this.zoom(
+      Math.exp(-Math.max(Math.min(event.deltaY, 30), -30) / 100),
+      event.clientX - left,
+      event.clientY - top,
+    );
   }
 
   #drag(down) {
@@ -84,6 +102,7 @@ export class Viewport {
       this.#move(x + dx, y + dy, this.#scale);
     };
     addEventListener("pointermove", follow, { signal: ended.signal });
-    for (const name of ["pointerup", "pointercancel"]) addEventListener(name, () => ended.abort(), { signal: ended.signal });
+    for (const name of ["pointerup", "pointercancel"])
+      addEventListener(name, () => ended.abort(), { signal: ended.signal });
   }
 }
