@@ -15,7 +15,7 @@ from .store import Checkpoint, Query
 class Changes:
     """Everything changed since the last checkpoint: the part of the truth that the tables lack."""
 
-    __slots__ = ("_facts_covered", "jobs", "journal_bytes", "rows", "runs")
+    __slots__ = ("_facts_covered", "_run_rows", "jobs", "journal_bytes", "rows", "runs")
 
     def __init__(self) -> None:
         self.jobs: dict[str, Job] = {}
@@ -23,13 +23,20 @@ class Changes:
         self.rows: dict[Table, dict[Any, Row]] = {}
         self.journal_bytes = 0
         self._facts_covered: list[int] = []
+        self._run_rows: dict[str, Run] = {}
+        """The runs whose rows changed. Most only gain facts."""
 
     def __len__(self) -> int:
-        return len(self.jobs) + 2 * len(self.runs) + sum(map(len, self.rows.values()))
+        return len(self.jobs) + len(self.runs) + len(self._run_rows) + sum(map(len, self.rows.values()))
 
     def add(self, jobs: list[Job], runs: list[Run]) -> None:
-        self.jobs.update([(job.id, job) for job in jobs])
-        self.runs.update([(run.id, run) for run in runs])
+        all_jobs, all_runs = self.jobs, self.runs
+        for job in jobs:
+            all_jobs[job.id] = job
+        for run in runs:
+            all_runs[run.id] = run
+            if run.row_changed:
+                self._run_rows[run.id] = run
 
     def entry(self, jobs: list[Job], runs: list[Run], rows: dict[Table, dict[Any, Row]]) -> bytes:
         """One batch's part of these changes. Fixed columns are journaled only once."""
@@ -64,7 +71,8 @@ class Changes:
                 job_changes(job) + job_gap if job.stored == CHECKPOINTED else job_row(job) for job in jobs
             ],
             RUNS: [
-                run_changes(run) + run_gap if run.stored == CHECKPOINTED else run_row(run) for run in runs
+                run_changes(run) + run_gap if run.stored == CHECKPOINTED else run_row(run)
+                for run in self._run_rows.values()
             ],
             RUN_FACTS: [(piece_id(run.id, run.log_start), run.log) for run in runs],
         }
