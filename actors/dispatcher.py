@@ -52,8 +52,8 @@ class Dispatcher:
     def task_test(self, claimant: Claimant, queue: str) -> Callable[[str], bool]:
         if claimant.tasks is not None:
             return claimant.tasks.__contains__
-        # A worker that cannot name its tasks would fail those that are meant for this process.
-        ours = (self.local.tasks if self.local and self.local.works(queue) else None) or ()
+        # A worker that cannot name its tasks would fail those that are meant for the engine's processes.
+        ours = self._hub.roster.engine_tasks(queue)
         return lambda task: task not in ours
 
     def dispatch(self) -> None:

@@ -19,7 +19,6 @@ from ..workflow.outcome import Outcome
 from ..workflow.states import PAUSED, RUNNING
 from .clock import Clock, SystemClock
 from .hub import Hub
-from .local_link import LOCAL_PREFIX
 from .local_service import LocalService
 from .queue import Queue
 from .service import DEFAULT_TENANT, Service, WorkService
@@ -28,8 +27,8 @@ from .work_service import LocalWorkService
 _LAST_COMMIT_TIMEOUT: Final = 5.0
 
 
-def _was_in_the_leader(holder: str) -> bool:
-    return holder.startswith(LOCAL_PREFIX)
+def _nobody(holder: str) -> bool:
+    return False
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,7 +39,7 @@ class LeaderOptions:
     random: Random = field(default_factory=Random)
     passive: bool = False
     """Answers calls, but fires no timers: for a one-shot command that found no leader."""
-    is_dead: Callable[[str], bool] = _was_in_the_leader
+    is_dead: Callable[[str], bool] = _nobody
     """Whether the holder of a running job is known to be gone. Any other gets a fresh lease."""
     retention: float | None = None
     """Seconds for which finished work is kept. None is for ever."""
@@ -65,7 +64,10 @@ class Leader:
         return LocalService(self.hub, tenant, call_id, repeated)
 
     def problem(self) -> str | None:
-        return self.hub.journal.problem
+        journal = self.hub.journal
+        return journal.problem or (
+            None if journal.store.is_leading() else "its lease on the store has lapsed"
+        )
 
     def start_schedules(self) -> None:
         """None fires until this is called, so that what is owed fires as the app now declares it."""

@@ -1,8 +1,8 @@
 """The line between the queues and a worker in the leader's own process."""
 
+from collections import deque
 from collections.abc import Sequence
 from functools import partial
-from typing import Final
 
 from ..persistence.journal import BATCH_BYTES
 from ..workflow.codec import Json
@@ -10,37 +10,50 @@ from ..workflow.outcome import Outcome
 from .delivery import Delivery, Receiver
 from .dispatcher import Claimant
 from .hub import Hub
-from .local_service import LocalService
 from .queue import Queue
-from .requests import NewJob, WorkerProfile
-
-LOCAL_PREFIX: Final = "local-"
-
-# It never expires here. It is what the next leader allows a worker that outlives this one.
-_LEASE: Final = 30.0
+from .requests import WorkerProfile
 
 
 class LocalLink:
-    """Implements `Link`."""
-
-    def __init__(self, hub: Hub, profile: WorkerProfile) -> None:
+    def __init__(self, hub: Hub, profile: WorkerProfile, lease: float) -> None:
+        """The lease never expires here. It is what the next leader allows a worker that outlives this one."""
         self._hub = hub
         self._profile = profile
-        self._claimant = Claimant(profile, profile.concurrency or 0, _LEASE, self._deliver)
+        self._claimant = Claimant(profile, profile.concurrency or 0, lease, self._deliver)
         self._worker: Receiver | None = None
+        self._late: deque[Outcome] = deque()
+        self._unstored: list[Outcome] = []
 
-    def connect(self, worker: Receiver) -> None:
+    def connect(self, worker: Receiver, running: Sequence[Delivery], outcomes: Sequence[Outcome]) -> None:
+        """`running` and `outcomes` are what the worker has from an earlier leader."""
         hub, claimant = self._hub, self._claimant
         self._worker, claimant.revoke = worker, worker.revoke
         hub.settings.declare(self._profile.tasks or ())
         hub.dispatcher.local = claimant
         hub.dispatcher.claimants[claimant] = None
         hub.roster.add(self._profile, local=True)
+
+        claimant.slots -= len(running) + len(outcomes)
+        ours = [job for job, _, _ in hub.leases.held.values() if job.holder == claimant.id]
+        for job in ours:
+            hub.leases.end(job)
+        recorded = {(job.id, job.deliveries) for job in ours}
+        started = {(delivery.job_id, delivery.token) for delivery in running}
+        for key in recorded - started - {(outcome.job_id, outcome.token) for outcome in outcomes}:
+            hub.report(Outcome(*key, "released"))
+        for outcome in outcomes:
+            self.report(outcome)
+        for key in started - recorded:
+            worker.revoke(*key)
         hub.soon()
 
     def stop_claiming(self) -> None:
         self._hub.dispatcher.claimants.pop(self._claimant, None)
         self._worker = None
+
+    def unacknowledged(self) -> list[Outcome]:
+        """What the next leader must be told. Some may be stored already, which does no harm."""
+        return [*self._unstored, *self._late]
 
     def _deliver(self, deliveries: list[Delivery]) -> None:
         if self._worker is None:
@@ -52,21 +65,28 @@ class LocalLink:
         hub = self._hub
         if hub.journal.weight >= BATCH_BYTES:
             hub.late_reports += 1
-            hub.journal.after(partial(self._report_late, outcome))
+            self._late.append(outcome)
+            hub.journal.after(self._report_late)
         else:
             self._claimant.slots += 1
             hub.report(outcome)
+            if not self._unstored:
+                hub.journal.after(partial(self._stored, 1))
+            self._unstored.append(outcome)
         hub.soon()
 
-    def _report_late(self, outcome: Outcome) -> None:
+    def _report_late(self) -> None:
         self._hub.late_reports -= 1
-        self.report(outcome)
+        self.report(self._late.popleft())
+
+    def _stored(self, count: int) -> None:
+        """One callback for each commit, and not for each outcome, so the rest are let go a commit late."""
+        del self._unstored[:count]
+        if self._unstored:
+            self._hub.journal.after(partial(self._stored, len(self._unstored)))
 
     def progress(self, job_id: str, token: int, value: Json) -> None:
         job = self._hub.jobs.get(job_id)
         if job is not None:
             self._hub.queue_of(job).tell(Queue.note_progress, job, token, value)
             self._hub.soon()
-
-    async def enqueue(self, tenant: str, jobs: Sequence[NewJob]) -> list[str]:
-        return await LocalService(self._hub, tenant).enqueue(jobs)

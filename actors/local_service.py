@@ -31,10 +31,10 @@ class LocalService(RunCallsBesideRemoval, JobCalls, ScheduleCalls):
 
     async def list_tasks(self, served_here: bool = False) -> list[TaskDeclaration]:
         hub = self._hub
-        catalog, local = hub.world.catalog, hub.dispatcher.local
+        catalog = hub.world.catalog
         own = {name: task for (tenant, name), task in catalog.of_tenants.items() if tenant == self._tenant}
         tasks = own | catalog.shared
-        names = ((local and local.tasks) or ()) if served_here else tasks
+        names = hub.roster.engine_tasks() if served_here else tasks
         listed = [tasks[name] for name in sorted(names)]
         await hub.journal.flushed()
         return listed

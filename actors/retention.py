@@ -61,7 +61,7 @@ class Retention:
         """Gives the settings without the queues that are old, empty and not paused."""
         if period is None:
             return settings
-        self._period, self._gap = period, min(max(period / 10, 1), _LONGEST_GAP)
+        self._set_period(period)
         cutoff = self._hub.clock.now() - period
         old = {
             tuple(key): id
@@ -74,6 +74,15 @@ class Retention:
         self._idle_queues = list(old.values())
         dropped = set(self._idle_queues)
         return [row for row in settings if row[0] not in dropped]
+
+    def _set_period(self, period: float | None) -> None:
+        self._period = period
+        self._gap = _LONGEST_GAP if period is None else min(max(period / 10, 1), _LONGEST_GAP)
+
+    def change_period(self, period: float | None) -> None:
+        if period != self._period:
+            self._set_period(period)
+            self._wake()
 
     async def begin(self) -> None:
         """Before any caller is let in, because one could pause a queue whose row is about to go."""

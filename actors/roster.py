@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from .hub import Hub
 
 FORGOTTEN_AFTER: Final = 90.0
+ENGINE_PREFIX: Final = "engine-"
+"""Starts the id of the worker in an engine's process, whether that leads or follows."""
 
 
 @dataclass(slots=True)
@@ -51,6 +53,16 @@ class Roster:
         since = self._hub.clock.now() - FORGOTTEN_AFTER
         self.members = {id: member for id, member in self.members.items() if member.last_seen_at > since}
         return list(self.members.values())
+
+    def engine_tasks(self, queue: str | None = None) -> set[str]:
+        """What the engine's own processes run, from that queue or from any."""
+        return {
+            task.name
+            for profile in [member.profile for member in self.present()]
+            if profile.id.startswith(ENGINE_PREFIX)
+            and (queue is None or profile.queues is None or queue in profile.queues)
+            for task in profile.tasks or ()
+        }
 
     def serves(self, job: Job) -> bool:
         return any(

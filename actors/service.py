@@ -49,7 +49,7 @@ class Service(Protocol):
         """Gives this tenant's jobs their tasks' options until a worker declares those tasks."""
 
     async def list_tasks(self, served_here: bool = False) -> list[TaskDeclaration]:
-        """By name. `served_here` keeps those that the leader's own process runs."""
+        """By name. `served_here` keeps those that the engine's own processes run."""
 
     async def submit(self, run: NewRun) -> str: ...
 
@@ -125,6 +125,9 @@ class Service(Protocol):
     async def set_schedule_paused(self, schedule_id: str, paused: bool) -> None: ...
 
     async def delete_schedule(self, schedule_id: str) -> None: ...
+
+    async def own_schedules(self, marks: Sequence[str], schedule_ids: Sequence[str]) -> None:
+        """Deletes the others that an app with one of these marks declared. No API key can call it."""
 
 
 Standing: TypeAlias = Literal[

@@ -78,6 +78,11 @@ class Worker:
         return len(self._attempts)
 
     @property
+    def deliveries(self) -> list[Delivery]:
+        """Those that have not been reported."""
+        return [attempt.delivery for attempt in self._attempts.values()]
+
+    @property
     def busy(self) -> bool:
         return bool(self._attempts)
 

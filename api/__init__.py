@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from .actors.views import StepView as StepView
     from .app import App as App
     from .client import Client as Client
+    from .cluster.peers import Peers as Peers
     from .engine import Engine as Engine
     from .handles import JobHandle as JobHandle
     from .handles import RunHandle as RunHandle
@@ -51,6 +52,7 @@ else:
         "actors.views": "Event JobView Page RunView ScheduleView StepView",
         "app": "App",
         "client": "Client",
+        "cluster.peers": "Peers",
         "engine": "Engine",
         "handles": "JobHandle RunHandle",
         "remote_worker": "RemoteWorker",

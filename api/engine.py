@@ -3,33 +3,35 @@
 import asyncio
 import logging
 import os
-import secrets
-import socket
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from datetime import UTC, datetime
 from random import Random
-from typing import Any
+from socket import gethostname
+from typing import Any, Literal
 
 import anyio
 
 from .actors.clock import Clock, SystemClock
 from .actors.collector import relaxed_collector
-from .actors.leader import Leader, LeaderOptions, lead
-from .actors.local_link import LOCAL_PREFIX, LocalLink
-from .actors.local_service import LocalService
+from .actors.leader import Leader, LeaderOptions
 from .actors.process_import import refuse_during_import
 from .actors.requests import WorkerProfile
 from .actors.service import DEFAULT_TENANT, Host, Service
 from .actors.task import Task
 from .actors.worker import Worker
 from .app import App
+from .cluster.crew import Crew
+from .cluster.forks import disowned_in_children
+from .cluster.peers import Peers
+from .cluster.presence import new_engine_id, present
+from .cluster.roles import Roles, first_cause
+from .cluster.site import Site
 from .operations import Operations
-from .persistence.opening import open_store
 from .persistence.store import Store
 from .schedules import store_schedules
 from .workflow.codec import error_text
-from .workflow.errors import InvalidInput, StoreError, Unavailable
+from .workflow.errors import InvalidInput, Unavailable
 from .workflow.limits import DEFAULT_LIMITS, Limits
 from .workflow.options import Duration, check_integer, check_name, check_queue_name, seconds
 
@@ -42,6 +44,10 @@ class Engine(Operations):
     `store` is a file's path, a postgresql:// URL or ":memory:". This process runs up to `concurrency` of the
     app's handlers at once, from `queues` or else from every queue. Closing gives them `drain_timeout` to
     finish, and hands the rest back at no cost. Finished work is kept for `retention`, or else for ever.
+
+    Any number of processes may open one store: one leads, and the rest work through it and take over when it
+    goes. `peers` says how they meet. A `passive` engine is for a one-shot command: it runs no handler, timer
+    or schedule, and leads only while no other engine wants to.
     """
 
     def __init__(
@@ -58,14 +64,18 @@ class Engine(Operations):
         limits: Limits = DEFAULT_LIMITS,
         clock: Clock | None = None,
         random: Random | None = None,
+        peers: Peers | None = None,
         passive: bool = False,
     ) -> None:
         super().__init__(limits)
         if app is not None and not isinstance(app, App):
             raise InvalidInput(f"app must be a callboard.App, not {type(app).__name__}")
+        if peers is not None and not isinstance(peers, Peers):
+            raise InvalidInput(f"peers must be a callboard.Peers, not {type(peers).__name__}")
         if isinstance(queues, str):
             queues = [queues]
         self._location = store
+        self._peers = peers or Peers()
         self._app = app
         self._concurrency = check_integer(concurrency, "concurrency", 0, 1_000_000)
         self._queues = None if queues is None else tuple(map(check_queue_name, queues))
@@ -76,11 +86,10 @@ class Engine(Operations):
             check_queue_name(default_queue),
             clock or SystemClock(),
             random or Random(),
-            passive,
+            bool(passive),
             retention=None if retention is None else seconds(retention, "retention", positive=True),
         )
-        self._leader: Leader | None = None
-        self._service: Service | None = None
+        self._roles: Roles | None = None
         self._worker: Worker | None = None
         self._life: asyncio.Task[None] | None = None
         self._closing = asyncio.Event()
@@ -89,20 +98,29 @@ class Engine(Operations):
 
     @property
     def service(self) -> Service:
-        if self._service is None:
+        if self._roles is None:
             raise Unavailable(self._why_closed)
-        return self._service
+        return self._roles.service
 
     @property
     def host(self) -> Host:
         """For serving the HTTP API from this engine."""
-        if self._leader is None:
+        if self._roles is None:
             raise Unavailable(self._why_closed)
-        return self._leader
+        return self._roles.host
+
+    @property
+    def role(self) -> Literal["leader", "follower"] | None:
+        """None while it is closed, or between one leader and the next."""
+        return None if self._roles is None else self._roles.role
+
+    @property
+    def _leader(self) -> Leader | None:
+        return None if self._roles is None else self._roles.leader
 
     @property
     def is_open(self) -> bool:
-        return self._service is not None
+        return self._roles is not None
 
     async def wait_closed(self) -> None:
         """Returns once the engine is closed. Raises Unavailable if it stopped by itself."""
@@ -146,55 +164,65 @@ class Engine(Operations):
     async def _live(self, opened: "asyncio.Future[None]") -> None:
         self._faulted, self._why_closed = False, "the engine is closed"
         try:
-            location = self._location
-            store = await open_store(location) if isinstance(location, str | os.PathLike) else location
+            site = Site(self._location, self._peers)
+            await site.open()
             try:
-                with relaxed_collector():
-                    await self._lead(store, opened)
+                with disowned_in_children(self._disown), relaxed_collector():
+                    await site.find_folder()
+                    await self._take_part(site, opened)
             finally:
-                self._leader = self._service = self._worker = None
+                self._roles = self._worker = None
                 with anyio.CancelScope(shield=True):
-                    await store.close()
-        except Exception as fault:
-            while isinstance(fault, ExceptionGroup):
-                fault = fault.exceptions[0]
+                    await site.store.close()
+        except Exception as faults:
+            fault = first_cause(faults)
             if opened.done():
                 self._faulted, self._why_closed = True, error_text(f"the engine stopped: {fault}")
                 log.critical("The engine stopped", exc_info=fault)
             else:
                 opened.set_exception(fault)
 
-    async def _lead(self, store: Store, opened: "asyncio.Future[None]") -> None:
-        epoch = await store.try_lead()
-        if epoch is None:
-            raise StoreError("another process has this store open")
-        tasks: Mapping[str, Task[..., Any]] = self._app.tasks if self._app else {}
+    async def _take_part(self, site: Site, opened: "asyncio.Future[None]") -> None:
+        app = None if self._options.passive else self._app
+        tasks: Mapping[str, Task[..., Any]] = app.tasks if app else {}
         declarations = tuple(task.declaration for task in tasks.values())
         options = replace(self._options, declarations=declarations)
-        async with lead(store, epoch, options) as leader, anyio.create_task_group() as group:
-            self._leader, self._service = leader, leader.service(self._tenant)
-            self._declared = {task.name: task for task in declarations}
-            if self._app is not None:
-                ours = LocalService(leader.hub, self._tenant)
-                ids = await store_schedules(ours, self._app.schedules.values(), self._options.clock.now())
-                await ours.own_schedules(self._app.marks, ids)
-            if not options.passive:
-                leader.start_schedules()
-            link = None
-            if tasks and self._concurrency and not options.passive:
-                id = LOCAL_PREFIX + secrets.token_hex(4)
-                profile = WorkerProfile(
-                    id, self._queues, declarations, self._concurrency, socket.gethostname(), os.getpid()
-                )
-                link = LocalLink(leader.hub, profile)
-                self._worker = Worker(
-                    tasks, link, concurrency=self._concurrency, clock=self._options.clock, limits=self.limits
-                )
-                group.start_soon(self._worker.run)
-                link.connect(self._worker)
-            opened.set_result(None)
-            await self._closing.wait()
-            if link is not None and self._worker is not None:
-                link.stop_claiming()
-                await self._worker.drain(self._drain_timeout)
-            await leader.flush()
+        profile = WorkerProfile(
+            new_engine_id(), self._queues, declarations, self._concurrency, gethostname() or None, os.getpid()
+        )
+        roles, crew = Roles(site, options, self._tenant), None
+        with present(profile.id, site.folder if tasks else None):
+            async with anyio.create_task_group() as group:
+                if tasks and self._concurrency:
+                    crew = roles.crew = Crew(tasks, profile, site.lease, options, lambda: roles.host)
+                    self._worker = crew.worker
+                    group.start_soon(crew.worker.run)
+                group.start_soon(roles.run)
+                await roles.placed.wait()
+                if app is not None:
+                    await self._introduce(app, profile, roles)
+                self._declared = {task.name: task for task in declarations}
+                roles.working.set()
+                self._roles = roles
+                opened.set_result(None)
+                await self._closing.wait()
+                if crew is not None:
+                    await crew.finish(self._drain_timeout)
+                roles.leave()
+
+    async def _introduce(self, app: App, profile: WorkerProfile, roles: Roles) -> None:
+        """On opening only: a takeover must not undo what a newer release has declared since."""
+        if profile.tasks and roles.leader is None:
+            await roles.host.work.attach(profile)
+            if not profile.concurrency:
+                await roles.host.work.detach(profile.id)
+        ids = await store_schedules(roles.service, app.schedules.values(), self._options.clock.now())
+        await roles.service.own_schedules(app.marks, ids)
+
+    def _disown(self) -> None:
+        """In a forked child, where `start` then opens it afresh."""
+        self._why_closed = "the engine was opened before this process was forked: open it again here"
+        if (leader := self._leader) is not None:
+            # For whoever kept its host or its service.
+            leader.hub.journal.stopped, leader.hub.journal.problem = True, self._why_closed
+        self._roles = self._worker = self._life = None

@@ -75,6 +75,13 @@ class PostgresStore:
     def is_leading(self) -> bool:
         return self._lease.is_certain()
 
+    async def local_host(self) -> str:
+        """This machine's address on its way to the database."""
+        async with self._lease.link.use(CALL_SECONDS) as connection:
+            # The server's own `inet_client_addr()` would name a pooler or a gateway.
+            name = connection._transport.get_extra_info("sockname")
+        return str(name[0]) if isinstance(name, tuple) else "127.0.0.1"
+
     async def commit(self, batch: Batch) -> None:
         self._lease.require()
         try:

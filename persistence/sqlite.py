@@ -174,6 +174,9 @@ class FileStore(_SqliteStore):
         if not self._refusal:
             self._writing.call(self._election.resign)
 
+    async def peers_folder(self) -> Path:
+        return await self._write(self._election.peers_folder)
+
     async def publish(self, address: str) -> None:
         self._leadership = replace(self._own_leadership(), address=address)
         await self._write(self._election.announce, self._leadership)

@@ -48,6 +48,16 @@ class Election:
             os.unlink(draft)
             raise
 
+    def peers_folder(self) -> Path:
+        """For the leader's socket and each process's lock. Only the store's writers can enter it."""
+        folder = Path(f"{self._store}-peers")
+        with suppress(FileExistsError):
+            folder.mkdir(0o700)
+            mode = self._writers_only()
+            mode |= mode >> 2 & 0o111
+            folder.chmod(mode if self._give_to_owner(str(folder)) else mode & 0o700)
+        return folder
+
     def _give_to_owner(self, path: str) -> bool:
         """Whether the file now has the store's group. What root makes must not shut the store's owner out."""
         if not hasattr(os, "chown"):

@@ -8,6 +8,7 @@ from typing import Literal
 import click
 
 from ..app import App
+from ..cluster.peers import Peers
 from ..engine import Engine
 from ..logs import configure_logging
 from ..server import Credentials, Server, tls_context
@@ -37,6 +38,11 @@ class ServeOptions:
     tls_cert: str | None
     tls_key: str | None
     tls_client_ca: str | None
+    peer_listen: str | None
+    peer_advertise: str | None
+    peer_tls_cert: str | None
+    peer_tls_key: str | None
+    peer_lease: float | None
     mode: str
     default_queue: str
     queues: str | None
@@ -78,6 +84,13 @@ def _engine(options: ServeOptions, app: App | None) -> Engine:
         default_queue=options.default_queue,
         limits=Limits(**limits),
         retention=None if options.retention_hours is None else options.retention_hours * 3600,
+        peers=Peers(
+            listen=options.peer_listen,
+            advertise=options.peer_advertise,
+            tls_cert=options.peer_tls_cert,
+            tls_key=options.peer_tls_key,
+            lease=options.peer_lease,
+        ),
     )
 
 

@@ -12,9 +12,10 @@ import pytest
 from callboard import Engine
 
 from tests.behaviour.stage import Stage
+from tests.cluster.rig import through_a_follower  # noqa: F401
 from tests.remote.rig import over_http  # noqa: F401
 
-WAYS = ["on_sqlite", "on_postgres", "over_http"]
+WAYS = ["on_sqlite", "on_postgres", "over_http", "through_a_follower"]
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from functools import partial
 
 import anyio
 import pytest
-from aiohttp import web
+from aiohttp import UnixConnector, web
 from callboard import (
     AccessDenied,
     Client,
@@ -258,7 +258,7 @@ async def test_a_peer_calls_for_any_tenant_and_can_move_to_the_leader_in_mid_cal
     app = create_app(lambda: leader, Credentials(worker_token="secret"), routes=PEER_ROUTES)
     path = await listening(rig, app, str(tmp_path_factory.mktemp("s") / "s"))
     async with aclosing(
-        Connection(Endpoint("http://localhost", "secret", "peer", socket_path=path))
+        Connection(Endpoint("http://localhost", "secret", "peer", connector=lambda: UnixConnector(path)))
     ) as connection:
         current = RemoteHost(connection)
         host = RepeatingHost(lambda: current)

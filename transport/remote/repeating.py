@@ -61,7 +61,7 @@ class RepeatingHost:
     """Implements `Host`. `current` is asked before every try, and raises Unavailable while there is none.
 
     A call is repeated for `patience` seconds after it first fails, and a wait for as long as it was to last.
-    A claim is not repeated: its worker must first `reconcile` what it holds.
+    The claim of a worker that has attached is not repeated: that must first `reconcile` what it holds.
     """
 
     def __init__(self, current: Callable[[], Host], patience: float = 30) -> None:
@@ -172,6 +172,6 @@ class _RepeatingWork:
         self._host = host
 
     async def _call(self, operation: Operation, arguments: dict[str, Any]) -> Any:
-        if operation.name in ("claim", "take"):
+        if operation.name in ("claim", "take") and isinstance(arguments["worker"], str):
             return await getattr(self._host._current().work, operation.name)(**arguments)
         return await self._host._repeat(operation, arguments, lambda host, _: host.work)

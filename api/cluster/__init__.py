@@ -1,0 +1,1 @@
+"""What lets many processes open one store: one leads, and the others follow it."""

@@ -1,0 +1,132 @@
+"""An engine's one worker, and its link: straight to the queues while it leads, and remote while it follows.
+
+Running attempts and unacknowledged outcomes pass from each link to the next, so a change of role costs a
+job nothing.
+"""
+
+import asyncio
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any, Final
+
+import anyio
+
+from ..actors.hub import Hub
+from ..actors.leader import LeaderOptions
+from ..actors.local_link import LocalLink
+from ..actors.requests import NewJob, WorkerProfile
+from ..actors.service import Host, WorkService
+from ..actors.task import Task
+from ..actors.worker import Worker
+from ..actors.worker_log import logger
+from ..workflow.codec import Json
+from ..workflow.outcome import Outcome
+
+if TYPE_CHECKING:
+    from ..transport.remote.link import RemoteLink
+    from ..transport.remote.pulse import Opener
+
+_LOOK_EVERY: Final = 0.005
+_TIME_TO_REPORT: Final = 10.0
+"""Enough for a takeover."""
+
+
+class Crew:
+    """Implements `Link`."""
+
+    def __init__(
+        self,
+        tasks: Mapping[str, Task[..., Any]],
+        profile: WorkerProfile,
+        lease: float,
+        options: LeaderOptions,
+        host: Callable[[], Host],
+    ) -> None:
+        self.profile = profile
+        self._lease = lease
+        self._host = host
+        self._link: LocalLink | RemoteLink | None = None
+        self._remote: RemoteLink | None = None
+        self._unsent: list[Outcome] = []
+        self._claiming = True
+        self.worker = Worker(
+            tasks, self, concurrency=profile.concurrency or 0, clock=options.clock, limits=options.limits
+        )
+
+    def report(self, outcome: Outcome) -> None:
+        if self._link is None:
+            self._unsent.append(outcome)
+        else:
+            self._link.report(outcome)
+
+    def progress(self, job_id: str, token: int, value: Json) -> None:
+        if self._link is not None:
+            self._link.progress(job_id, token, value)
+
+    async def enqueue(self, tenant: str, jobs: Sequence[NewJob]) -> list[str]:
+        return await self._host().service(tenant).enqueue(jobs)
+
+    @contextmanager
+    def working_for(self, hub: Hub) -> Iterator[None]:
+        link = self._link = LocalLink(hub, self.profile, self._lease)
+        outcomes, self._unsent = self._unsent, []
+        try:
+            link.connect(self.worker, self.worker.deliveries, outcomes)
+            if not self._claiming:
+                link.stop_claiming()
+            yield
+        finally:
+            link.stop_claiming()
+            self._link, self._unsent = None, link.unacknowledged()
+
+    async def work_through(self, work: WorkService, open_for_thread: "Opener") -> None:
+        """Until it is cancelled. `work` goes to whichever other process leads."""
+        from ..transport.remote.link import RemoteLink
+        from ..transport.remote.pulse import Pulse
+
+        link, worker = RemoteLink(work, self.profile, self._lease), self.worker
+        link.inherit(worker.deliveries, self._unsent)
+        if not self._claiming:
+            link.stop_claiming()
+        pulse = Pulse(
+            open_for_thread,
+            self.profile.id,
+            link.holdings,
+            self._lease,
+            overdue_blocker=worker.overdue_blocker,
+            revoke=partial(link.revoke, worker),
+            thawed=link.resynchronise,
+        )
+        self._link = self._remote = link
+        try:
+            async with asyncio.TaskGroup() as group:
+                group.create_task(link.run(worker, pulse.beat_soon))
+                group.create_task(pulse.run())
+        finally:
+            self._link = self._remote = None
+            self._unsent = link.unacknowledged()
+
+    def leader_changed(self) -> None:
+        if self._remote is not None:
+            self._remote.resynchronise()
+            self._remote.backoff.end()
+
+    async def finish(self, drain_timeout: float) -> None:
+        self._claiming = False
+        if self._link is not None:
+            self._link.stop_claiming()
+        await self.worker.drain(drain_timeout)
+        with anyio.move_on_after(_TIME_TO_REPORT):
+            # Looking is simpler than being told by a link that may be replaced meanwhile.
+            while self.unreported:
+                await asyncio.sleep(_LOOK_EVERY)
+        if self.unreported:
+            logger.warning("No leader could be told of %d jobs, which will run again", self.unreported)
+
+    @property
+    def unreported(self) -> int:
+        """Jobs whose end no leader has heard of."""
+        if self._remote is not None:
+            return len(self._remote.holdings.due_by)
+        return 0 if self._link else len(self._unsent)

@@ -1,0 +1,116 @@
+"""Where a leader listens, as it is published in the store, and the sockets at either end."""
+
+import asyncio
+import os
+import socket
+import ssl
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from hashlib import sha256
+from pathlib import Path
+from typing import Final, Self
+
+import orjson
+
+from ...workflow.errors import InvalidInput
+
+BACKLOG: Final = 1024
+_LONGEST_SOCKET_PATH: Final = 100
+
+
+@dataclass(frozen=True, slots=True)
+class Address:
+    host: str = ""
+    port: int = 0
+    socket_name: str = ""
+    """In place of those: a socket in the store's folder, which each container may see at another path."""
+    fingerprint: str = ""
+    """Of the leader's certificate, if it speaks TLS. The store vouches for it, so no authority need."""
+
+    def text(self) -> str:
+        return orjson.dumps(self).decode()
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        try:
+            return cls(**orjson.loads(text))
+        except (orjson.JSONDecodeError, TypeError):
+            raise ConnectionError("its address is in a form that this release cannot read") from None
+
+    def __str__(self) -> str:
+        return self.socket_name or f"{self.host} port {self.port}"
+
+
+@dataclass(frozen=True, slots=True)
+class Certificate:
+    context: ssl.SSLContext
+    fingerprint: str
+
+    @classmethod
+    def load(cls, context: ssl.SSLContext, path: str | os.PathLike[str]) -> Self:
+        """`context` serves the chain in that PEM file, whose first certificate is its own."""
+        _, header, rest = Path(path).read_text("latin-1").partition(ssl.PEM_HEADER)
+        if not header:
+            raise InvalidInput(f"{path} has no line {ssl.PEM_HEADER}")
+        first = header + rest.partition(ssl.PEM_FOOTER)[0] + ssl.PEM_FOOTER
+        return cls(context, fingerprint(ssl.PEM_cert_to_DER_cert(first)))
+
+
+def fingerprint(certificate: bytes) -> str:
+    return sha256(certificate).hexdigest()
+
+
+@contextmanager
+def _short_path(folder: Path, name: str) -> Iterator[str]:
+    """A socket's path may have about 100 bytes. On Linux an open folder has a short name of its own."""
+    if len(os.fsencode(folder / name)) <= _LONGEST_SOCKET_PATH:
+        yield str(folder / name)
+        return
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        yield f"/proc/self/fd/{descriptor}/{name}"
+    finally:
+        os.close(descriptor)
+
+
+def listen_in(folder: Path, name: str) -> tuple[socket.socket, Address]:
+    """On loopback where the system or the folder cannot have such a socket."""
+    if hasattr(socket, "AF_UNIX"):
+        with suppress(OSError), _short_path(folder, name) as path:
+            listener = socket.create_server(path, family=socket.AF_UNIX, backlog=BACKLOG)
+            with suppress(OSError):
+                os.chmod(path, 0o666)  # The folder's mode decides who gets in, and not this user's umask.
+            return listener, Address(socket_name=name)
+    listener = listen_on("127.0.0.1", 0)
+    return listener, Address(*listener.getsockname())
+
+
+def listen_on(host: str, port: int) -> socket.socket:
+    # IPv4 sorts first, and is what every client tries for a name such as localhost.
+    family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
+    both = host == "::" and socket.has_dualstack_ipv6()
+    return socket.create_server(address, family=family, backlog=BACKLOG, dualstack_ipv6=both)
+
+
+async def connect(address: Address, folder: Path | None) -> socket.socket:
+    if address.socket_name and folder is not None:
+        with _short_path(folder, address.socket_name) as path:
+            return await _connected(socket.AF_UNIX, path)
+    found = await asyncio.get_running_loop().getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
+    *others, last = sorted((family, place) for family, *_, place in found)
+    for family, place in others:
+        with suppress(OSError):
+            return await _connected(family, place)
+    return await _connected(*last)
+
+
+async def _connected(family: int, place: str | tuple[object, ...]) -> socket.socket:
+    line = socket.socket(family)
+    try:
+        line.setblocking(False)
+        await asyncio.get_running_loop().sock_connect(line, place)
+    except BaseException:
+        line.close()
+        raise
+    return line
