@@ -75,7 +75,7 @@ class Driver(embedded.Driver):
 
 @asynccontextmanager
 async def _command(*arguments: str, **variables: str) -> AsyncIterator[str]:
-    """Gives its first line of output, and stops it cleanly."""
+    """Gives the line in which it says that it is ready, and stops it cleanly."""
     process = await asyncio.create_subprocess_exec(
         sys.executable,
         "-m",
@@ -86,7 +86,10 @@ async def _command(*arguments: str, **variables: str) -> AsyncIterator[str]:
     )
     try:
         assert process.stdout is not None
-        yield (await process.stdout.readline()).decode()
+        while not (line := await process.stdout.readline()).startswith((b"Serving on", b"Working for")):
+            if not line:
+                raise WrongOutcome(f"callboard {arguments[0]} did not start")
+        yield line.decode()
     finally:
         if process.returncode is None:
             process.terminate()
