@@ -17,10 +17,8 @@ def load_workflow(content: bytes, filename: str, limits: Limits = DEFAULT_LIMITS
         raise WorkflowError(f"{filename}: {error}") from None
 
 
-def _read(content: bytes, filename: str, limits: Limits) -> object:
-    if len(content) > limits.request_bytes:
-        limit = past_limit("request_bytes", limits.request_bytes, "bytes")
-        raise WorkflowError(f"the file is {len(content):,} bytes: {limit}")
+def file_text(content: bytes) -> str:
+    """Raises WorkflowError if it is blank, or in no encoding that JSON allows."""
     try:
         text = content.decode(json.detect_encoding(content))
     except UnicodeDecodeError as error:
@@ -30,6 +28,14 @@ def _read(content: bytes, filename: str, limits: Limits) -> object:
         ) from None
     if not text.strip():
         raise WorkflowError("the file is empty")
+    return text
+
+
+def _read(content: bytes, filename: str, limits: Limits) -> object:
+    if len(content) > limits.request_bytes:
+        limit = past_limit("request_bytes", limits.request_bytes, "bytes")
+        raise WorkflowError(f"the file is {len(content):,} bytes: {limit}")
+    text = file_text(content)
     if filename.endswith(".json") or (not filename.endswith((".yaml", ".yml")) and text.lstrip()[0] == "{"):
         return parse_wire(text, "the file", limits)
     # The YAML parser is slow to import, and most programs never need it.

@@ -1,21 +1,38 @@
 """The `callboard` command. A command's module is imported only when that command is used."""
 
+import os
+import sys
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from ..workflow.errors import CallboardError
 from .exits import Exit, Failure, failure_from
 
-# Each command is the attribute of its own name in the module of its own name. The summaries stand here so
-# that `--help` imports none of them.
+if TYPE_CHECKING:
+    from click.shell_completion import CompletionItem
+
+# Each command is the attribute of its own name in the module of its own name, or in one of _MODULES. The
+# summaries stand here so that `--help` and completion import none of them.
 COMMANDS = {
     "demo": "Run an example order, with live progress.",
     "run": "Run a JSON or YAML workflow to its end.",
     "serve": "Serve the HTTP API, and run an app's tasks.",
     "worker": "Run an app's tasks for a server.",
+    "workflow": "Start, inspect and steer runs.",
+    "job": "Enqueue, inspect and cancel jobs.",
+    "dlq": "Inspect and replay dead letters.",
+    "cron": "Start jobs and runs on a schedule.",
+    "queue": "See backlogs, and pause and resume queues.",
+    "workers": "List the workers that are attached.",
+    "tasks": "List the tasks that have been declared.",
+    "stats": "Count runs and jobs, by state.",
+    "cache": "Clear cached step results.",
+    "store": "Back up, check and copy a store.",
+    "completion": "Set up completion in bash, zsh or fish.",
 }
+_MODULES = dict.fromkeys(("workers", "tasks", "stats", "cache"), "overview")
 
 
 class _Commands(click.Group):
@@ -29,8 +46,17 @@ class _Commands(click.Group):
             if ctx.resilient_parsing:
                 return None
             ctx.fail(f"there is no command {show(cmd_name)}{suggest(cmd_name, COMMANDS)}")
-        command: click.Command = getattr(import_module(f".{cmd_name}", __name__), cmd_name)
+        module = import_module(f".{_MODULES.get(cmd_name, cmd_name)}", __name__)
+        command: click.Command = getattr(module, cmd_name)
         return command
+
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> list["CompletionItem"]:
+        from click.shell_completion import CompletionItem
+
+        names = [
+            CompletionItem(name, help=COMMANDS[name]) for name in COMMANDS if name.startswith(incomplete)
+        ]
+        return names + click.Command.shell_complete(self, ctx, incomplete)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):
@@ -56,6 +82,10 @@ class _Commands(click.Group):
             raise failure_from(error) from None
         except KeyboardInterrupt:
             raise Failure("interrupted", Exit.INTERRUPTED) from None
+        except BrokenPipeError:
+            # Python flushes once more as it exits, and would complain of the same thing.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            raise click.exceptions.Exit(Exit.CLOSED_PIPE) from None
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

@@ -1,5 +1,6 @@
 """How a command ends: its exit code, and one line that says why."""
 
+import re
 from enum import IntEnum
 from typing import IO, Any
 
@@ -7,6 +8,8 @@ import click
 
 from ..workflow.errors import Conflict, InvalidInput, NotFound
 from .terminal import say
+
+_PASSWORD = re.compile(r"(://[^/\s:@]*:).*(?=@)|(password=)[^&\s]+", re.I)
 
 
 class Exit(IntEnum):
@@ -21,6 +24,7 @@ class Exit(IntEnum):
     UNFINISHED = 6
     """The run or job had not ended when the command stopped waiting."""
     INTERRUPTED = 130
+    CLOSED_PIPE = 141
     TERMINATED = 143
 
 
@@ -28,7 +32,8 @@ class Failure(click.ClickException):
     """Ends the command with one line on standard error."""
 
     def __init__(self, message: str, code: Exit = Exit.BAD_INPUT) -> None:
-        super().__init__(message)
+        # A URL typed in the wrong place is quoted back by whatever refuses it.
+        super().__init__(_PASSWORD.sub(r"\1\2***", message))
         self.exit_code = int(code)  # type: ignore[misc]
 
     def show(self, file: IO[Any] | None = None) -> None:

@@ -3,6 +3,7 @@
 import os
 import sys
 import traceback
+from collections.abc import Iterator
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -14,6 +15,7 @@ from ..app import App
 from ..workflow.definition import Definition
 from ..workflow.files import load_workflow
 from ..workflow.limits import DEFAULT_LIMITS, Limits
+from ..workflow.wording import suggest
 from .exits import Failure
 
 
@@ -78,13 +80,40 @@ def _where(error: BaseException) -> str:
     return f" ({ours[-1].filename}, line {ours[-1].lineno})"
 
 
-def read_workflow(path: str, limits: Limits = DEFAULT_LIMITS) -> Definition:
-    """From a JSON or YAML file, or from standard input if `path` is "-"."""
+def missing_task(definition: Definition, app: App) -> str | None:
+    """In words, the first task that a run may need and the app lacks."""
+    missing = {task: step for task, step in _tasks(definition) if task not in app.tasks}
+    if not missing:
+        return None
+    task, step = next(iter(missing.items()))
+    others = f" (nor {len(missing) - 1:,} more)" if len(missing) > 1 else ""
+    hint = suggest(task, app.tasks) if app.tasks else "; name an app that has it with --app MODULE:APP"
+    return f"the app has no task {task!r}{others}, which step {step!r} needs{hint}"
+
+
+def _tasks(definition: Definition) -> Iterator[tuple[str, str]]:
+    """Each task that a run may need, with a step that needs it."""
+    definitions, seen = [definition], {id(definition)}
+    for each in definitions:
+        for spec in each.steps:
+            yield from ((task, spec.name) for task in (spec.task, spec.compensate) if task)
+            if spec.child is not None and id(spec.child) not in seen:
+                seen.add(id(spec.child))
+                definitions.append(spec.child)
+
+
+def read_file(path: str, limits: Limits = DEFAULT_LIMITS) -> bytes:
+    """From standard input if `path` is "-"."""
     try:
         with click.open_file(path, "rb") as file:
-            content = file.read(limits.request_bytes + 1)
+            content: bytes = file.read(limits.request_bytes + 1)
     except OSError as error:
         raise Failure(f"cannot read {path}: {error.strerror}") from None
     if len(content) > limits.request_bytes:
-        raise Failure(f"{path} is larger than {limits.request_bytes:,} bytes, the limit for a workflow file")
-    return load_workflow(content, "standard input" if path == "-" else path, limits)
+        raise Failure(f"{path} is larger than {limits.request_bytes:,} bytes, the limit for a file")
+    return content
+
+
+def read_workflow(path: str, limits: Limits = DEFAULT_LIMITS) -> Definition:
+    """From JSON or YAML."""
+    return load_workflow(read_file(path, limits), "standard input" if path == "-" else path, limits)

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import click
@@ -10,6 +10,9 @@ import click
 from ..workflow.errors import InvalidInput
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+FILE = click.Path(readable=False)
+"""Completed as a path. Whatever opens it says what is wrong with it."""
 
 _UNITS = {"ms": 0.001, "": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
@@ -29,13 +32,25 @@ def duration(text: str | float) -> float:
 
 
 def json_value(text: str) -> Any:
-    """An option's type: JSON, read exactly."""
+    """An option's type: JSON, read exactly. `@FILE` stands for that file's contents."""
     from ..workflow.codec import parse
 
     try:
+        if text.startswith("@"):
+            from ..workflow.files import file_text
+            from .loading import read_file
+
+            return parse(file_text(read_file(text[1:])), text[1:])
         return parse(text, "the value")
     except InvalidInput as error:
         raise click.BadParameter(str(error)) from None
+
+
+def json_array(text: str) -> list[Any]:
+    value = json_value(text)
+    if not isinstance(value, list):
+        raise click.BadParameter("it must be a JSON array, in square brackets")
+    return value
 
 
 def json_object(text: str) -> dict[str, Any]:
@@ -43,6 +58,12 @@ def json_object(text: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise click.BadParameter('it must be a JSON object, such as {"order_id": 123}')
     return value
+
+
+def words(choices: Iterable[str]) -> dict[str, Any]:
+    """The settings of a filter whose choices are too many to stand beside its name."""
+    listed = [str(choice) for choice in choices]
+    return {"type": click.Choice(listed), "metavar": "WORD", "help": f"One of {', '.join(listed)}."}
 
 
 def together(*options: Callable[[Any], Any]) -> Callable[[F], F]:
@@ -64,5 +85,8 @@ log_options = together(
         show_default=True,
     ),
     option("--log-format", type=click.Choice(["text", "json"]), default="text", show_default=True),
+)
+timeout_option = option(
+    "--timeout", type=duration, metavar="TIME", help="Stop waiting, such as after 90 or 5m."
 )
 json_option = option("--json", "as_json", is_flag=True, help="Print the result as JSON.")

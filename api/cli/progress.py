@@ -9,19 +9,11 @@ import anyio
 from ..actors.views import Event, RunView, StepView
 from ..handles import RunHandle
 from ..operations import Operations
-from .terminal import cell, console, show
+from .terminal import STYLES, cell, console, show
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
-STYLES = {
-    **dict.fromkeys(("completed", "cache_hit"), "green"),
-    **dict.fromkeys(("running", "compensating"), "cyan"),
-    **dict.fromkeys(("retrying", "waiting_approval", "sleeping", "paused"), "yellow"),
-    **dict.fromkeys(("completed_with_failures", "compensated"), "yellow"),
-    **dict.fromkeys(("failed", "compensation_failed"), "red"),
-    **dict.fromkeys(("pending", "ready", "skipped", "cancelled"), "dim"),
-}
 _CHILDREN_ASKED = 3
 
 
@@ -115,11 +107,7 @@ def step_table(run: RunView, reasons: list[str], most_rows: int) -> "RenderableT
     from rich.console import Group
     from rich.table import Table
 
-    steps = list(run.steps.values())
-    if len(steps) > most_rows:
-        urgency = {"failed": 0, "running": 1, "pending": 2}
-        kept = {step.name for step in sorted(steps, key=lambda step: urgency.get(step.status, 3))[:most_rows]}
-        steps = [step for step in steps if step.name in kept]
+    steps = most_urgent(list(run.steps.values()), most_rows)
     table = Table(box=None, pad_edge=False, header_style="bold")
     table.add_column("Step", no_wrap=True, max_width=30)
     table.add_column("State", no_wrap=True, min_width=9)
@@ -127,7 +115,7 @@ def step_table(run: RunView, reasons: list[str], most_rows: int) -> "RenderableT
     table.add_column("Took", justify="right", no_wrap=True, min_width=6)
     table.add_column()
     for step in steps:
-        state = "retrying" if step.state == "ready" and step.due_at else step.state
+        state = step_state(step)
         took = (
             (step.ended_at - step.started_at).total_seconds() if step.ended_at and step.started_at else None
         )
@@ -136,14 +124,25 @@ def step_table(run: RunView, reasons: list[str], most_rows: int) -> "RenderableT
             cell(state, STYLES.get(state, "")),
             str(step.attempts or ""),
             "" if took is None else f"{took:.2f}s",
-            cell(_remark(step)[:200], "dim"),
+            cell(remark(step)[:200], "dim"),
         )
     hidden = len(run.steps) - len(steps)
     notes = [f"and {hidden:,} more steps"] * (hidden > 0) + reasons
     return Group(table, *(cell(note, "dim") for note in notes))
 
 
-def _remark(step: StepView) -> str:
+def most_urgent(steps: list[StepView], most: int) -> list[StepView]:
+    """In their own order."""
+    urgency = {"failed": 0, "running": 1, "pending": 2}
+    kept = {step.name for step in sorted(steps, key=lambda step: urgency.get(step.status, 3))[:most]}
+    return [step for step in steps if step.name in kept]
+
+
+def step_state(step: StepView) -> str:
+    return "retrying" if step.state == "ready" and step.due_at else step.state
+
+
+def remark(step: StepView) -> str:
     if step.compensation_error or step.error or step.fan_out is None:
         return step.compensation_error or step.error or ""
     failed = f", {step.fan_out.failed:,} failed" if step.fan_out.failed else ""

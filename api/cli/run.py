@@ -2,7 +2,6 @@
 
 import asyncio
 import shlex
-from collections.abc import Iterator
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -18,8 +17,8 @@ from ..persistence.opening import is_file
 from ..workflow.definition import Definition
 from ..workflow.wording import suggest
 from .exits import Exit, Failure
-from .loading import load_app, read_workflow
-from .options import duration, json_object, json_option, option
+from .loading import load_app, missing_task, read_workflow
+from .options import FILE, duration, json_object, json_option, option
 from .progress import follow, outcome, samples, waits
 from .signals import Shutdown
 from .terminal import output_to_stderr, say, show, show_json
@@ -36,7 +35,7 @@ class _TasksOf(App):
 
 
 @click.command()
-@click.argument("file", required=False)
+@click.argument("file", type=FILE, required=False)
 @option("--app", "app_address", metavar="MODULE:APP", help="The tasks, found from the current directory.")
 @option("--db", metavar="STORE", default=_IN_MEMORY, help="A file or a postgresql:// URL. Default: none.")
 @option("--context", type=json_object, metavar="JSON", help="Values laid over the file's own context.")
@@ -118,26 +117,10 @@ def _check(definition: Definition, app: App, approve: tuple[str, ...], alone: bo
     for gate in approve:
         if gate not in gates:
             raise Failure(f"--approve: the workflow has no gate {gate!r}{suggest(gate, gates)}")
-    missing = {task: step for task, step in _tasks(definition) if task not in app.tasks}
-    if missing:
-        task, step = next(iter(missing.items()))
-        others = f" (nor {len(missing) - 1:,} more)" if len(missing) > 1 else ""
-        hint = suggest(task, app.tasks) if app.tasks else "; name an app that has it with --app MODULE:APP"
-        problem = f"the app has no task {task!r}{others}, which step {step!r} needs{hint}"
+    if problem := missing_task(definition, app):
         if alone:
             raise Failure(problem)
         say(f"The run will wait for another worker on this store, because {problem}")
-
-
-def _tasks(definition: Definition) -> Iterator[tuple[str, str]]:
-    """Each task that a run may need, with a step that needs it."""
-    definitions, seen = [definition], {id(definition)}
-    for each in definitions:
-        for spec in each.steps:
-            yield from ((task, spec.name) for task in (spec.task, spec.compensate) if task)
-            if spec.child is not None and id(spec.child) not in seen:
-                seen.add(id(spec.child))
-                definitions.append(spec.child)
 
 
 async def _mention_others(engine: Engine, handle: RunHandle, name: str) -> None:

@@ -1,5 +1,6 @@
 """Output in which users' text stays text. Results go to standard output, and remarks to standard error."""
 
+import io
 import os
 import sys
 from collections.abc import Iterator
@@ -14,6 +15,28 @@ if TYPE_CHECKING:
     from rich.console import Console
     from rich.text import Text
 
+STYLES = {
+    **dict.fromkeys(("completed", "cache_hit", "active"), "green"),
+    **dict.fromkeys(("running", "compensating"), "cyan"),
+    **dict.fromkeys(("retrying", "waiting_approval", "sleeping", "paused"), "yellow"),
+    **dict.fromkeys(("completed_with_failures", "compensated"), "yellow"),
+    **dict.fromkeys(("failed", "refused", "timed_out", "lost", "compensation_failed"), "red"),
+    **dict.fromkeys(("pending", "ready", "skipped", "cancelled"), "dim"),
+}
+
+
+def encodable(text: str) -> str:
+    """`printable`, with what standard output cannot encode written out too."""
+    encoding = sys.stdout.encoding
+    return printable(text).encode(encoding, "backslashreplace").decode(encoding)
+
+
+def shell_word(text: str) -> str:
+    """For a command that is shown to be copied."""
+    import shlex
+
+    return "-- " * text.startswith("-") + shlex.quote(text)
+
 
 def say(line: str) -> None:
     """A remark, on standard error."""
@@ -22,17 +45,16 @@ def say(line: str) -> None:
 
 def show(line: str) -> None:
     """A line of the result, on standard output."""
-    encoding = sys.stdout.encoding
-    click.echo(printable(line).encode(encoding, "backslashreplace").decode(encoding))
+    click.echo(encodable(line))
 
 
-def show_json(value: Any) -> None:
+def show_json(value: Any, indent: int | None = 2) -> None:
     """Takes views too. The output is ASCII, so it suits any pipe and holds no control character."""
     import json
 
     from pydantic_core import to_jsonable_python
 
-    click.echo(json.dumps(to_jsonable_python(value), indent=2))
+    click.echo(json.dumps(to_jsonable_python(value), indent=indent))
 
 
 @contextmanager
@@ -54,10 +76,13 @@ def cell(text: str, style: str = "") -> "Text":
     """For anything that rich draws."""
     from rich.text import Text
 
-    return Text(printable(text), style)
+    return Text(encodable(text), style)
 
 
 def console(*, stderr: bool = False) -> "Console":
     from rich.console import Console
 
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # rich cuts text with an ellipsis whatever the encoding.
+        sys.stdout.reconfigure(errors="replace")
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)

@@ -1,0 +1,97 @@
+"""`callboard dlq`."""
+
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from .job import all_option, check_selection, task_filters
+from .listing import Columns, gather, paging_options, show_pages, window_options
+from .options import option
+from .target import for_each, with_engine
+from .terminal import say, show, show_json
+
+if TYPE_CHECKING:
+    from ..actors.views import DeadLetterView
+    from ..operations import Operations
+
+_ID = click.IntRange(0, 2**63 - 1)
+
+
+@click.group()
+def dlq() -> None:
+    """Inspect and replay the dead letters of jobs that failed for good."""
+
+
+@dlq.command("list")
+@task_filters
+@option("--replayed/--not-replayed", default=None, help="Only those that were, or were not.")
+@paging_options
+@with_engine
+async def list_letters(engine: "Operations", **options: Any) -> None:
+    """List dead letters, with their errors."""
+    from .tables import when
+
+    columns: Columns[DeadLetterView] = {
+        "ID": lambda letter: str(letter.id),
+        "Task": lambda letter: letter.task,
+        "Queue": lambda letter: letter.queue,
+        "Failed": lambda letter: when(letter.created_at),
+        "Replayed as": lambda letter: letter.replay_job_id,
+        "Error": lambda letter: letter.error,
+    }
+    await show_pages("dead letters", engine.list_dead_letters, columns, **options)
+
+
+@dlq.command()
+@click.argument("letter_id", metavar="ID", type=_ID)
+@with_engine
+async def get(engine: "Operations", letter_id: int, as_json: bool) -> None:
+    """Show a dead letter and its job."""
+    from .reports import show_job
+    from .tables import moment, show_facts
+
+    letter = await engine.get_dead_letter(letter_id)
+    if as_json:
+        return show_json(letter)
+    facts = {"Letter": str(letter.id), "Reason": letter.reason, "Failed": moment(letter.created_at)}
+    replay = letter.replay_job_id and f"as job {letter.replay_job_id}, {moment(letter.replayed_at)}"
+    show_facts({**facts, "Replayed": replay})
+    show("")
+    show_job(await engine.job(letter.job_id).get())
+
+
+@dlq.command()
+@click.argument("letter_ids", metavar="[ID]...", type=_ID, nargs=-1)
+@all_option
+@task_filters
+@window_options
+@with_engine
+async def replay(
+    engine: "Operations", letter_ids: tuple[int, ...], everything: bool, as_json: bool, **filters: Any
+) -> None:
+    """Make new jobs from dead letters, by id or --all.
+
+    A new job belongs to no run. To resume a run, use `callboard workflow retry`.
+    """
+    from .attending import mention_if_alone
+
+    check_selection(letter_ids, everything, filters)
+    if everything:
+        # Listed first, so that a replay which fails again is not replayed in its turn.
+        page = await gather(engine.list_dead_letters, replayed=False, oldest_first=True, **filters)
+        letter_ids = tuple(letter.id for letter in page.items)
+        if not letter_ids:
+            return say("No dead letters to replay.")
+
+    async def one(letter_id: int) -> None:
+        job_id = (await engine.replay_dead_letter(letter_id)).id
+        if as_json:
+            return show_json({"id": letter_id, "replay_job_id": job_id})
+        show(f"Replayed dead letter {letter_id} as job {job_id}")
+        if not everything:
+            old = await engine.job((await engine.get_dead_letter(letter_id)).job_id).get()
+            if old.run_id is not None:
+                say(f"That does not resume its run. This does: callboard workflow retry {old.run_id}")
+
+    await for_each(letter_ids, one)
+    mention_if_alone(engine)

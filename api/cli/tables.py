@@ -1,0 +1,146 @@
+"""Tables and lists of facts for people. On a terminal they fit its width; anywhere else nothing is cut."""
+
+import json
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+import click
+from rich.cells import cell_len, set_cell_size
+from rich.style import Style
+
+from .terminal import STYLES, console, encodable, show
+
+_GAP = "  "
+_NARROWEST = 10
+_NEVER_CUT = ("ID", "Run", "Job", "State", "Replayed as")
+"""They are there to be copied, or would mislead if cut."""
+_REMARKS = ("Error", "Detail", "Message")
+"""As a last column, one of these moves beneath its row when it does not fit beside it."""
+_REMARK_LINES = 3
+
+
+class _Screen:
+    def __init__(self) -> None:
+        screen = console()
+        self.width = screen.width if screen.is_terminal else sys.maxsize
+        self._coloured = screen.color_system is not None and not screen.no_color
+
+    def paint(self, text: str, style: str | None) -> str:
+        return Style.parse(style).render(text) if style and self._coloured else text
+
+    def write(self, line: str) -> None:
+        click.echo(line.rstrip(" "), color=self._coloured)
+
+
+def _text(value: object) -> str:
+    return encodable("" if value is None else f"{value:,}" if type(value) is int else str(value))
+
+
+def _cut(text: str, width: int) -> str:
+    return text if cell_len(text) <= width else set_cell_size(text, width - 3) + "..."
+
+
+def _wrap(text: str, width: int, most_lines: int) -> list[str]:
+    from rich.text import Text
+
+    if cell_len(text) <= width:
+        return [text]
+    width = max(width, _NARROWEST)
+    lines = [line.plain for line in Text(text[: (most_lines + 1) * width]).wrap(console(), width)]
+    return [*lines[: most_lines - 1], _cut("".join(lines[most_lines - 1 :]), width)][: len(lines)]
+
+
+def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Integers are set to the right. A column with nothing in it is left out."""
+    screen, values = _Screen(), list(rows)
+    kept = [at for at in range(len(headings)) if any(row[at] not in (None, "") for row in values)]
+    numeric = [any(type(row[at]) is int for row in values) for at in kept]
+    names = [headings[at] for at in kept]
+    lines = [names, *([_text(row[at]) for at in kept] for row in values)]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+
+    def excess() -> int:
+        return sum(widths) + len(_GAP) * (len(widths) - 1) - screen.width
+
+    if excess() > 0 and names[-1] in _REMARKS:
+        widths.pop()
+    cuttable = [at for at in range(len(widths)) if names[at] not in _NEVER_CUT and not numeric[at]]
+    for at in cuttable if excess() > 0 else ():
+        widths[at] = min(widths[at], screen.width)
+    while excess() > 0 and cuttable and widths[widest := max(cuttable, key=widths.__getitem__)] > _NARROWEST:
+        widths[widest] -= 1
+    for line in lines:
+        cells = []
+        for name, text, width, right in zip(names, line, widths, numeric, strict=False):
+            style = "bold" if line is names else STYLES.get(text) if name == "State" else None
+            padding = " " * (width - cell_len(text := _cut(text, width)))
+            cells.append(
+                padding + screen.paint(text, style) if right else screen.paint(text, style) + padding
+            )
+        screen.write(_GAP.join(cells))
+        if len(line) > len(widths) and line is not names and line[-1]:
+            for part in _wrap(line[-1], screen.width - 4, _REMARK_LINES):
+                screen.write("    " + screen.paint(part, "dim"))
+
+
+def show_facts(facts: Mapping[str, object]) -> None:
+    """Leaves out those that are None or empty."""
+    screen, shown = (
+        _Screen(),
+        {name: _text(value) for name, value in facts.items() if value not in (None, "")},
+    )
+    width = max(map(len, shown)) + len(_GAP)
+    for name, text in shown.items():
+        label = screen.paint(name.ljust(width), "bold")
+        for line in _wrap(text, screen.width - width, 8):
+            screen.write(label + screen.paint(line, STYLES.get(text) if name == "State" else None))
+            label = " " * width
+
+
+def show_block(title: str, text: str) -> None:
+    """Text of many lines, behind a margin so that none of them can pass for ours."""
+    screen = _Screen()
+    screen.write("\n" + screen.paint(encodable(title), "bold"))
+    for line in text.rstrip("\n").split("\n"):
+        show(f"  | {line}")
+
+
+def value_text(value: Any) -> str | None:
+    return None if value in (None, {}, []) else json.dumps(value, ensure_ascii=False)
+
+
+def length(seconds: float) -> str:
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.0f}ms"
+    if seconds < 59.95:
+        return f"{seconds:.1f}s"
+    minutes, rest = divmod(round(seconds), 60)
+    hours, days = minutes // 60, minutes // 1440
+    return (
+        f"{days}d {hours % 24}h" if days else f"{hours}h {minutes % 60}m" if hours else f"{minutes}m {rest}s"
+    )
+
+
+def took(start: datetime | None, end: datetime | None) -> str | None:
+    return length(max((end - start).total_seconds(), 0)) if start and end else None
+
+
+def _relative(at: datetime) -> str:
+    seconds = (datetime.now(UTC) - at).total_seconds()
+    rough = f"{abs(seconds):.0f}s" if abs(seconds) < 59.5 else length(max(abs(seconds), 60)).split()[0]
+    return f"{rough} ago" if seconds >= 0 else f"in {rough}"
+
+
+def when(at: datetime | None) -> str | None:
+    """For a table. Output that is kept will be read later, so only a terminal is told "5m ago"."""
+    if at is None:
+        return None
+    return _relative(at) if sys.stdout.isatty() else f"{at:%Y-%m-%dT%H:%M:%SZ}"
+
+
+def moment(at: datetime | None) -> str | None:
+    if at is None:
+        return None
+    return f"{at:%Y-%m-%d %H:%M:%S} UTC" + (f" ({_relative(at)})" if sys.stdout.isatty() else "")

@@ -1,0 +1,153 @@
+"""The server or the store that a command acts on. The engine is imported only once a command runs."""
+
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
+from contextlib import asynccontextmanager
+from functools import wraps
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+import click
+from click.core import ParameterSource
+
+from ..workflow.errors import Conflict, InvalidInput, NotFound, StoreError
+from .exits import Exit, Failure, failure_from
+from .options import FILE, json_option, option, together
+from .terminal import say
+
+if TYPE_CHECKING:
+    from ..operations import Operations
+    from ..workflow.definition import Definition
+
+T = TypeVar("T")
+
+DEFAULT_STORE = "callboard.db"
+
+db_option = option("--db", type=FILE, metavar="STORE", help="A store's file, or a postgresql:// URL.")
+_options = together(
+    json_option,
+    option("--url", metavar="URL", help="A server, such as http://localhost:8000."),
+    option("--token", metavar="TOKEN", help="Its API key, or a JWT."),
+    option("--tls-ca", type=click.Path(exists=True, dir_okay=False), help="PEM certificates to trust."),
+    db_option,
+    option("--tenant", metavar="NAME", help="Whose work to see in --db."),
+)
+
+
+class Target(NamedTuple):
+    url: str | None
+    token: str | None
+    tls_ca: str | None
+    db: str | None
+    tenant: str | None
+
+    def __repr__(self) -> str:
+        return "<Target>"
+
+    def _settled(self) -> "Target":
+        """An option overrides the other kind's variable."""
+        source = click.get_current_context().get_parameter_source
+        typed = {name for name in self._fields if source(name) is ParameterSource.COMMANDLINE}
+        if self.url is not None and self.db is not None:
+            if ("url" in typed) == ("db" in typed):
+                both = "--url and --db" if "url" in typed else "CALLBOARD_URL and CALLBOARD_DB"
+                raise Failure(f"{both} are both set: choose one with --url or --db")
+            return self._replace(**{"db" if "url" in typed else "url": None})._settled()
+        if self.url is not None and "tenant" in typed:
+            raise Failure("--tenant is for --db: on a server, the token decides the tenant")
+        return self
+
+    @asynccontextmanager
+    async def open(self, *, create: bool = False) -> AsyncIterator["Operations"]:
+        """`create` is for a command that adds work, and so has a use for a new store."""
+        url, token, tls_ca, db, tenant = self._settled()
+        if url is not None:
+            from ..client import Client
+
+            if not token:
+                raise Failure("--url needs a token: give --token, or set CALLBOARD_TOKEN")
+            async with Client(url, token, verify=tls_ca or True) as client:
+                yield client
+            return
+        from ..actors.service import DEFAULT_TENANT
+        from ..engine import Engine
+
+        if db is None and not os.path.exists(DEFAULT_STORE):
+            raise Failure("name a server with --url, or a store with --db (or CALLBOARD_URL, CALLBOARD_DB)")
+        store = DEFAULT_STORE if db is None else db
+        missing = await why_no_store(store)
+        if missing is not None and not (create and store != ":memory:"):
+            raise missing
+        async with Engine(store, tenant=tenant or DEFAULT_TENANT, passive=True) as engine:
+            if missing is not None:
+                say(f"Made a new store: {store_name(store)}")
+            yield engine
+
+    @asynccontextmanager
+    async def open_for(self, file: str) -> AsyncIterator[tuple["Operations", "Definition"]]:
+        """A server's own limits apply to the file, and a bad file makes no store."""
+        from .loading import read_workflow
+
+        definition = read_workflow(file) if self._settled().url is None else None
+        async with self.open(create=True) as engine:
+            yield engine, definition or read_workflow(file, engine.limits)
+
+
+async def why_no_store(store: str) -> StoreError | None:
+    """None if there is one. Looking makes none."""
+    from ..persistence.opening import is_file, open_durable
+
+    if is_file(store):
+        path = os.path.expanduser(store)
+        found = os.path.exists(path) and os.path.getsize(path)
+        return None if found else StoreError(f"there is no store at {os.path.abspath(path)}")
+    try:
+        await (await open_durable(store, create=False)).close()
+    except StoreError as error:
+        if type(error) is not StoreError:
+            raise
+        return error
+    return None
+
+
+def store_name(store: str) -> str:
+    """Never any part of a URL, which has several places for a password."""
+    from ..persistence.opening import is_file
+
+    return store if is_file(store) else "the PostgreSQL database"
+
+
+def with_target(command: Callable[..., Coroutine[Any, Any, None]]) -> Callable[..., None]:
+    """Gives an async command the options that name a Target, that Target first, and `as_json`."""
+
+    @wraps(command)
+    def run(**values: Any) -> None:
+        import asyncio
+
+        asyncio.run(command(Target(*map(values.pop, Target._fields)), **values))
+
+    return _options(run)
+
+
+def with_engine(command: Callable[..., Coroutine[Any, Any, None]]) -> Callable[..., None]:
+    """`with_target`, where the command is given the open engine or client."""
+
+    @wraps(command)
+    async def opened(target: Target, **values: Any) -> None:
+        async with target.open() as engine:
+            await command(engine, **values)
+
+    return with_target(opened)
+
+
+async def for_each(things: Iterable[T], act: Callable[[T], Awaitable[None]]) -> None:
+    """One that is refused does not stop the rest. The first refusal gives the exit code."""
+    code = int(Exit.OK)
+    for thing in dict.fromkeys(things):
+        try:
+            await act(thing)
+        except (NotFound, Conflict, InvalidInput) as error:
+            failure = failure_from(error)
+            failure.show()
+            code = code or failure.exit_code
+    if code:
+        raise click.exceptions.Exit(code)
