@@ -90,7 +90,7 @@ class Server:
 
     async def start(self) -> None:
         # The port is taken first, so that a server which cannot listen starts no job.
-        listener = _listen(*self._address)
+        listener = listen(*self._address)
         try:
             if not self._engine.is_open:
                 await self._engine.start()
@@ -101,8 +101,7 @@ class Server:
             listener.close()
             await self.close()
             raise
-        host, port = listener.getsockname()[:2]
-        self.url = f"{'https' if self._tls else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
+        self.url = url_of(listener, "https" if self._tls else "http")
 
     async def close(self) -> None:
         """Streams and long polls end at once. While the engine drains, workers can still report."""
@@ -127,7 +126,12 @@ def _require_callers(credentials: Credentials) -> None:
         raise InvalidInput("these credentials admit nobody: give API keys or a JWT secret, or dev=True")
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def url_of(listener: socket.socket, scheme: str = "http") -> str:
+    host, port = listener.getsockname()[:2]
+    return f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}"
+
+
+def listen(host: str, port: int) -> socket.socket:
     if not host.strip():
         raise InvalidInput("the host must not be blank: write 0.0.0.0 to listen on every interface")
     try:

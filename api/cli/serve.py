@@ -92,6 +92,9 @@ def _limit(text: str) -> tuple[str, int]:
 )
 @option("--max-batch", type=click.IntRange(1), help="The most jobs in one batch; 1,000 by default.")
 @option("--limits", type=_limit, multiple=True, metavar="NAME=NUMBER", help="Change one of callboard.Limits.")
+@option("--metrics-port", type=click.IntRange(0, 65_535), help="Serve Prometheus metrics at /metrics here.")
+@option("--metrics-host", default="127.0.0.1", show_default=True, help="They cover every tenant.")
+@option("--metrics-token", metavar="TOKEN", help="A bearer token that scrapes must carry.")
 @option("--access-log", is_flag=True, help="Log every request.")
 @log_options
 def serve(**options: Any) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import ssl
+from contextlib import AsyncExitStack
 from dataclasses import dataclass, fields
 from typing import Literal
 
@@ -51,6 +52,9 @@ class ServeOptions:
     retention_hours: float | None
     max_batch: int | None
     limits: tuple[tuple[str, int], ...]
+    metrics_port: int | None
+    metrics_host: str
+    metrics_token: str | None
     access_log: bool
     log_level: str
     log_format: Literal["text", "json"]
@@ -143,9 +147,16 @@ async def _serve(options: ServeOptions, engine: Engine) -> None:
         )
         if tls is None and not is_loopback(options.host):
             say("Tokens cross the network unencrypted unless a proxy adds TLS. See --tls-cert.")
-    running = server or engine
+    running, metrics = server or engine, AsyncExitStack()
 
     async def live() -> None:
+        if options.metrics_port is not None:
+            from .metrics_port import serve_metrics
+
+            listening = serve_metrics(
+                engine, options.metrics_host, options.metrics_port, options.metrics_token
+            )
+            lines.append(f"Metrics: {await metrics.enter_async_context(listening)}")
         await running.start()
         if server:
             show(f"Dashboard: {sign_in_link(server.url, _key_to_show(options))}")
@@ -159,6 +170,7 @@ async def _serve(options: ServeOptions, engine: Engine) -> None:
             await shutdown.until(live)
         finally:
             await shutdown.drain(running.close, lambda: engine.close(0))
+            await metrics.aclose()
     await engine.wait_closed()
     if shutdown.forced.is_set():
         raise click.exceptions.Exit(shutdown.exit_code)
