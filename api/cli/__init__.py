@@ -91,4 +91,7 @@ class _Commands(click.Group):
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="callboard", message="%(package)s %(version)s")
 def main() -> None:
-    """A durable workflow engine and job queue."""
+    """A durable workflow engine and job queue.
+
+    A command's options can also be set by variables: --db is CALLBOARD_DB.
+    """

@@ -14,13 +14,15 @@ F = TypeVar("F", bound=Callable[..., Any])
 FILE = click.Path(readable=False)
 """Completed as a path. Whatever opens it says what is wrong with it."""
 
+_OFTEN_SET = {"--url", "--db", "--token", "--api-keys", "--jwt-secret", "--worker-token", "--metrics-token"}
+"""Help names the variables of these. Beside every option, they would crowd out the meanings."""
 _UNITS = {"ms": 0.001, "": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 def option(flag: str, *names: str, **settings: Any) -> Callable[[F], F]:
     """`click.option`, where `--api-port` is read from CALLBOARD_API_PORT too, in whichever command."""
     variable = "CALLBOARD_" + flag.partition("/")[0].lstrip("-").replace("-", "_").upper()
-    return click.option(flag, *names, **{"envvar": variable, "show_envvar": True, **settings})
+    return click.option(flag, *names, **{"envvar": variable, "show_envvar": flag in _OFTEN_SET, **settings})
 
 
 def duration(text: str | float) -> float:

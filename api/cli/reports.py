@@ -31,6 +31,8 @@ def show_steps(steps: list[StepView], with_jobs: bool) -> None:
 
 
 def _detail(step: StepView) -> str:
+    if step.reason in ("halt", "cancel", "deadline"):
+        return f"by the run's {step.reason}"
     if text := remark(step):
         return text
     if step.decision is not None:

@@ -19,6 +19,7 @@ _NEVER_CUT = ("ID", "Run", "Job", "State", "Replayed as")
 _REMARKS = ("Error", "Detail", "Message")
 """As a last column, one of these moves beneath its row when it does not fit beside it."""
 _REMARK_LINES = 3
+_UNITS = ((86_400, "d"), (3600, "h"), (60, "m"), (1, "s"))
 
 
 class _Screen:
@@ -52,6 +53,19 @@ def _wrap(text: str, width: int, most_lines: int) -> list[str]:
     return [*lines[: most_lines - 1], _cut("".join(lines[most_lines - 1 :]), width)][: len(lines)]
 
 
+def _fit(names: list[str], widths: list[int], numeric: list[bool], room: int) -> list[int]:
+    """Narrows the widest columns, and if that is not enough leaves out the last ones."""
+    widths = [min(width, room) for width in widths]
+    cuttable = [at for at in range(len(widths)) if names[at] not in _NEVER_CUT and not numeric[at]]
+    while sum(widths) + len(_GAP) * (len(widths) - 1) > room:
+        wide = [at for at in cuttable if at < len(widths) and widths[at] > _NARROWEST]
+        if wide:
+            widths[max(wide, key=widths.__getitem__)] -= 1
+        else:
+            widths.pop()
+    return widths
+
+
 def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Integers are set to the right. A column with nothing in it is left out."""
     screen, values = _Screen(), list(rows)
@@ -59,30 +73,25 @@ def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
     numeric = [any(type(row[at]) is int for row in values) for at in kept]
     names = [headings[at] for at in kept]
     lines = [names, *([_text(row[at]) for at in kept] for row in values)]
+    remarks = [line.pop() for line in lines] if names[-1] in _REMARKS else [""] * len(lines)
     widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
-
-    def excess() -> int:
-        return sum(widths) + len(_GAP) * (len(widths) - 1) - screen.width
-
-    if excess() > 0 and names[-1] in _REMARKS:
-        widths.pop()
-    cuttable = [at for at in range(len(widths)) if names[at] not in _NEVER_CUT and not numeric[at]]
-    for at in cuttable if excess() > 0 else ():
-        widths[at] = min(widths[at], screen.width)
-    while excess() > 0 and cuttable and widths[widest := max(cuttable, key=widths.__getitem__)] > _NARROWEST:
-        widths[widest] -= 1
-    for line in lines:
+    widths = _fit(names, widths, numeric, screen.width)
+    room = screen.width - sum(widths) - len(_GAP) * len(widths)
+    if not any(0 < cell_len(remark) <= room for remark in remarks[1:]) or len(remarks[0]) > room:
+        remarks[0], room = "", 0
+    for line, remark in zip(lines, remarks, strict=True):
         cells = []
-        for name, text, width, right in zip(names, line, widths, numeric, strict=False):
-            style = "bold" if line is names else STYLES.get(text) if name == "State" else None
-            padding = " " * (width - cell_len(text := _cut(text, width)))
-            cells.append(
-                padding + screen.paint(text, style) if right else screen.paint(text, style) + padding
-            )
-        screen.write(_GAP.join(cells))
-        if len(line) > len(widths) and line is not names and line[-1]:
-            for part in _wrap(line[-1], screen.width - 4, _REMARK_LINES):
-                screen.write("    " + screen.paint(part, "dim"))
+        for name, whole, width, right in zip(names, line, widths, numeric, strict=False):
+            style = "bold" if line is names else STYLES.get(whole) if name == "State" else None
+            text = _cut(whole, width)
+            painted, padding = screen.paint(text, style), " " * (width - cell_len(text))
+            cells.append(padding + painted if right else painted + padding)
+        if not remark or cell_len(remark) <= room:
+            screen.write(_GAP.join([*cells, screen.paint(remark, "bold" if line is names else None)]))
+        else:
+            screen.write(_GAP.join(cells))
+            for part in _wrap(remark, screen.width - 4, _REMARK_LINES):
+                screen.write("    " + part)
 
 
 def show_facts(facts: Mapping[str, object]) -> None:
@@ -129,7 +138,8 @@ def took(start: datetime | None, end: datetime | None) -> str | None:
 
 def _relative(at: datetime) -> str:
     seconds = (datetime.now(UTC) - at).total_seconds()
-    rough = f"{abs(seconds):.0f}s" if abs(seconds) < 59.5 else length(max(abs(seconds), 60)).split()[0]
+    size, unit = next((each for each in _UNITS if abs(seconds) >= 1.5 * each[0]), _UNITS[-1])
+    rough = f"{abs(seconds) / size:.0f}{unit}"
     return f"{rough} ago" if seconds >= 0 else f"in {rough}"
 
 

@@ -27,7 +27,8 @@ STYLES = {
 
 def encodable(text: str) -> str:
     """`printable`, with what standard output cannot encode written out too."""
-    encoding = sys.stdout.encoding
+    # During a live display, rich stands in for the stream.
+    encoding = getattr(sys.stdout, "rich_proxied_file", sys.stdout).encoding or "utf-8"
     return printable(text).encode(encoding, "backslashreplace").decode(encoding)
 
 
