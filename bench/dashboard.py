@@ -28,6 +28,14 @@ ITEMS = 100_000
 LIST_LIMIT_MS = 100
 DRAW_LIMIT_MS = 2000
 
+WHEN_DRAWN = """async nodes => {
+    const frame = () => new Promise(requestAnimationFrame);
+    while (document.querySelectorAll(".node").length < nodes) await frame();
+    await frame();
+    await frame();
+    return performance.now();
+}"""
+
 app = App()
 
 
@@ -121,16 +129,12 @@ def answer_time(server: ServerProcess, path: str) -> float:
 
 
 async def draw_time(browser: Browser, url: str, run_id: str, nodes: int, picture: Path | None) -> float:
-    """From asking for the page, with nothing cached, until the frame after the one that has every step."""
+    """From asking for the page, with nothing cached, until two frames after the one that has every step."""
     async with await browser.new_context(viewport={"width": 1440, "height": 900}) as context:
         await context.add_init_script(f"sessionStorage.setItem('callboard token /dashboard/', '{API_KEY}')")
         page = await context.new_page()
         await page.goto(f"{url}/dashboard/#/runs/{run_id}", wait_until="commit")
-        await page.locator(".node").nth(nodes - 1).wait_for(state="attached")
-        taken = await page.evaluate(
-            "() => new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))"
-            ".then(() => performance.now())"
-        )
+        taken = await page.evaluate(WHEN_DRAWN, nodes)
         if picture is not None:
             await page.screenshot(path=picture)
         return float(taken)
