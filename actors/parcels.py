@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import TYPE_CHECKING, Final, TypeAlias
 
-from ..workflow.codec import Json
+from ..workflow.codec import Json, byte_length
 from ..workflow.context import PARENT, ContextView, RunContext, Values
 from ..workflow.declaration import TaskDeclaration
 from ..workflow.limits import KIB, MIB
@@ -45,10 +45,6 @@ class Excerpt:
     """Those that were asked for by name, or else the run's own if the reader has nothing yet."""
     changes: list[tuple[str, Json | None]]
     """Results as they were set or removed, one for each position."""
-
-
-def _size(text: str | None) -> int:
-    return 0 if text is None else len(text) if text.isascii() else len(text.encode())
 
 
 def _as_view(context: Values) -> ContextView:
@@ -114,7 +110,7 @@ class Packer:
             values, size = {}, 0
             for name in dict.fromkeys(chain(context.own, view.results())) if names is None else names:
                 if (name != PARENT or parent is None) and (text := view.get(name)) is not None:
-                    size += _size(text)
+                    size += byte_length(text)
                     values[name] = text if len(text) <= _SENT_ALONG_BYTES else view.set_at(name)
         layers: list[Layer] = [(run_id, view.position, values)]
         if parent is None:
@@ -125,12 +121,14 @@ class Packer:
         return layers + above, size + size_above
 
     def _whole_size(self, run_id: str, context: RunContext, position: int) -> int:
-        sizes = self._sizes.pop(run_id, None) or [sum(map(_size, chain(context.own, context.own.values())))]
+        sizes = self._sizes.pop(run_id, None) or [
+            sum(map(byte_length, chain(context.own, context.own.values())))
+        ]
         self._sizes[run_id] = sizes
         if len(self._sizes) > _MOST_MEASURED_RUNS:
             del self._sizes[next(iter(self._sizes))]
         for name, result in context.changes(len(sizes) - 1):
-            sizes.append(sizes[-1] + _size(result) - _size(context.result(name, len(sizes) - 1)))
+            sizes.append(sizes[-1] + byte_length(result) - byte_length(context.result(name, len(sizes) - 1)))
         return sizes[position]
 
 

@@ -1,14 +1,16 @@
 """From what a caller passes to `submit` to a checked request."""
 
+from itertools import chain
 from typing import Any
 
 from .actors.requests import NewRun
 from .workflow.builder import Workflow
-from .workflow.codec import encode_members, encode_object
+from .workflow.codec import byte_length, encode_members, encode_object
 from .workflow.definition import Definition
 from .workflow.errors import InvalidInput
 from .workflow.limits import Limits
 from .workflow.options import check_name, check_queue_name
+from .workflow.wording import past_limit
 
 
 def new_run(
@@ -21,10 +23,21 @@ def new_run(
 ) -> NewRun:
     if not isinstance(workflow, Workflow | Definition):
         raise InvalidInput(f"expected a Workflow or a built definition, not {type(workflow).__name__}")
-    return NewRun(
+    run = NewRun(
         workflow.build(),
         {} if context is None else encode_members(context, "the context", limits),
         None if metadata is None else encode_object(metadata, "the metadata", limits),
         None if queue is None else check_queue_name(queue),
         None if idempotency_key is None else check_name(idempotency_key, "the idempotency key"),
     )
+    # Each is stored as one row. From the network they are held to the size of a request.
+    _check_whole("the workflow", byte_length(run.definition.graph_text), limits)
+    members = run.definition.context | run.context
+    _check_whole("the context", sum(map(byte_length, chain(members, members.values()))), limits)
+    return run
+
+
+def _check_whole(what: str, size: int, limits: Limits) -> None:
+    if size > limits.gathered_bytes:
+        limit = past_limit("gathered_bytes", limits.gathered_bytes, "bytes")
+        raise InvalidInput(f"{what} is {size:,} bytes as JSON: {limit}")

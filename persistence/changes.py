@@ -1,15 +1,29 @@
 """What has changed, gathered for a journal entry or a checkpoint, and read back from the journal."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Final
 
 import orjson
 
 from ..workflow.job import Job
+from ..workflow.limits import MIB
 from ..workflow.run import Run
 from .schema import JOBS, RUN_FACTS, RUNS, TABLES, Row, Table
-from .snapshots import CHECKPOINTED, JOURNALED, job_changes, job_row, piece_id, run_changes, run_row
+from .snapshots import (
+    CHECKPOINTED,
+    JOURNALED,
+    job_changes,
+    job_row,
+    piece_id,
+    piece_owner,
+    piece_start,
+    run_changes,
+    run_row,
+)
 from .store import Checkpoint, Query
+
+PART_BYTES: Final = 32 * MIB
+"""Both databases refuse a value of a gigabyte, and one turn can copy a result any number of times."""
 
 
 class Changes:
@@ -38,8 +52,11 @@ class Changes:
             if run.row_changed:
                 self._run_rows[run.id] = run
 
-    def entry(self, jobs: list[Job], runs: list[Run], rows: dict[Table, dict[Any, Row]]) -> bytes:
-        """One batch's part of these changes. Fixed columns are journaled only once."""
+    def entry(self, jobs: list[Job], runs: list[Run], rows: dict[Table, dict[Any, Row]]) -> bytes | None:
+        """One batch's part of these changes. Fixed columns are journaled only once.
+
+        None if it is too large for one value, and a checkpoint must take its place.
+        """
         job_rows = []
         for job in jobs:
             if job.stored:
@@ -61,7 +78,7 @@ class Changes:
             tables[table.name] = list(by_key.values())
         entry = orjson.dumps(tables)
         self.journal_bytes += len(entry)
-        return entry
+        return entry if len(entry) <= PART_BYTES else None
 
     def checkpoint(self, deletions: Sequence[Query]) -> Checkpoint:
         jobs, runs = self.jobs.values(), self.runs.values()
@@ -94,7 +111,24 @@ class Changes:
 
 
 def _checkpoint(tables: dict[Table, list[Any]], deletions: Sequence[Query] = ()) -> Checkpoint:
-    return Checkpoint([(table, orjson.dumps(rows)) for table, rows in tables.items() if rows], deletions)
+    puts = [(table, part) for table, rows in tables.items() if rows for part in _parts(table, rows)]
+    return Checkpoint(puts, deletions)
+
+
+def _parts(table: Table, rows: list[Any]) -> Iterator[bytes]:
+    """Only a single row or fact can be past PART_BYTES, and `Limits` bounds those."""
+    text = orjson.dumps(rows)
+    members = rows[0][1] if table is RUN_FACTS and len(rows) == 1 else rows
+    if len(text) <= PART_BYTES or len(members) == 1:
+        yield text
+        return
+    width = max(len(members) * PART_BYTES // (2 * len(text)), 1)
+    del text
+    for start in range(0, len(members), width):
+        part = members[start : start + width]
+        if members is not rows:
+            part = [(piece_id(piece_owner(rows[0]), piece_start(rows[0]) + start), part)]
+        yield from _parts(table, part)
 
 
 def fold(entries: Iterable[bytes]) -> Checkpoint:

@@ -278,19 +278,19 @@ class Journal:
     def _seal(self) -> Batch:
         changes = self._changes
         changes.add(self._jobs, self._runs)
-        content: bytes | Checkpoint
-        if (
+        content: bytes | Checkpoint | None = None
+        if not (
             self._checkpoint_wanted
             or len(changes) >= self.checkpoint_rows
             or changes.journal_bytes >= CHECKPOINT_BYTES
         ):
+            content = changes.entry(self._jobs, self._runs, self._rows)
+        if content is None:
             content = changes.checkpoint(self._deletions)
             self._kept.append((changes, self.number))
             self._changes = Changes()
             self._deletions = []
             self._checkpoint_wanted = False
-        else:
-            content = changes.entry(self._jobs, self._runs, self._rows)
         self._jobs, self._runs, self._rows = [], [], {}
         self.number += 1
         return Batch(self._epoch, self.number - 1, content)

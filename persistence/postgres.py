@@ -100,7 +100,8 @@ class PostgresStore:
                 await self._require_repeat(connection, batch)
 
     async def _checkpoint(self, batch: Batch, checkpoint: Checkpoint) -> None:
-        async with self._writer.use(BULK_SECONDS) as connection:
+        size = sum(len(rows) for _, rows in checkpoint.puts)
+        async with self._writer.use(BULK_SECONDS + size / 1e6) as connection:
             await connection.execute(f"BEGIN; SET LOCAL plan_cache_mode = {_REPLAN}")
             if await connection.execute(_ADVANCE, batch.epoch, batch.number) != "UPDATE 1":
                 await connection.execute("ROLLBACK")

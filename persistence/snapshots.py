@@ -114,6 +114,10 @@ def piece_owner(piece: Row) -> str:
     return str(piece[0][:-11])
 
 
+def piece_start(piece: Row) -> int:
+    return int(piece[0][-10:])
+
+
 def attempt_row(job: Job, attempt: Attempt) -> Row:
     return [piece_id(job.id, attempt.delivery), astuple(attempt)]
 

@@ -37,7 +37,7 @@ class Checkpoint:
     """Everything that changed since the last checkpoint. Committing it empties the journal."""
 
     puts: Sequence[tuple[Table, bytes]]
-    """For each table, a JSON array of whole rows with distinct keys."""
+    """JSON arrays of whole rows with distinct keys. A table may have several."""
     deletions: Sequence[Query] = ()
     """Applied in order, after the puts."""
 

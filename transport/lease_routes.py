@@ -14,7 +14,7 @@ from ..actors.parcels import context_too_large
 from ..actors.requests import WorkerProfile
 from ..actors.service import Heartbeat, Standing
 from ..actors.views import JobView
-from ..workflow.codec import decode, encode_object, error_text, join_object
+from ..workflow.codec import byte_length, decode, encode_object, error_text, join_object
 from ..workflow.context import Values
 from ..workflow.definition import EMPTY_OBJECT
 from ..workflow.errors import Conflict, EncodingError, NotFound
@@ -112,9 +112,7 @@ async def lease_jobs(call: Call) -> object:
 
 def _context_bytes(context: Values | None) -> int:
     members = {} if context is None else context.copy()
-    return sum(
-        len(text) if text.isascii() else len(text.encode()) for text in chain(members, members.values())
-    )
+    return sum(map(byte_length, chain(members, members.values())))
 
 
 async def _sendable(call: Call, deliveries: list[Delivery]) -> tuple[list[tuple[Delivery, JobView]], int]:

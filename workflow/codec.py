@@ -156,6 +156,11 @@ def recode(value: object) -> Json:
     return _dumps(value).decode()
 
 
+def byte_length(text: str | None) -> int:
+    """In UTF-8."""
+    return 0 if text is None else len(text) if text.isascii() else len(text.encode())
+
+
 def join_object(members: dict[str, Json]) -> Json:
     return "{" + ",".join([f"{_dumps(name).decode()}:{value}" for name, value in members.items()]) + "}"
 

@@ -20,7 +20,7 @@ class Limits:
     edges: int = 1_000_000
     fan_out_items: int = 100_000
     gathered_bytes: int = 128 * MIB
-    """Results gathered into one value: a fan-out's, a chord's, or a child run's context."""
+    """Values gathered into one: the results of a fan-out or chord, a definition, or a context."""
     nesting: int = 32
     """Levels of sub-workflow beneath the top one."""
     remote_context_bytes: int = 64 * MIB

@@ -1,6 +1,6 @@
 """The rules for ending a run, which may mean undoing it first."""
 
-from .codec import Json, error_text, join_object
+from .codec import Json, byte_length, error_text, join_object
 from .run import Run
 from .states import (
     CACHE_HIT,
@@ -12,8 +12,9 @@ from .states import (
     COMPLETED_WITH_FAILURES,
     FAILED,
 )
-from .step import CANCEL, CLOSED, UNDO_BUSY, UNDO_DONE, UNDO_DUE, UNDO_STUCK, Children, Step
+from .step import CANCEL, CLOSED, HALT, UNDO_BUSY, UNDO_DONE, UNDO_DUE, UNDO_STUCK, Children, Step
 from .turn import ChildEnded, Remember, TellChild, Turn
+from .wording import past_limit
 
 _NOTHING_OF_ITS_OWN = {CACHE_HIT, COMPENSATING, COMPENSATED, COMPENSATION_FAILED}
 
@@ -45,6 +46,8 @@ def conclude(turn: Turn) -> None:
     failed = [step for step in run.steps if step.reason is not None and step.failed]
     error = blame(turn, failed[0]) if failed else None
     all_failed = len(failed) == len(run.steps) and all(step.state == FAILED for step in failed)
+    if run.parent is not None and run.cause is None and not failed:
+        _stop_if_too_large(turn)
     if run.cause is None and not all_failed:
         end(turn, COMPLETED_WITH_FAILURES if failed else COMPLETED, error)
     elif run.definition.can_undo and any(
@@ -54,6 +57,17 @@ def conclude(turn: Turn) -> None:
         begin(turn)
     else:
         end(turn, _ending_without_rollback(run), error)
+
+
+def _stop_if_too_large(turn: Turn) -> None:
+    """A child's context becomes one value in its parent's log, which the store must be able to hold."""
+    run, most = turn.run, turn.world.limits.gathered_bytes
+    size = sum(map(byte_length, _final_members(run).values()))
+    if size > most:
+        limit = past_limit("gathered_bytes", most, "bytes")
+        run.stopped(
+            turn.now, HALT, f"its context is {size:,} bytes, too large for its parent: {limit}", False
+        )
 
 
 def _ending_without_rollback(run: Run) -> str:
@@ -71,16 +85,16 @@ def end(turn: Turn, state: str, error: str | None = None) -> None:
     standing = {COMPENSATED: UNDO_DONE, COMPENSATION_FAILED: UNDO_STUCK}.get(state)
     if standing is None and can_undo and any(map(can_be_undone, run.steps)):
         standing = UNDO_DUE
-    result = _final_context(run) if state == COMPLETED else None
+    result = join_object(_final_members(run)) if state == COMPLETED else None
     any_undone = can_undo and any(map(is_undone, run.steps))
     turn.effects.append(
         ChildEnded(run.id, run.parent, state, run.cause == CANCEL, run.error, result, standing, any_undone)
     )
 
 
-def _final_context(run: Run) -> Json:
+def _final_members(run: Run) -> dict[str, Json]:
     """In the order of the steps, not of their endings, so that equal results have equal cache keys."""
-    return join_object(run.context.own | {step.spec.name: step.result for step in run.steps if step.result})
+    return run.context.own | {step.spec.name: step.result for step in run.steps if step.result}
 
 
 def keep(turn: Turn) -> None:

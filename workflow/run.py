@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from .codec import Json, recode
+from .codec import Json, byte_length, recode
 from .context import ContextView, RunContext
 from .definition import Definition, StepSpec
 from .errors import IllegalTransition
@@ -315,7 +315,7 @@ class Run:
         items.results[item] = result
         items.active -= 1
         items.completed += 1
-        items.result_bytes += len(result)
+        items.result_bytes += byte_length(result)
         self.log.append(("item_succeeded", at, index, item, result))
 
     def item_ended(self, at: float, index: int, item: int, state: str, error: str, timed_out: bool) -> None:
@@ -390,7 +390,7 @@ def _unfinished_reset(old: Items, standing: dict[str, str]) -> Items:
         old.position, [PENDING if result is None else COMPLETED for result in results], old.ids, results
     )
     items.completed = items.states.count(COMPLETED)
-    items.result_bytes = sum(len(result) for result in results if result)
+    items.result_bytes = sum(map(byte_length, results))
     return items
 
 

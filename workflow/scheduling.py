@@ -4,7 +4,7 @@ from typing import Final
 
 from . import items, rollback
 from .cache_key import cache_key
-from .codec import Json, error_text, recode
+from .codec import Json, byte_length, error_text, recode
 from .context import PARENT, ContextView
 from .predicate import PredicateError
 from .run import Run
@@ -129,7 +129,7 @@ def start_task(turn: Turn, step: Step, missed_key: str | None) -> None:
     elif spec.gathers is not None:
         results = [run.steps[index].result or "null" for index in spec.gathers]
         most = turn.world.limits.gathered_bytes
-        if sum(map(len, results)) > most:
+        if sum(map(byte_length, results)) > most:
             return fail(
                 turn, step, f"its members' results add up to over {most:,} bytes (Limits.gathered_bytes)"
             )
