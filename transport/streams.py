@@ -84,7 +84,10 @@ async def run_snapshots(call: Call) -> Messages:
             return
         sent, not_before = snapshot, anyio.current_time() + len(run.steps) / SNAPSHOT_STEPS_PER_SECOND
         seen = await _latest_event(call, seen)
-        run = await call.service.wait_run(call.id, max(not_before - anyio.current_time(), 0))
+        try:
+            run = await call.service.wait_run(call.id, max(not_before - anyio.current_time(), 0))
+        except TimeoutError:  # It fell between two leaders.
+            run = await call.service.get_run(call.id)
 
 
 async def _latest_event(call: Call, seen: int) -> int:

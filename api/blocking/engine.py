@@ -1,7 +1,7 @@
 """The engine inside a program that has no event loop."""
 
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal
 
 from .. import engine
 from ..workflow.errors import OutcomeUnknown
@@ -22,6 +22,10 @@ class Engine(Operations):
     @property
     def is_open(self) -> bool:
         return self._async.is_open
+
+    @property
+    def role(self) -> Literal["leader", "follower"] | None:
+        return self._async.role
 
     def wait_closed(self) -> None:
         """Returns once another thread has closed the engine. Raises Unavailable if it stopped by itself."""

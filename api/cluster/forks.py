@@ -1,14 +1,14 @@
 """Keeps a forked child's hands off the engines that its parent has open."""
 
 import asyncio
+import ctypes
 import os
 import select
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 _open: dict[Callable[[], None], asyncio.AbstractEventLoop] = {}
-_inherited: list[object] = []
-"""Never let go of: collecting a task would run its clean-up."""
 
 
 @contextmanager
@@ -20,17 +20,32 @@ def disowned_in_children(disown: Callable[[], None]) -> Iterator[None]:
         _open.pop(disown, None)
 
 
+def _abandon(loop: Any) -> None:
+    """A child that exits by unwinding through `asyncio.run` turns the loop a few more times, and closes it.
+
+    That would read the parent's sockets, and take its descriptors out of the epoll that the two share.
+    """
+    unfinished: list[object] = [loop, *asyncio.all_tasks(loop)]
+    # Never freed, even at exit: collecting a coroutine runs its clean-up.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(unfinished))
+    for task in asyncio.all_tasks(loop):
+        asyncio._unregister_task(task)
+    with suppress(AttributeError, OSError):  # Another kind of loop, or of system.
+        unfinished += [*loop._asyncgens, *[handle._callback for handle in (*loop._ready, *loop._scheduled)]]
+        loop._asyncgens.clear()
+        loop._default_executor = None
+        for handle in (*loop._ready, *loop._scheduled):
+            handle.cancel()
+        with select.epoll() as own:
+            os.dup2(own.fileno(), loop._selector.fileno(), inheritable=False)
+
+
 def _after_fork_in_child() -> None:
-    for loop in set(_open.values()):
-        # A child that unwinds through `asyncio.run` would cancel these, and wait for threads that it lacks.
-        for task in asyncio.all_tasks(loop):
-            _inherited.append(task)
-            asyncio._unregister_task(task)
-        # Parent and child share one epoll, so closing the loop here would make the parent's deaf.
-        with suppress(AttributeError, OSError), select.epoll() as own:
-            os.dup2(own.fileno(), loop._selector.fileno(), inheritable=False)  # type: ignore[attr-defined]
+    loops = set(_open.values())
     while _open:
         _open.popitem()[0]()
+    for loop in loops:
+        _abandon(loop)
 
 
 if hasattr(os, "register_at_fork"):

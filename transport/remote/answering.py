@@ -80,7 +80,9 @@ class Answering:
             service = self._host.work
         elif (call_id := sent.get("id")) is not None and operation.writes:
             # With the method in it, an id that is used twice cannot bring back another kind of reply.
-            call_id = f"calls.{name}:{check_name(call_id, 'the id of a call')}"
+            # A peer's is left alone, because that peer may next repeat the call on itself.
+            if call.caller.tenant is not None:
+                call_id = f"calls.{name}:{check_name(call_id, 'the id of a call')}"
             service = self._host.service(tenant, call_id, sent.get("repeated", False))
         else:
             service = self._host.service(tenant)
