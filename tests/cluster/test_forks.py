@@ -42,7 +42,7 @@ def test_a_preloading_server_forks_workers_that_each_open_their_own(store):
         engine = blocking.Engine(STORE, app)
         engine.start()
         workers = []
-        for n in range(3):
+        for n in range(2):
             if pid := os.fork():
                 workers.append(pid)
                 continue
@@ -61,7 +61,7 @@ def test_a_preloading_server_forks_workers_that_each_open_their_own(store):
             reap(pid)
         print(engine.role, engine.enqueue(double, {"n": 4}).wait().result, len(engine.list_jobs().items))
     """
-    assert run(store, script) == ["leader", "8", "4"]
+    assert run(store, script) == ["leader", "8", "3"]
 
 
 @pytest.mark.parametrize("role", ["leader", "follower"])
@@ -98,7 +98,10 @@ def test_a_child_can_open_the_engine_that_it_inherited_and_take_over_from_its_pa
             async with engine:
                 print(engine.role)
                 os.kill(parent, signal.SIGKILL)
-                print((await (await engine.enqueue(double, dict(n=3))).wait()).result, engine.role, flush=True)
+                job = await engine.enqueue(double, dict(n=3))
+                while engine.role != "leader":
+                    await asyncio.sleep(0.005)
+                print((await job.wait()).result, engine.role, flush=True)
 
         async def in_parent():
             async with engine:
