@@ -15,6 +15,8 @@ class Case:
     one_at_a_time: bool = False
     counts_bytes: bool = False
     """Between the server and its worker, for the entrants that have both."""
+    entrants: tuple[str, ...] = ()
+    """If given, these run it and no others do."""
 
 
 CASES = {
@@ -27,4 +29,13 @@ CASES = {
     "fan-bytes": Case("fan", "items", (1_000, 10_000), group="http", counts_bytes=True),
     "long-chain": Case("long_chain", "steps", (1_000, 10_000), group="scaling"),
     "wide-fan": Case("fan", "items", (10_000, 100_000), group="scaling"),
+    "cpu": Case("jobs", "jobs", (300,), group="processes", entrants=("one-process", "two-processes")),
+    "takeover": Case(
+        "jobs",
+        "jobs",
+        (1,),
+        group="processes",
+        one_at_a_time=True,
+        entrants=("sqlite-exit", "sqlite-kill", "postgres-exit", "postgres-kill"),
+    ),
 }

@@ -17,7 +17,7 @@ from .trials import Trial, plan, take_sample
 
 GROUPS = {
     group: [name for name, case in CASES.items() if group in (case.group, "all")]
-    for group in ("peers", "scaling", "http", "all")
+    for group in ("peers", "scaling", "http", "processes", "all")
 }
 
 

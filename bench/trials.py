@@ -38,7 +38,8 @@ def plan(case_name: str, entrant_names: Sequence[str], scale: float) -> list[Tri
     trials = []
     for name in entrant_names:
         entrant = ENTRANTS[name]
-        if case.shape not in entrant.shapes or (case.group != "peers" and entrant.role != "ours"):
+        runs_it = name in case.entrants if case.entrants else case.shape in entrant.shapes
+        if not runs_it or (case.group != "peers" and entrant.role != "ours"):
             continue
         if case.counts_bytes and not entrant.counts_bytes:
             continue

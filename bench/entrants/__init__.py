@@ -51,6 +51,44 @@ ENTRANTS = {
         "defaults: a SQLite file, every commit flushed, async handlers on the plain asyncio loop",
         shapes=frozenset(GRAPHS),
     ),
+    "callboard-postgres": Entrant(
+        "embedded",
+        "ours",
+        "callboard",
+        "defaults, on the same PostgreSQL as DBOS: on loopback, every commit flushed",
+        needs_postgres=True,
+    ),
+    "callboard-follower": Entrant(
+        "processes",
+        "ours",
+        "callboard",
+        "defaults, on a SQLite file: the process that submits and runs the handlers follows another",
+    ),
+    **{
+        name: Entrant(
+            "processes",
+            "ours",
+            "callboard",
+            f"CPU-bound `def` handlers, two at a time in {where} on a SQLite file",
+            shapes=frozenset(),
+            options={"computing": count},
+        )
+        for count, name, where in ((1, "one-process", "one process"), (2, "two-processes", "each of two"))
+    },
+    **{
+        f"{store}-{way}": Entrant(
+            "processes",
+            "ours",
+            "callboard",
+            f"defaults: from the leader's {ending} until a follower leads and has run a job",
+            shapes=frozenset(),
+            options={"ending": ending},
+            largest={"jobs": 1},
+            needs_postgres=store == "postgres",
+        )
+        for store in ("sqlite", "postgres")
+        for way, ending in (("exit", "SIGTERM"), ("kill", "SIGKILL"))
+    },
     "callboard-remote": Entrant(
         "remote",
         "ours",
