@@ -47,7 +47,7 @@ def _step_event(spec: StepSpec, number: int, at: datetime, fact: Fact) -> Event:
             return Event(number, at, "step", "running")
         case ("requeued", error, *_):
             return Event(number, at, "step", "retrying", error=error)
-        case ("parked" | "succeeded", state, _):
+        case ("parked" | "succeeded", state, *_):
             return Event(number, at, "step", state)
         case ("ended", state, _, error, _):
             return Event(number, at, "step", state, error=error)

@@ -54,6 +54,7 @@ class Hub:
         self.journal = Journal(
             store, epoch, before_seal=self._before_seal, after_commit=self._after_commit, evict=self._evict
         )
+        self.journal.on_stall = self._fail_claims
         self.archive = Archive(self.journal)
         self.read_ahead = ReadAhead(self.archive)
         self.timers = Timers(clock, self.soon)
@@ -64,6 +65,7 @@ class Hub:
         self.leases = Leases(self)
         self.dispatcher = Dispatcher(self)
         self.roster = Roster(self)
+        self.world.as_run = self.roster.as_run
         self.dead_letters = DeadLetters(self)
         self.activity = Activity(self)
         self.cron = Cron(self)
@@ -203,6 +205,11 @@ class Hub:
             self.soon()
         self.tidy_later()
 
+    def _fail_claims(self) -> None:
+        for claim in self.claims:
+            if not claim.done():
+                claim.set_exception(self.journal.unknown_outcome())
+
     @property
     def idle(self) -> bool:
         """Nothing more happens here until a handler reports, a timer fires or a caller calls."""
@@ -239,9 +246,9 @@ class Hub:
     def _evict(self, covered: Changes, batch: int) -> None:
         self.read_ahead.forget()  # The checkpoint may have deleted jobs.
         self.retention.note(covered)
-        for job in covered.jobs.values():
+        for job in covered.jobs:
             if job.ended_at is not None and job.batch <= batch:
-                del self.jobs[job.id]
+                self.jobs.pop(job.id, None)
         for run in covered.runs.values():
             if run.batch > batch or run.live:
                 continue

@@ -8,8 +8,9 @@ from typing import Final
 
 import anyio
 
+from ..persistence.damage import check_live_work, reading
 from ..persistence.schema import JOBS, RATE_STARTS, RUNS, SCHEDULES, SETTINGS
-from ..persistence.store import Query, Store
+from ..persistence.store import Deposed, Query, Store
 from ..workflow import machine
 from ..workflow.declaration import TaskDeclaration
 from ..workflow.errors import Unavailable
@@ -93,7 +94,12 @@ async def lead(store: Store, epoch: int, options: LeaderOptions) -> AsyncIterato
         await hub.journal.recover()
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(hub.archive.answer_questions)
-            await _recover(hub, options)
+            try:
+                await _recover(hub, options)
+            except Exception:
+                await _check_not_overtaken(store, epoch)
+                raise
+            await _check_not_overtaken(store, epoch)
             tasks.start_soon(hub.journal.run)
             if not options.passive:
                 tasks.start_soon(hub.retention.run)
@@ -105,6 +111,14 @@ async def lead(store: Store, epoch: int, options: LeaderOptions) -> AsyncIterato
         hub.stop()
 
 
+async def _check_not_overtaken(store: Store, epoch: int) -> None:
+    """A successor changes the tables between two reads, so what was read may look like damage."""
+    if not store.is_leading():
+        leadership = await store.leader()
+        if leadership is None or leadership.epoch != epoch:
+            raise Deposed("another process took over the store during recovery")
+
+
 async def _recover(hub: Hub, options: LeaderOptions) -> None:
     archive = hub.archive
     settings = await archive.select(Query(SETTINGS))
@@ -114,16 +128,20 @@ async def _recover(hub: Hub, options: LeaderOptions) -> None:
             hub.world.ids.continue_after(newest)
     runs = await archive.live_families()
     jobs = await archive.live_jobs()
-    hub.cron.restore(await archive.select(Query(SCHEDULES)))
-    settings = await hub.retention.restore(None if options.passive else options.retention, settings)
+    schedules = await archive.select(Query(SCHEDULES))
+    with reading("a schedule"):
+        hub.cron.restore(schedules)
+    with reading("a setting"):
+        settings = await hub.retention.restore(None if options.passive else options.retention, settings)
+        hub.settings.restore(settings)
 
-    hub.settings.restore(settings)
     hub.settings.declare(options.declarations)
     hub.adopt(runs)
     # A run that was aborted may have ended before its jobs.
     if ended := {job.run_id for job in jobs if job.run_id} - hub.supervisors.keys():
         rows = await archive.select(Query(RUNS, [("id", "in", sorted(ended))], columns=["id", "root_id"]))
         hub.adopt(await archive.families(sorted({root_id or id for id, root_id in rows})))
+    check_live_work([supervisor.run for supervisor in hub.supervisors.values()], jobs)
     for job in sorted(jobs, key=lambda job: job.due_at):
         _restore_job(hub, job)
     running = [job for job in jobs if job.state == RUNNING]

@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Final
 
+from ..workflow.declaration import TaskDeclaration
 from ..workflow.job import Job
 from .requests import WorkerProfile
 
@@ -63,6 +64,11 @@ class Roster:
             and (queue is None or profile.queues is None or queue in profile.queues)
             for task in profile.tasks or ()
         }
+
+    def as_run(self, job: Job) -> TaskDeclaration | None:
+        member = self.members.get(job.holder)
+        tasks = member.profile.tasks if member else None
+        return next((task for task in tasks or () if task.name == job.task), None)
 
     def serves(self, job: Job) -> bool:
         return any(

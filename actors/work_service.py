@@ -58,7 +58,7 @@ class LocalWorkService:
         deliveries: list[Delivery] = []
 
         def deliver(claimed: list[Delivery]) -> None:
-            if answered.cancelled():
+            if answered.done():
                 hub.hand_back(claimed)
             else:
                 deliveries.extend(claimed)

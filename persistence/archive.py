@@ -15,9 +15,10 @@ from ..workflow.options import JobOptions
 from ..workflow.run import Fact, Run
 from ..workflow.states import COMPLETED, LIVE_JOB, LIVE_RUN, RUNNING
 from ..workflow.wire import from_graph
+from .damage import damaged, reading
 from .journal import Journal
 from .schema import ATTEMPTS, DEFINITIONS, JOBS, RUN_FACTS, RUNS, Row, Table
-from .snapshots import StoredRun, piece_id, piece_owner, restore_job
+from .snapshots import StoredRun, piece_id, piece_owner, piece_start, restore_job
 from .store import Query, StoreUnavailable
 
 Answer: TypeAlias = Callable[[Row | Exception | None], None]
@@ -132,19 +133,22 @@ class Archive:
     async def _definitions_of(self, digests: set[str]) -> dict[str, Definition]:
         found = {digest: known for digest in digests if (known := self._definitions.get(digest))}
         for digest, row in (await self.find(DEFINITIONS, list(digests - found.keys()))).items():
-            found[digest] = self._definitions.setdefault(digest, from_graph(row[1]))
+            with reading(f"definition {digest}"):
+                found[digest] = self._definitions.setdefault(digest, from_graph(row[1]))
         if missing := digests - found.keys():
-            raise StoreError(f"the store is damaged: definition {min(missing)} is missing")
+            raise damaged(f"definition {min(missing)} is missing")
         return found
 
     # Jobs
 
     async def jobs(self, rows: list[Row]) -> list[Job]:
         options: dict[tuple[object, ...], JobOptions] = {}
-        jobs = [restore_job(row, options) for row in rows]
-        with_failures = {job.id: job for job in jobs if job.deliveries > (job.state in (RUNNING, COMPLETED))}
+        with reading("a job"):
+            jobs = [restore_job(row, options) for row in rows]
+            with_failures = {job.id: job for job in jobs if job.deliveries > (job.state in (RUNNING, COMPLETED))}
         for piece in await self._pieces(ATTEMPTS, list(with_failures)):
-            job, attempt = with_failures[piece_owner(piece)], Attempt(*piece[1])
+            with reading(f"attempt {piece[0]}"):
+                job, attempt = with_failures[piece_owner(piece)], Attempt(*piece[1])
             # A live job may have gone on since its row was read.
             if attempt.delivery <= job.deliveries - (job.state == RUNNING):
                 job.failures = job.failures or []
@@ -197,10 +201,22 @@ class Archive:
             runs[row.id] = row.blank_run(definitions[row.digest], context)
             ready += waiting.pop(row.id, ())
         if waiting:
-            raise StoreError(f"the store is damaged: run {min(waiting)} is missing, but its children are not")
+            raise damaged(f"run {min(waiting)} is missing, but its children are not")
+        ended: set[str] = set()
         for start in range(0, len(ready), _PAGE_ROWS):
             for piece in await self._pieces(RUN_FACTS, [row.id for row in ready[start : start + _PAGE_ROWS]]):
-                runs[piece_owner(piece)].replay(piece[1])
+                run = runs[piece_owner(piece)]
+                if piece_start(piece) != run.log_start:
+                    raise _lost_facts(run)
+                with reading(f"the history of run {run.id}"):
+                    run.replay(piece[1])
+                    if not run.live or any(fact[0] == "moved" and fact[2] not in LIVE_RUN for fact in piece[1]):
+                        ended.add(run.id)
+        for row in ready:
+            run = runs[row.id]
+            # The row was read first, so the facts may go on past it, but cannot stop short of its ending.
+            if not run.log_start or (row.ended_at is not None and run.id not in ended):
+                raise _lost_facts(run)
         return [runs[row.id] for row in ready]
 
     async def families(self, root_ids: list[str]) -> list[Run]:
@@ -212,6 +228,10 @@ class Archive:
     async def live_families(self) -> list[Run]:
         live = await self.select(Query(RUNS, [("state", "in", sorted(LIVE_RUN))], columns=["id", "root_id"]))
         return await self.families(sorted({root_id or id for id, root_id in live})) if live else []
+
+
+def _lost_facts(run: Run) -> StoreError:
+    return damaged(f"run {run.id} has lost the facts after its first {run.log_start}")
 
 
 def _into(read: "asyncio.Future[Row | Exception | None]") -> Answer:

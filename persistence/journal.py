@@ -24,12 +24,17 @@ from .store import Batch, Checkpoint, Query, Store, StoreUnavailable
 log = logging.getLogger("callboard.journal")
 
 # A checkpoint is encoded on the loop, so these keep it to some milliseconds.
-CHECKPOINT_ROWS: Final = 4096
+CHECKPOINT_ROWS: Final = 8192
 CHECKPOINT_BYTES: Final = 16 * MIB
 # Past either of these, new writes wait for the next batch.
 BATCH_RECORDS: Final = 2048
 BATCH_BYTES: Final = 8 * MIB
 
+STALL_SECONDS: Final = 30.0
+"""After one commit has taken this long, those who wait for it are told that their outcome is unknown."""
+
+_STALL_TICKS: Final = 3
+"""The time is counted in parts, so that a blocked loop does not pass for a stalled store."""
 _ADMITTED_PER_BATCH: Final = 1024
 _FIRST_RETRY_DELAY: Final = 0.02
 _LONGEST_RETRY_DELAY: Final = 1.0
@@ -72,6 +77,9 @@ class Journal:
         self.checkpoint_rows = CHECKPOINT_ROWS
         self.on_commit: Callable[[float], None] | None = None
         """Is told how many seconds each commit took."""
+        self.on_stall: Callable[[], None] | None = None
+        self._stalled = False
+        self._stall_alarm: asyncio.TimerHandle | None = None
 
         self._jobs: list[Job] = []
         self._runs: list[Run] = []
@@ -167,6 +175,8 @@ class Journal:
         if batch is None:
             batch = self.number if self._dirty else self.number - 1
         if batch > self.committed:
+            if self._stalled and not self.stopped:
+                raise self.unknown_outcome()
             waiter = self._new_waiter()
             if batch == self.number:
                 self._waiters.append(waiter)
@@ -291,12 +301,15 @@ class Journal:
             self._changes = Changes()
             self._deletions = []
             self._checkpoint_wanted = False
+        else:
+            changes.work_ahead()
         self._jobs, self._runs, self._rows = [], [], {}
         self.number += 1
-        return Batch(self._epoch, self.number - 1, content)
+        return Batch(self._epoch, self.number - 1, content, self._changes.ahead)
 
     async def _commit(self, batch: Batch) -> None:
         began, delay = self._loop.time(), _FIRST_RETRY_DELAY
+        self._watch(_STALL_TICKS)
         while True:
             try:
                 await self.store.commit(batch)
@@ -309,6 +322,7 @@ class Journal:
                     release(self._waiting_for_room.popleft())
             await anyio.sleep(delay)
             delay = min(2 * delay, _LONGEST_RETRY_DELAY)
+        self._stop_watching()
         if self.problem is not None and not self.stopped:
             log.warning("The store takes commits again")
             self.problem = None
@@ -322,17 +336,40 @@ class Journal:
             self._checkpointed = batch.number
             self._evict_what_may_go()
 
+    def _watch(self, ticks_left: int) -> None:
+        if ticks_left:
+            self._stall_alarm = self._loop.call_later(
+                STALL_SECONDS / _STALL_TICKS, self._watch, ticks_left - 1
+            )
+            return
+        # The batch is not given up: memory already holds its changes.
+        self._stalled = True
+        if self.problem is None:
+            self.problem = f"the store has not answered a commit for {STALL_SECONDS:g} seconds"
+            log.error("Still waiting: %s", self.problem)
+        self._turn_away()
+        if self.on_stall is not None:
+            self.on_stall()
+
+    def _stop_watching(self) -> None:
+        self._stalled = False
+        if self._stall_alarm is not None:
+            self._stall_alarm.cancel()
+
+    def unknown_outcome(self) -> OutcomeUnknown:
+        return OutcomeUnknown(f"the call may or may not have been stored: {self.problem}")
+
     def stop(self, why: str) -> None:
         if self.stopped:
             return
         self.stopped = True
         self.problem = why
+        self._stop_watching()
+        self._turn_away(*[waiter for _, waiter in self._waiting_for_eviction])
+
+    def _turn_away(self, *others: Waiter) -> None:
         while self._waiting_for_room:
             release(self._waiting_for_room.popleft())
-        for waiter in (
-            *self._sealed_waiters,
-            *self._waiters,
-            *[waiter for _, waiter in self._waiting_for_eviction],
-        ):
+        for waiter in (*self._sealed_waiters, *self._waiters, *others):
             if not waiter.done():
-                waiter.set_exception(OutcomeUnknown(f"the call may or may not have been stored: {why}"))
+                waiter.set_exception(self.unknown_outcome())

@@ -7,6 +7,7 @@ from typing import Self
 
 from ..workflow.errors import StoreError
 from . import postgres_layout, postgres_rows
+from .damage import damaged
 from .formats import require_current
 from .postgres_lease import Lease, writer_name
 from .postgres_link import BULK_SECONDS, CALL_SECONDS, MAINTENANCE_SECONDS, Connection, Link
@@ -25,6 +26,7 @@ _APPEND = (
 # Going by position steps over the dead rows of earlier checkpoints, which stay until the next vacuum.
 _UNCLEARED = "position > (SELECT cleared FROM progress)"
 _ENTRIES = f"SELECT entry FROM journal WHERE {_UNCLEARED} ORDER BY position"
+_LOST = f"SELECT written - cleared - (SELECT count(*) FROM journal WHERE {_UNCLEARED}) FROM progress"
 _CLEAR = f"DELETE FROM journal WHERE {_UNCLEARED}; UPDATE progress SET cleared = written"
 
 # A plan made for a table's first few rows, or for a common value, would be kept for a million or a rare one.
@@ -122,7 +124,12 @@ class PostgresStore:
 
     async def read_journal(self) -> list[bytes]:
         async with self._reading() as connection:
+            await self._require_whole_journal(connection)
             return [entry for (entry,) in await connection.fetch(_ENTRIES)]
+
+    async def _require_whole_journal(self, connection: Connection) -> None:
+        if await connection.fetchval(_LOST):
+            raise damaged(f"the journal of {self._location.name} has lost an entry")
 
     async def select(self, query: Query) -> list[Row]:
         async with self._reading() as connection:
@@ -138,6 +145,7 @@ class PostgresStore:
             connection.transaction(isolation="repeatable_read", readonly=True),
         ):
             require_current(await postgres_layout.read_format(connection), self._location.name)
+            await self._require_whole_journal(connection)
             yield Epoch(await connection.fetchval("SELECT epoch FROM progress"))
             for table in TABLES.values():
                 packer = Packer(table)

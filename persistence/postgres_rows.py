@@ -7,6 +7,7 @@ from typing import Any
 
 import orjson
 
+from .damage import reading
 from .indexes import EXACT, RANGE, THEN_BY_ID, Grouping, grouping_for, lookup_for, tests_column
 from .postgres_layout import INDEXED_ID, ungrouped
 from .postgres_link import Connection
@@ -134,7 +135,9 @@ def _decode(table: Table, columns: Iterable[str], records: Iterable[Iterable[Any
 async def select(connection: Connection, query: Query) -> list[Row]:
     s = _Statement(query)
     statement = s.chosen(", ".join(f"t.{name}" for name in s.selected))
-    return _decode(query.table, s.selected, await connection.fetch(statement, *s.parameters))
+    records = await connection.fetch(statement, *s.parameters)
+    with reading(f"a row of {query.table.name}"):
+        return _decode(query.table, s.selected, records)
 
 
 async def count(connection: Connection, query: Query, by: Sequence[str], total: str | None) -> list[Row]:

@@ -5,10 +5,11 @@ from typing import Final
 from ..workflow.job import Job
 from .archive import Archive
 from .schema import JOBS
-from .store import Query
+from .store import Query, Test
 
 _WIDEST: Final = 256
-_MOST_BYTES: Final = 4 * 1024 * 1024
+_SMALL_BYTES: Final = 16 * 1024
+"""A job with more than this in its inputs or its outputs is read only when it is asked for."""
 
 
 class ReadAhead:
@@ -27,24 +28,27 @@ class ReadAhead:
         """For a job that memory does not have."""
         if job_id in self.jobs:
             return self.jobs[job_id]
+        # One that was passed over for its size must not displace those that were read around it.
+        if not self._reading and not (self.jobs and next(iter(self.jobs)) < job_id <= self._last_id):
+            self._width = min(4 * self._width, _WIDEST) if job_id > self._last_id else 1
+            self._last_id = job_id
+            if self._width > 1 and (job := await self._with_neighbours(job_id)) is not None:
+                return job
+        # Callers who ask at once share one query by key.
+        rows = list((await self._archive.find(JOBS, [job_id])).values())
+        return (await self._archive.jobs(rows))[0] if rows else None
+
+    async def _with_neighbours(self, job_id: str) -> Job | None:
         archive = self._archive
-        if self._reading:
-            # Callers who ask at once share one query by key.
-            rows = list((await archive.find(JOBS, [job_id])).values())
-            return (await archive.jobs(rows))[0] if rows else None
-        self._width = min(4 * self._width, _WIDEST) if job_id > self._last_id else 1
         self._reading, kept = True, self.jobs
         try:
-            jobs = await archive.jobs(
-                await archive.select(Query(JOBS, [("id", ">=", job_id)], limit=self._width))
-            )
+            ids = await archive.select(Query(JOBS, [("id", ">=", job_id)], limit=self._width, columns=["id"]))
+            self._last_id = ids[-1][0] if ids else job_id
+            where: list[Test] = [("id", ">=", job_id), ("id", "<=", self._last_id)]
+            where += [(column, "bytes <=", _SMALL_BYTES) for column in ("spec", "progress")]
+            jobs = await archive.jobs(await archive.select(Query(JOBS, where)))
         finally:
             self._reading = False
-        if not jobs or jobs[0].id != job_id:
-            return None
-        self._last_id = jobs[-1].id
-        if sum(len(job.payload) + len(job.result or "") for job in jobs) > _MOST_BYTES:
-            self._width = max(self._width // 16, 1)
         kept.clear()
         kept.update((job.id, job) for job in jobs if job.ended_at is not None)
-        return jobs[0]
+        return jobs[0] if jobs and jobs[0].id == job_id else None

@@ -11,6 +11,7 @@ from ..workflow.options import JobOptions
 from ..workflow.run import Parentage, Run
 from ..workflow.states import run_status
 from ..workflow.step import CANCEL
+from .damage import reading
 from .schema import Row
 
 # How far a record's fixed columns have got.
@@ -156,8 +157,9 @@ class StoredRun:
         self.id: str = row[0]
         self.state, self.status, self.ended_at, self.error, self.tenant, self.name, self.version = row[1:8]
         parent_id, root_id, self.idempotency_key, self.created_at, self.digest, spec = row[8:]
-        self.metadata, self._own_context, self._queue, self._key_scope, place, self._trace = spec
-        self.parent = Parentage(parent_id, root_id, *place) if place else None
+        with reading(f"run {self.id}"):
+            self.metadata, self._own_context, self._queue, self._key_scope, place, self._trace = spec
+            self.parent = Parentage(parent_id, root_id, *place) if place else None
 
     def blank_run(self, definition: Definition, parent_context: ContextView | None) -> Run:
         """The run before its first fact."""

@@ -75,6 +75,8 @@ class Statement(ABC):
                 return self.among(column, list(operand))
             case "prefix in":
                 return self.prefixed(column, list(operand))
+            case "bytes <=":
+                return f"octet_length(t.{column}) <= {self.bind(operand)}"
             case "missing from":
                 return " AND ".join(self._missing(column, *place) for place in operand) or "true"
         raise ValueError(f"there is no operator {operator!r}")

@@ -102,6 +102,7 @@ class MemoryStore(_SqliteStore):
     async def commit(self, batch: Batch) -> None:
         self._own_leadership()
         await self._write(self._writer.commit, batch)
+        self._writer.work_ahead(batch)
 
     async def close(self) -> None:
         self._end_term()
@@ -202,7 +203,11 @@ class FileStore(_SqliteStore):
     async def commit(self, batch: Batch) -> None:
         self._own_leadership()
         try:
-            await self._write(self._writer.commit, batch)
+            committed = self._write(self._writer.commit, batch)
+            if batch.ahead:
+                # Queued now, so that the thread goes straight on to it before the loop has the GIL again.
+                self._writing.send(self._writer.work_ahead, batch)
+            await committed
         except Deposed:
             await self._look_for_successor()
             raise

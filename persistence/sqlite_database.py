@@ -1,14 +1,17 @@
 """The transactions of a SQLite store. Each method blocks, and leaves no transaction open."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from itertools import takewhile
 from typing import Any, TypeVar
 
 import apsw
 
 from ..workflow.errors import StoreError
 from . import sqlite_rows
+from .damage import damaged
 from .formats import current_format, migrations_from
+from .schema import Table
 from .sqlite_layout import layout
 from .store import Batch, Checkpoint, StoreUnavailable, is_repeat
 
@@ -39,6 +42,8 @@ _PASSING_FAULTS = (
 def explain(error: apsw.Error | OSError, name: str) -> StoreError:
     if isinstance(error, apsw.CorruptError | apsw.NotADBError):
         return StoreError(f"{name} is truncated or corrupt ({error}): restore it from a backup")
+    if isinstance(error, apsw.SQLError) and "malformed JSON" in str(error):
+        return damaged(f"a row of {name} is not valid JSON")
     if isinstance(error, (*_PASSING_FAULTS, OSError)):
         return StoreUnavailable(f"{name} cannot be used now: {error}")
     return StoreError(f"{name}: {error}")
@@ -49,6 +54,8 @@ class Database:
         self.connection = connection
         self.name = name
         self._cursor = connection.cursor()
+        self._ahead: list[bytes] = []
+        """The first puts of the next checkpoint, which are already in the tables."""
 
     def run(self, function: Callable[..., T], *arguments: Any) -> T:
         """Calls a function, turning SQLite's and the system's errors into ours."""
@@ -118,14 +125,42 @@ class Database:
                 return
             # First, so that the rows can reuse the journal's pages.
             self._cursor.execute(f"DELETE FROM journal; {_MARK}", (batch.epoch, batch.number))
-            for table, rows in checkpoint.puts:
+            for table, rows in checkpoint.puts[self._already_put(checkpoint.puts) :]:
                 sqlite_rows.put(self.connection, table, rows)
             for query in checkpoint.deletions:
                 sqlite_rows.delete(self.connection, query)
+        self._ahead.clear()
+
+    def work_ahead(self, batch: Batch) -> None:
+        """Each put is one statement, so the thread needs no more of the GIL until it is done.
+
+        Whatever fails here is left to the checkpoint, which will report the cause.
+        """
+        del self._ahead[self._already_put(batch.ahead) :]
+        with suppress(apsw.Error):
+            for table, rows in batch.ahead[len(self._ahead) :]:
+                sqlite_rows.put(
+                    self.connection, table, rows, f"(?, ?) = ({_LAST})", batch.epoch, batch.number
+                )
+                if not self.connection.changes():
+                    return
+                self._ahead.append(rows)
+
+    def _already_put(self, puts: Sequence[tuple[Table, bytes]]) -> int:
+        same = (rows is put for (_, rows), put in zip(puts, self._ahead, strict=False))
+        return sum(takewhile(bool, same))
 
     def entries(self) -> Iterator[bytes]:
-        rows = self.connection.execute("SELECT entry FROM journal WHERE entry IS NOT NULL ORDER BY position")
-        return (entry for (entry,) in rows)
+        last = None
+        rows = self.connection.execute("SELECT epoch, number, entry FROM journal ORDER BY position")
+        for epoch, number, entry in rows:
+            # Only the first row can be a checkpoint's, and number 0 starts an epoch.
+            follows = number == 0 or (last == (epoch, number - 1) and entry is not None)
+            if not (entry is None if last is None else follows):
+                raise damaged(f"the journal of {self.name} has lost an entry at or before batch {number}")
+            last = (epoch, number)
+            if entry is not None:
+                yield entry
 
     def read_journal(self) -> list[bytes]:
         return list(self.entries())

@@ -8,14 +8,14 @@ from ..workflow.errors import StoreError
 from .schema import Row, Table
 
 Operator: TypeAlias = Literal[
-    "=", "!=", "<", "<=", ">", ">=", "in", "null", "not null", "prefix in", "missing from"
+    "=", "!=", "<", "<=", ">", ">=", "in", "null", "not null", "prefix in", "missing from", "bytes <="
 ]
 
 Test: TypeAlias = tuple[str, Operator, Any]
 """(column, operator, operand). Text compares by code point, and a null fails every comparison, `!=` too.
 
 `in` and `prefix in` take a list of any length. `missing from` takes a list of (table, column) and holds when
-none of those columns has the value.
+none of those columns has the value. `bytes <=` tests the stored size of text or JSON without reading it.
 """
 
 
@@ -50,6 +50,10 @@ class Batch:
     number: int
     """Counts from 1 in each epoch."""
     content: bytes | Checkpoint
+    ahead: Sequence[tuple[Table, bytes]] = ()
+    """The puts with which the next checkpoint will begin. They hold nothing that the journal will not, once
+    this batch is in it. So a store may apply them in order while it is idle, and skip them in that checkpoint.
+    """
 
 
 @dataclass(frozen=True, slots=True)

@@ -16,13 +16,19 @@ class CallThread:
     def __init__(self, name: str) -> None:
         self.busy = threading.Lock()
         """Held during each call."""
-        self._calls: SimpleQueue[tuple[asyncio.Future[Any], Callable[..., Any], Any] | None] = SimpleQueue()
+        self._calls: SimpleQueue[tuple[asyncio.Future[Any] | None, Callable[..., Any], Any] | None] = (
+            SimpleQueue()
+        )
         threading.Thread(target=self._serve, name=name, daemon=True).start()
 
     def call(self, function: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
         future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
         self._calls.put((future, function, arguments))
         return future
+
+    def send(self, function: Callable[..., None], *arguments: Any) -> None:
+        """A call whose outcome nobody needs."""
+        self._calls.put((None, function, arguments))
 
     def stop(self) -> None:
         """Ends the thread after the calls already made."""
@@ -33,13 +39,15 @@ class CallThread:
             self._make(*call)
             del call  # An idle thread must not keep a large batch alive.
 
-    def _make(self, future: asyncio.Future[Any], function: Callable[..., Any], arguments: Any) -> None:
+    def _make(self, future: asyncio.Future[Any] | None, function: Callable[..., Any], arguments: Any) -> None:
         result = failure = None
         try:
             with self.busy:
                 result = function(*arguments)
         except Exception as error:
             failure = error
+        if future is None:
+            return
         with suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
             future.get_loop().call_soon_threadsafe(_settle, future, result, failure)
 

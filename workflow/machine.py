@@ -7,6 +7,7 @@ refuses its message raises before it has changed anything.
 from difflib import get_close_matches
 
 from . import items, rollback, scheduling
+from .cache_key import cache_key
 from .codec import Json, error_text
 from .errors import Conflict, NotFound
 from .job import Job
@@ -93,7 +94,7 @@ def job_changed(turn: Turn, job: Job, state: str) -> None:
     elif state == RUNNING:
         return run.step_claimed(turn.now, step.spec.index)
     elif state == COMPLETED:
-        scheduling.succeed(turn, step, job.result or "null")
+        scheduling.succeed(turn, step, job.result or "null", key=step.cache_key and _key_as_run(turn, step, job))
         if step.cache_key is not None and step.spec.compensate is None:
             turn.effects.append(Remember(step.cache_key, job.task, job.result or "null", step.spec.cache_ttl))
     elif state in LIVE_JOB:
@@ -103,6 +104,15 @@ def job_changed(turn: Turn, job: Job, state: str) -> None:
     else:
         scheduling.fail(turn, step, _final_error(job), job.timed_out)
     scheduling.advance(turn)
+
+
+def _key_as_run(turn: Turn, step: Step, job: Job) -> str | None:
+    """A result is kept under the version of the task that gave it, or not at all."""
+    # A worker that cannot name its tasks has no versions to tell apart.
+    if job.watched or turn.world.as_run is None:
+        return step.cache_key
+    declared = turn.world.as_run(job)
+    return None if declared is None else cache_key(turn.run, step.spec, declared, job.leading)
 
 
 def _last_error(job: Job) -> str | None:

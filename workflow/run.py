@@ -227,13 +227,14 @@ class Run:
         step.due_at = due_at
         self.log.append(("parked", at, index, state, due_at))
 
-    def step_succeeded(self, at: float, index: int, state: str, result: Json | None) -> None:
+    def step_succeeded(self, at: float, index: int, state: str, result: Json | None, cache_key: str | None) -> None:
         """A result of None stands for that of the step's items, which the log already has."""
         step = self.steps[index]
         self._settle(at, step, state)
         step.result = result or _gather(step)
+        step.cache_key = cache_key
         self.context.put(step.spec.name, step.result)
-        self.log.append(("succeeded", at, index, state, result))
+        self.log.append(("succeeded", at, index, state, result, cache_key))
 
     def step_ended(self, at: float, index: int, state: str, reason: str, error: str, timed_out: bool) -> None:
         step = self.steps[index]

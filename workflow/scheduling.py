@@ -180,8 +180,8 @@ def advance_items(turn: Turn, step: Step) -> None:
         succeed(turn, step, None)
 
 
-def succeed(turn: Turn, step: Step, result: Json | None, state: str = COMPLETED) -> None:
-    turn.run.step_succeeded(turn.now, step.spec.index, state, result)
+def succeed(turn: Turn, step: Step, result: Json | None, state: str = COMPLETED, key: str | None = None) -> None:
+    turn.run.step_succeeded(turn.now, step.spec.index, state, result, key)
     turn.due.append(step)
 
 

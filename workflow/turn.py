@@ -1,10 +1,12 @@
 """What the rules work with while they handle a run's mail, and the effects that they ask for."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Final, Literal, TypeAlias
 
 from .catalog import Catalog
 from .codec import Json
+from .declaration import TaskDeclaration
 from .ids import Ids
 from .job import Job
 from .limits import Limits
@@ -26,6 +28,8 @@ class World:
     limits: Limits
     allowance: int = 0
     """How many more fan-out items may start before the next commit, so that no turn is long."""
+    as_run: Callable[[Job], TaskDeclaration | None] | None = None
+    """A job's task as its holder declares it, if that is known. During a deploy, workers differ."""
 
 
 @dataclass(slots=True)
