@@ -122,7 +122,8 @@ class Backlog:
             return True
         file = self._files.setdefault((job.task, keys), [])
         if not file or entry < file[0]:
-            if file and self._leaders.pop(file[0][2], None):
+            if file and file[0][2] in self._leaders:
+                del self._leaders[file[0][2]]
                 heappop(file)  # The old leader is in a lane, and joins again if it is blocked again.
             self._leaders[job.id] = (job.task, keys)
             self._block(entry, full)

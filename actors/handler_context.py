@@ -71,6 +71,7 @@ class Context:
     def __init__(self, delivery: Delivery, host: Host) -> None:
         self._delivery = delivery
         self._host = host
+        self._values: LazyValues | None = None
 
     def __repr__(self) -> str:
         return f"<Context of job {self.job_id}, attempt {self.attempt}>"
@@ -120,11 +121,14 @@ class Context:
     def metadata(self) -> dict[str, Any]:
         return dict(decode(self._delivery.metadata))
 
-    @cached_property
+    @property
     def context(self) -> Mapping[str, Any]:
         """The run's context as it was when the job was created. Empty outside a run."""
-        values = self._delivery.context
-        return LazyValues({} if values is None else values)
+        # Not a cached_property, whose lock costs more than most reads of it.
+        if self._values is None:
+            values = self._delivery.context
+            self._values = LazyValues({} if values is None else values)
+        return self._values
 
     @cached_property
     def last_progress(self) -> Any:

@@ -50,7 +50,7 @@ class Hub:
         self.clock = clock
         self.random = random
         self.world = World(Ids(random), Catalog(default_queue), limits, ITEMS_PER_BATCH)
-        self.runtime = Runtime()
+        self.runtime = Runtime(clock)
         self.journal = Journal(
             store, epoch, before_seal=self._before_seal, after_commit=self._after_commit, evict=self._evict
         )
@@ -179,7 +179,11 @@ class Hub:
 
     def soon(self) -> None:
         """Ends the turn once the loop has run what is ready, so that inputs which come together share one."""
-        if not self._tick_due:
+        if self._tick_due:
+            return
+        if self.journal.idle:
+            self.journal.wake()  # It ends the turn itself, before it seals.
+        else:
             self._tick_due = True
             self._loop.call_soon(self._tick)
 

@@ -32,7 +32,7 @@ class Queue(Actor["Queue"]):
         """The tenants that may have a job to claim; the one served longest ago is first."""
 
     def receive(self, mail: Mail) -> None:
-        self._now = self._hub.clock.now()
+        self._now = self._hub.runtime.now
         super().receive(mail)
 
     def backlog(self, tenant: str) -> Backlog:

@@ -4,6 +4,8 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, Generic, TypeAlias, TypeVar, TypeVarTuple
 
+from .clock import Clock
+
 Subject = TypeVar("Subject")
 Values = TypeVarTuple("Values")
 
@@ -33,14 +35,19 @@ class Actor(Generic[Subject]):
 
 
 class Runtime:
-    __slots__ = ("run_queue",)
+    __slots__ = ("_clock", "now", "run_queue")
 
-    def __init__(self) -> None:
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self.now = clock.now()
+        """When the turn began. Everything in one turn happens at this time."""
         self.run_queue: deque[Actor[Any]] = deque()
 
     def drain(self) -> None:
         """Ends a turn: delivers all mail, and all the mail that this causes."""
         run_queue = self.run_queue
+        if run_queue:
+            self.now = self._clock.now()
         while run_queue:
             actor = run_queue.popleft()
             mail, actor._mailbox = actor._mailbox, None

@@ -52,7 +52,8 @@ class Supervisor(Actor[Turn]):
         """For a top-level run, its descendants that are in memory."""
 
     def receive(self, mail: Mail) -> None:
-        turn = Turn(self.run, self._hub.world, self._hub.clock.now())
+        hub = self._hub
+        turn = Turn(self.run, hub.world, hub.runtime.now)
         for message, values in mail:
             try:
                 message(turn, *values)

@@ -1,6 +1,7 @@
 """Makes the views from the engine's own state."""
 
 from datetime import UTC, datetime
+from functools import lru_cache
 
 from ..persistence.schema import Row
 from ..persistence.snapshots import StoredRun
@@ -43,15 +44,15 @@ _RUN_STATES = {state.value: state for state in RunState}
 _STEP_STATES = {state.value: state for state in StepState}
 _JOB_STATES = {state.value: state for state in JobState}
 
-_from_timestamp = datetime.fromtimestamp
 
-
+# Whatever shares a turn shares its time, and making a datetime is the dearest part of a view.
+@lru_cache(maxsize=4096)
 def moment(time: float) -> datetime:
-    return _from_timestamp(time, UTC)
+    return datetime.fromtimestamp(time, UTC)
 
 
 def optional_moment(time: float | None) -> datetime | None:
-    return None if time is None else _from_timestamp(time, UTC)
+    return None if time is None else moment(time)
 
 
 def run_view(hub: Hub, run: Run) -> RunView:
@@ -89,9 +90,9 @@ def _step_view(step: Step) -> StepView:
         STEP_STATUS[step.state],
         step.error,
         step.job_id,
-        optional_moment(step.scheduled_at),
-        optional_moment(step.started_at),
-        optional_moment(step.ended_at),
+        None if step.scheduled_at is None else moment(step.scheduled_at),
+        None if step.started_at is None else moment(step.started_at),
+        None if step.ended_at is None else moment(step.ended_at),
         step.attempts,
         step.reason,
         None,
@@ -140,7 +141,6 @@ def gate_view(run: Run, step: Step) -> GateView:
 
 
 def job_view(hub: Hub, job: Job) -> JobView:
-    # Times are often the same, and making a datetime is the dearest thing here.
     created_at, ended_at = moment(job.created_at), optional_moment(job.ended_at)
     attempts = [
         AttemptView(
@@ -174,7 +174,7 @@ def job_view(hub: Hub, job: Job) -> JobView:
         attempts,
         None if job.progress is None else decode(job.progress),
         created_at,
-        created_at if job.due_at == job.created_at else moment(job.due_at),
+        moment(job.due_at),
         attempts[0].started_at if attempts else None,
         ended_at,
         job.idempotency_key,
