@@ -44,7 +44,7 @@ async def measure(entrant: Entrant, case: Case, size: int, place: Place) -> Samp
         run = getattr(driver, case.shape)
         await run(WARM_UP)
         gc.collect()
-        idle_mb = _peak_mb()
+        idle_mb = peak_mb()
         bytes_before = driver.bytes_moved if case.counts_bytes else 0
 
         fetches, laps = [], []
@@ -54,7 +54,7 @@ async def measure(entrant: Entrant, case: Case, size: int, place: Place) -> Samp
             previous, end = end, perf_counter_ns()
             laps.append((end - previous) / 1e6)
 
-        peak_mb = _peak_mb()
+        busy_mb = peak_mb()
         bytes_per_item = (driver.bytes_moved - bytes_before) / size if case.counts_bytes else None
         results = [result for fetch in fetches for result in await fetch()]
 
@@ -70,7 +70,7 @@ async def measure(entrant: Entrant, case: Case, size: int, place: Place) -> Samp
     seconds = (end - start) / 1e9
     percentiles = [_percentile(laps, 50), _percentile(laps, 99)] if case.one_at_a_time else [None, None]
     return Sample(
-        seconds, len(graph) / seconds, peak_mb, peak_mb - idle_mb, repeats, *percentiles, bytes_per_item
+        seconds, len(graph) / seconds, busy_mb, busy_mb - idle_mb, repeats, *percentiles, bytes_per_item
     )
 
 
@@ -78,7 +78,7 @@ def _percentile(values: list[float], percent: int) -> float:
     return sorted(values)[math.ceil(len(values) * percent / 100) - 1]
 
 
-def _peak_mb() -> float:
+def peak_mb() -> float:
     bytes_in_unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * bytes_in_unit / 1e6
 

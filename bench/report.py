@@ -1,4 +1,4 @@
-"""Turn samples into medians, spreads and ratios, and those into text."""
+"""Turn samples into medians, spreads and ratios, and those into tables."""
 
 import os
 import platform
@@ -9,12 +9,9 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
-
 from .cases import CASES
 from .entrants import ENTRANTS
+from .tables import Table
 from .trials import Trial
 
 Row = dict[str, Any]
@@ -46,6 +43,12 @@ def summarize(case_name: str, trials: Sequence[Trial]) -> dict[str, Any]:
     for row in measured:
         if fastest:
             row["ratio"] = speed(row) / speed(fastest)
+        # Kept with the row, so that merging runs never divides a figure by one from another run.
+        row["against"] = {
+            other["entrant"]: speed(row) / speed(other)
+            for other in measured
+            if ENTRANTS[other["entrant"]].role != "ours"
+        }
         smallest = next(other for other in measured if other["entrant"] == row["entrant"])
         for key in ("seconds", "added_mb"):
             if case.group == "scaling" and row is not smallest and smallest[key]:
@@ -80,38 +83,22 @@ def describe_entrant(name: str) -> str:
     return f"{version(entrant.package)}; {entrant.settings}" if entrant.package else entrant.settings
 
 
-def show(report: dict[str, Any]) -> None:
-    console = Console(markup=False, highlight=False, width=120)
-    console.print(f"\n{report['machine']}. Medians of {report['rounds']} rounds.")
-    for name, description in report["entrants"].items():
-        console.print(f"- {name}: {description}", soft_wrap=True)
-    for name, summary in report["cases"].items():
-        peer = summary["fastest_peer"]
-        console.print(
-            f"\n{name}" + (f" (ratio: times the speed of {peer}, the fastest peer)" if peer else "")
-        )
-        console.print(_table(name, summary))
-        for row in summary["rows"]:
-            who = f"{row['entrant']} at {row['size']:,}"
-            for failure in dict.fromkeys(row["failures"]):
-                rounds = f"{row['failures'].count(failure)} of {report['rounds']} rounds"
-                console.print(f"! {who}, in {rounds}, {failure}", soft_wrap=True)
-            if row.get("repeats"):
-                console.print(f"! {who} ran a step again {row['repeats']} times")
-
-
-def _table(case_name: str, summary: dict[str, Any]) -> Table:
-    case = CASES[case_name]
+def case_table(name: str, summary: dict[str, Any]) -> Table:
+    case, peer = CASES[name], summary["fastest_peer"]
     columns = [
         *(LATENCIES if case.one_at_a_time else RATES),
-        *(RATIO if summary["fastest_peer"] else []),
+        *(RATIO if peer else []),
         *(GROWTH if case.group == "scaling" else []),
         *(BYTES if case.counts_bytes else []),
     ]
-    table = Table("entrant", box=box.SIMPLE_HEAD, show_edge=False)
-    for heading in [case.unit, *(heading for heading, _, _ in columns)]:
-        table.add_column(heading, justify="right")
+    title = name + (f" (ratio: times the speed of {peer}, the fastest peer)" if peer else "")
+    table = Table(title, ["entrant", case.unit, *(heading for heading, _, _ in columns)])
     for row in summary["rows"]:
         figures = (format(row[key], style) if key in row else "-" for _, key, style in columns)
-        table.add_row(row["entrant"], f"{row['size']:,}", *figures)
+        table.rows.append([row["entrant"], f"{row['size']:,}", *figures])
+        who, rounds = f"{row['entrant']} at {row['size']:,}", len(row["samples"]) + len(row["failures"])
+        for failure in dict.fromkeys(row["failures"]):
+            table.notes.append(f"{who}, in {row['failures'].count(failure)} of {rounds} rounds, {failure}")
+        if row.get("repeats"):
+            table.notes.append(f"{who} ran a step again {row['repeats']} times")
     return table

@@ -27,10 +27,10 @@ trace: list[tuple[int, int, str]] = []
 def work(number: int, name: str, inputs: Sequence[Result] = ()) -> Result:
     """The body of every handler, for every entrant."""
     trace.append((perf_counter_ns(), number, name))
-    return _result(number, name, inputs)
+    return expected_result(number, name, inputs)
 
 
-def _result(number: int, name: str, inputs: Sequence[Result]) -> Result:
+def expected_result(number: int, name: str, inputs: Sequence[Result] = ()) -> Result:
     # Weighted by position, so that a missing, foreign or misplaced input changes every later result.
     total = number + len(name)
     for position, given in enumerate(inputs, 1):
@@ -52,7 +52,7 @@ def split(count: int) -> list[int]:
     return list(range(count))
 
 
-def _runs(steps: dict[str, list[str]], count: int) -> Graph:
+def run_graph(steps: dict[str, list[str]], count: int) -> Graph:
     return {(n, name): [(n, other) for other in after] for n in range(count) for name, after in steps.items()}
 
 
@@ -63,12 +63,12 @@ def _fan(count: int) -> Graph:
 
 # By shape: its graph at a size. An entrant runs a shape with the method of the same name.
 GRAPHS: dict[str, Callable[[int], Graph]] = {
-    "order": lambda runs: _runs(ORDER, runs),
-    "chain": lambda runs: _runs(LINKS, runs),
+    "order": lambda runs: run_graph(ORDER, runs),
+    "chain": lambda runs: run_graph(LINKS, runs),
     "fan": _fan,
-    "jobs": lambda jobs: _runs({"job": []}, jobs),
-    "enqueue": lambda jobs: _runs({"job": []}, jobs),
-    "long_chain": lambda length: _runs(links(length), 1),
+    "jobs": lambda jobs: run_graph({"job": []}, jobs),
+    "enqueue": lambda jobs: run_graph({"job": []}, jobs),
+    "long_chain": lambda length: run_graph(links(length), 1),
 }
 
 
@@ -108,6 +108,8 @@ def check_results(graph: Graph, results: Sequence[Any], *, passed_along: bool) -
             expected[step] = [n for n, other in graph if other == "item"]
         else:
             given = name == "join" or (passed_along and name != "item")
-            expected[step] = _result(number, name, [expected[p] for p in predecessors] if given else ())
+            expected[step] = expected_result(
+                number, name, [expected[p] for p in predecessors] if given else ()
+            )
         if result != expected[step]:
             raise WrongOutcome(f"{step} gave {result!r:.200}, not {expected[step]!r:.200}")

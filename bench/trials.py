@@ -6,10 +6,11 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from tests.postgres import Postgres
 
@@ -48,25 +49,34 @@ def plan(case_name: str, entrant_names: Sequence[str], scale: float) -> list[Tri
     return trials
 
 
+@contextmanager
+def empty_place(parent: Path, postgres: bool) -> Iterator[list[str]]:
+    """The last arguments of a measuring process: a folder and, if asked for, a database's URL."""
+    with ExitStack() as stack:
+        place = [stack.enter_context(tempfile.TemporaryDirectory(prefix=".stores-", dir=parent))]
+        if postgres:
+            # A server for this measurement alone, so that its housekeeping runs beside no other.
+            place.append(stack.enter_context(Postgres(durable=True)).new_database())
+        os.sync()  # or this entrant's flushes would pay for what others wrote
+        yield place
+
+
 def take_sample(trial: Trial, parent: Path, time_limit: float) -> Sample | str:
     """The sample, or why there is none."""
-    with ExitStack() as stack:
-        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix=".stores-", dir=parent))
-        arguments = [trial.entrant, trial.case, str(trial.size), folder]
-        if ENTRANTS[trial.entrant].needs_postgres:
-            # A server for this measurement alone, so that its housekeeping runs beside no other.
-            arguments.append(stack.enter_context(Postgres(durable=True)).new_database())
-        os.sync()  # or this entrant's flushes would pay for what others wrote
-        return _run_process(arguments, Path(folder), time_limit)
+    with empty_place(parent, ENTRANTS[trial.entrant].needs_postgres) as place:
+        outcome = run_module(["bench.measure", trial.entrant, trial.case, str(trial.size)], place, time_limit)
+    return outcome if isinstance(outcome, str) else Sample(**outcome)
 
 
-def _run_process(arguments: list[str], folder: Path, time_limit: float) -> Sample | str:
+def run_module(arguments: list[str], place: list[str], time_limit: float) -> Any:
+    """What the process wrote to its sample file, or else text that says why it did not."""
+    folder = Path(place[0])
     # A variable of the user's must neither change a default nor connect a peer to its vendor's service.
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(("CALLBOARD_", "DBOS", "FLEXIQ_"))}
     log = folder / "stderr.txt"
     with log.open("wb") as errors:
         process = subprocess.Popen(
-            [sys.executable, "-m", "bench.measure", *arguments],
+            [sys.executable, "-m", *arguments, *place],
             cwd=folder,
             env=inherited | NO_TELEMETRY | {"PYTHONPATH": str(ROOT)},
             stdin=subprocess.DEVNULL,
@@ -84,7 +94,7 @@ def _run_process(arguments: list[str], folder: Path, time_limit: float) -> Sampl
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
     if status == 0:
-        return Sample(**json.loads((folder / SAMPLE_FILE).read_text()))
+        return json.loads((folder / SAMPLE_FILE).read_text())
     output = log.read_text(errors="replace").strip()
     print(output, file=sys.stderr)
     last_line = output.rpartition("\n")[2]

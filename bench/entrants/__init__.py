@@ -51,6 +51,13 @@ ENTRANTS = {
         "defaults: a SQLite file, every commit flushed, async handlers on the plain asyncio loop",
         shapes=frozenset(GRAPHS),
     ),
+    "callboard-def": Entrant(
+        "threaded",
+        "ours",
+        "callboard",
+        "defaults, with `def` handlers, which run in threads",
+        shapes=frozenset({"order"}),
+    ),
     "callboard-postgres": Entrant(
         "embedded",
         "ours",

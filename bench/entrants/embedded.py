@@ -156,6 +156,6 @@ def _completed(view: Any) -> Any:
 
 
 @asynccontextmanager
-async def start(place: Place) -> AsyncIterator[Driver]:
+async def start(place: Place, app: App = app) -> AsyncIterator[Driver]:
     async with Engine(place.postgres_url or str(place.folder / "callboard.db"), app) as engine:
         yield Driver(engine)

@@ -7,9 +7,9 @@ import os
 import secrets
 import sys
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import aiohttp
 import orjson
@@ -97,17 +97,34 @@ async def _command(*arguments: str, **variables: str) -> AsyncIterator[str]:
             raise WrongOutcome(f"callboard {arguments[0]} exited with {code}")
 
 
+class Server(NamedTuple):
+    url: str
+    key: str
+    worker_token: str
+
+
+@asynccontextmanager
+async def serving(store: str) -> AsyncIterator[Server]:
+    key, token = secrets.token_hex(), secrets.token_hex()
+    serve = ("serve", "--db", store, "--api-port", "0", "--api-keys", key, "--worker-token", token)
+    async with _command(*serve) as ready:
+        yield Server(ready.split()[-1], key, token)
+
+
+def working(app: str, url: str, token: str, **variables: str) -> AbstractAsyncContextManager[str]:
+    return _command("worker", app, "--url", url, "--token", token, **variables)
+
+
 @asynccontextmanager
 async def start(place: Place, queueflow: bool = False, count_bytes: bool = False) -> AsyncIterator[Driver]:
-    key, token, trace = secrets.token_hex(), secrets.token_hex(), place.folder / "trace.json"
+    trace = place.folder / "trace.json"
     store = place.postgres_url or str(place.folder / "callboard.db")
     async with AsyncExitStack() as stack:
         enter = stack.enter_async_context
-        serve = ("serve", "--db", store, "--api-port", "0", "--api-keys", key, "--worker-token", token)
-        url = (await enter(_command(*serve))).split()[-1]
+        url, key, token = await enter(serving(store))
         relay = await enter(Relay(url)) if count_bytes else None
-        worker = ("worker", f"{__name__}:app", "--url", relay.url if relay else url, "--token", token)
-        await enter(_command(*worker, **{TRACE_VARIABLE: str(trace)}))
+        through = relay.url if relay else url
+        await enter(working(f"{__name__}:app", through, token, **{TRACE_VARIABLE: str(trace)}))
         headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}
         session = None
         if queueflow:

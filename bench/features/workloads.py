@@ -1,0 +1,272 @@
+"""Each feature's work, written once for every interface. Each checks its results and counts its steps."""
+
+import asyncio
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from itertools import count
+from random import Random
+from typing import Any
+
+from callboard import Workflow
+
+from ..entrants import embedded
+from ..shapes import ORDER, WrongOutcome, check_results, expected_result, links, run_graph
+from . import tasks
+
+Steps = dict[str, list[str]]
+LISTED = 30
+_unique = count()
+
+
+@dataclass
+class Lap:
+    """One measurement of one feature."""
+
+    face: Any
+    size: int
+    seed: int
+    seconds: float = 0
+    cpu_seconds: float = 0
+
+    @contextmanager
+    def timed(self) -> Iterator[None]:
+        start, cpu = time.perf_counter(), time.process_time()
+        yield
+        self.seconds, self.cpu_seconds = time.perf_counter() - start, time.process_time() - cpu
+
+    @property
+    def contexts(self) -> list[dict[str, Any]]:
+        return [{"number": number} for number in range(self.size)]
+
+
+def expect(found: Any, wanted: Any, what: str) -> None:
+    if found != wanted:
+        raise WrongOutcome(f"{what}: {found!r:.200}, not {wanted!r:.200}")
+
+
+def _linked(steps: Steps, task: Any = embedded.link, **options: Any) -> Any:
+    workflow = Workflow("linked")
+    for name, after in steps.items():
+        workflow = workflow.step(name, task, after=after, payload={"name": name, "after": after}, **options)
+    return workflow
+
+
+def check_runs(steps: Steps, contexts: list[dict[str, Any]]) -> int:
+    """Each result is computed from its predecessors', so right results also prove the order."""
+    graph = run_graph(steps, len(contexts))
+    check_results(graph, [context.get(name) for context in contexts for name in steps], passed_along=True)
+    return len(graph)
+
+
+async def _finish(lap: Lap, definition: Any, contexts: list[Any], state: str = "completed") -> list[Any]:
+    with lap.timed():
+        views = await lap.face.finish(definition.build(), contexts)
+    expect([view.state for view in views], [state] * len(contexts), "the runs' states")
+    return views
+
+
+async def _many(lap: Lap, definition: Any, steps: Steps) -> int:
+    return check_runs(steps, [view.context for view in await _finish(lap, definition, lap.contexts)])
+
+
+async def _one_graph(lap: Lap, steps: Steps) -> int:
+    (view,) = await _finish(lap, _linked(steps), [{"number": 0}])
+    return check_runs(steps, [view.context])
+
+
+async def _fan(lap: Lap, target: Any) -> list[Any]:
+    workflow = Workflow("fan").fan_out("items", target, items_from="numbers", item_key="number")
+    (view,) = await _finish(lap, workflow, [{"numbers": list(range(lap.size))}])
+    return view.context["items"]["results"]
+
+
+def _check_each(lap: Lap, results: list[Any], name: str) -> int:
+    expect(results, [expected_result(number, name) for number in range(lap.size)], "the results")
+    return lap.size
+
+
+async def order(lap: Lap) -> int:
+    return await _many(lap, embedded.order_workflow(), ORDER)
+
+
+async def def_handlers(lap: Lap) -> int:
+    return await _many(lap, _linked(ORDER, tasks.threaded_link), ORDER)
+
+
+async def chain(lap: Lap) -> int:
+    """Ten chains in one run. One alone would only time the disk: it has a flush for every step."""
+    steps = {f"s{n}": [f"s{n - 10}"] if n >= 10 else [] for n in range(lap.size)}
+    return await _one_graph(lap, steps)
+
+
+async def wide(lap: Lap) -> int:
+    middle = {f"s{index}": ["first"] for index in range(lap.size)}
+    return await _one_graph(lap, {"first": [], **middle, "last": list(middle)})
+
+
+async def random_dag(lap: Lap) -> int:
+    random, names = Random(lap.seed), [f"s{index}" for index in range(lap.size)]
+    steps = {
+        name: [names[other] for other in random.sample(range(index), min(index, random.randint(0, 3)))]
+        for index, name in enumerate(names)
+    }
+    return await _one_graph(lap, steps)
+
+
+async def fan_tasks(lap: Lap) -> int:
+    return _check_each(lap, await _fan(lap, embedded.item), "item")
+
+
+async def fan_workflows(lap: Lap) -> int:
+    return check_runs(ORDER, await _fan(lap, embedded.order_workflow()))
+
+
+async def retries(lap: Lap) -> int:
+    """Every item fails once, and both attempts count."""
+    return 2 * _check_each(lap, await _fan(lap, tasks.flaky), "flaky")
+
+
+async def jobs(lap: Lap) -> int:
+    with lap.timed():
+        results = await lap.face.run_jobs("job", lap.contexts)
+    return _check_each(lap, results, "job")
+
+
+async def limits(lap: Lap) -> int:
+    payloads = [{"number": number, "customer": number % tasks.CUSTOMERS} for number in range(lap.size)]
+    with lap.timed():
+        results = await lap.face.run_jobs("limited", payloads)
+    return _check_each(lap, results, "limited")
+
+
+def gated_order() -> Any:
+    """The order workflow, with a gate before `reserve`."""
+    workflow = Workflow("gated-order")
+    for name, after in ORDER.items():
+        if name == "reserve":
+            workflow, after = workflow.gate("review", after=after), ["review"]
+        workflow = workflow.step(name, name, after=after)
+    return workflow.build()
+
+
+async def _park(lap: Lap) -> list[Any]:
+    face = lap.face
+    runs = await face.submit(gated_order(), lap.contexts)
+    while (await face.one(face.engine.list_gates, limit=1, include_total=True)).total < lap.size:
+        await asyncio.sleep(0.01)
+    return runs
+
+
+async def _release(lap: Lap, runs: list[Any]) -> list[Any]:
+    await lap.face.each(lambda run: run.approve("review"), runs)
+    return [view.context for view in await lap.face.wait(runs)]
+
+
+async def gates(lap: Lap) -> int:
+    with lap.timed():
+        contexts = await _release(lap, await _park(lap))
+    return check_runs(ORDER, contexts) + lap.size
+
+
+async def recovery(lap: Lap) -> int:
+    """Opening a store with parked runs. Its steps are those that are restored."""
+    face, runs = lap.face, await _park(lap)
+    await face.one(face.engine.close)
+    with lap.timed():
+        await face.one(face.engine.start)
+    return check_runs(ORDER, await _release(lap, runs)) + lap.size
+
+
+async def sagas(lap: Lap) -> int:
+    """Three steps, one that fails, and three compensators."""
+    steps = links(3)
+    workflow = _linked(steps, compensate=tasks.undo).step("last", tasks.refuse, after="s2")
+    views = await _finish(lap, workflow, lap.contexts, "compensated")
+    expect({view.steps[name].state for view in views for name in steps}, {"compensated"}, "the steps")
+    return 7 * lap.size
+
+
+async def cache_hits(lap: Lap) -> int:
+    workflow = Workflow("cached")
+    for name, after in ORDER.items():
+        workflow = workflow.step(name, name, after=after, cache=True)
+    await _finish(lap, workflow, lap.contexts)
+    views = await _finish(lap, workflow, lap.contexts)
+    expect({step.state for view in views for step in view.steps.values()}, {"cache_hit"}, "the steps")
+    return check_runs(ORDER, [view.context for view in views])
+
+
+async def typed(lap: Lap) -> int:
+    workflow = (
+        Workflow("typed")
+        .step("opened", tasks.open_basket)
+        .step("priced", tasks.price_basket, after="opened")
+        .step("closed", tasks.close_basket, after="priced")
+    )
+    for number, view in enumerate(await _finish(lap, workflow, lap.contexts)):
+        wanted = tasks.basket(number).model_copy(update={"hops": 2})
+        expect(tasks.Basket.model_validate(view.context["closed"]), wanted, "the basket")
+    return 3 * lap.size
+
+
+async def large_results(lap: Lap) -> int:
+    workflow = Workflow("large").step("draft", tasks.write_document)
+    workflow = workflow.step("final", tasks.revise_document, after="draft")
+    for number, view in enumerate(await _finish(lap, workflow, lap.contexts)):
+        expect(view.context["final"], tasks.document(number) | {"revised": True}, "the document")
+    return 2 * lap.size
+
+
+async def schedules(lap: Lap) -> int:
+    """All fire in the same second. The time is from then until the last of their jobs has ended."""
+    face, engine, prefix = lap.face, lap.face.engine, f"every-second-{next(_unique)}"
+    made = await face.each(
+        lambda n: engine.create_schedule(f"{prefix}-{n}", "* * * * * *", "job", payload={"number": n}),
+        range(lap.size),
+    )
+    second = math.ceil(time.time() + 0.2)
+    due = datetime.fromtimestamp(second, UTC)
+    await asyncio.sleep(second + 0.4 - time.time())
+    await face.each(lambda schedule: engine.delete_schedule(schedule.id), made)
+    started = await face.pages(engine.list_jobs, 100 * lap.size, task="job", created_after=due)
+    fired = [engine.job(job.id) for job in started if job.idempotency_key.endswith(f":{second}")]
+    views = sorted(await face.wait(fired), key=lambda view: view.payload["number"])
+    steps = _check_each(lap, [view.result for view in views], "job")
+    lap.seconds = (max(view.ended_at for view in views) - due).total_seconds()
+    return steps
+
+
+async def lists(lap: Lap) -> int:
+    """The newest runs, read again and again. Its steps are the rows."""
+    await _finish(lap, Workflow("listed").step("job", embedded.job), lap.contexts)
+    first, wanted = await lap.face.newest_runs(LISTED), min(LISTED, lap.size)
+    with lap.timed():
+        pages = [await lap.face.newest_runs(LISTED) for _ in range(lap.face.repeats)]
+    expect(pages, [sorted(set(first), reverse=True)] * len(pages), "the pages")
+    expect(len(first) >= wanted, True, "a full page")
+    return len(first) * len(pages)
+
+
+async def history(lap: Lap) -> int:
+    (view,) = await _finish(lap, _linked({f"s{index}": [] for index in range(lap.size)}), [{"number": 0}])
+    with lap.timed():
+        events = await lap.face.history(view.id)
+    expect(events.count(("step", "completed")), lap.size, "completions in the history")
+    return lap.size
+
+
+async def read_back(lap: Lap) -> int:
+    """Waiting on runs that have ended and left memory, which later work has pushed them out of."""
+    face, definition = lap.face, embedded.order_workflow()
+    runs = [face.engine.run(view.id) for view in await _finish(lap, definition, lap.contexts)]
+    for _ in range(2):
+        # A list makes a checkpoint of what is new, and the second one evicts what the first covered.
+        await face.run_jobs("job", [{"number": 0}])
+        await face.newest_runs(1)
+    with lap.timed():
+        views = await face.wait(runs)
+    return check_runs(ORDER, [view.context for view in views])
