@@ -30,7 +30,10 @@ DRAW_LIMIT_MS = 2000
 
 WHEN_DRAWN = """async nodes => {
     const frame = () => new Promise(requestAnimationFrame);
-    while (document.querySelectorAll(".node").length < nodes) await frame();
+    while (document.querySelectorAll(".node").length < nodes) {
+        if (performance.now() > 60000) throw new Error(`the run was not drawn: ${document.body.innerText}`);
+        await frame();
+    }
     await frame();
     await frame();
     return performance.now();
