@@ -1,8 +1,9 @@
 """What every call on a tenant's service shares: finding things, taking effect once, and paging."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
 from datetime import datetime
+from contextlib import asynccontextmanager
 from functools import wraps
 from hashlib import sha256
 from typing import Any, Concatenate, Final, ParamSpec, TypeVar, cast
@@ -64,14 +65,25 @@ class Calls:
         """The live run if memory has it when this returns, else a copy of the finished one."""
         hub = self._hub
         supervisor = hub.supervisors.get(run_id)
-        run = hub.read_runs.get(run_id) if supervisor is None else supervisor.run
-        if run is None:
-            read_runs = hub.read_runs
+        if supervisor is None:
+            # One reader at a time, so that the others find its copy and do not replay the run again.
+            async with _alone(hub, f"run {run_id}"):
+                run = await self._finished_run(run_id)
+        else:
+            run = supervisor.run
+        if run.tenant != self._tenant:
+            raise not_found("workflow", run_id)
+        return run
+
+    async def _finished_run(self, run_id: str) -> Run:
+        hub, read_runs = self._hub, self._hub.read_runs
+        hub.read_runs_wanted = True
+        run = read_runs.get(run_id)
+        if run is None and run_id not in hub.supervisors:
             with hub.journal.pinned():
                 stored = await self._stored_run(run_id)
-                parents = (
-                    {stored.parent.run_id: await self._run(stored.parent.run_id)} if stored.parent else {}
-                )
+                parent = stored.parent
+                parents = {parent.run_id: await self._run(parent.run_id)} if parent else {}
                 (run,) = await hub.archive.runs([stored], parents)
                 if run_id in hub.supervisors:
                     return hub.supervisors[run_id].run
@@ -79,9 +91,7 @@ class Calls:
             if len(read_runs) > _MOST_READ_RUNS:
                 del read_runs[next(iter(read_runs))]
             hub.tidy_later()
-        if run.tenant != self._tenant:
-            raise not_found("workflow", run_id)
-        return run
+        return run or hub.supervisors[run_id].run
 
     def _page_size(self, paging: Paging) -> int:
         return min(max(paging.limit, 1), self._hub.world.limits.page_items)
@@ -170,20 +180,25 @@ def write(
 
 async def _once(calls: Calls, call_id: str, act: Callable[[], Awaitable[T]]) -> T:
     hub, id = calls._hub, calls._receipt_id("call", call_id)
-    while id in hub.calls:
-        await hub.calls[id].wait()
-    done = hub.calls[id] = asyncio.Event()
-    try:
-        receipt = (
-            (await hub.archive.find(RECEIPTS, [id])).get(id)
-            if calls._repeated
-            else hub.journal.recent(RECEIPTS, id)
-        )
+    async with _alone(hub, id):
+        if calls._repeated:
+            receipt = (await hub.archive.find(RECEIPTS, [id])).get(id)
+        else:
+            receipt = hub.journal.recent(RECEIPTS, id)
         if receipt is not None:
             return cast(T, receipt[1][0])
         reply = await act()
         hub.journal.put(RECEIPTS, [id, [reply], None, hub.clock.now() + CALL_REMEMBERED_FOR])
         return reply
+
+
+@asynccontextmanager
+async def _alone(hub: Hub, id: str) -> AsyncIterator[None]:
+    while id in hub.calls:
+        await hub.calls[id].wait()
+    done = hub.calls[id] = asyncio.Event()
+    try:
+        yield
     finally:
         del hub.calls[id]
         done.set()

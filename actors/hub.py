@@ -78,8 +78,9 @@ class Hub:
         """Fan-outs that wait for allowance."""
         self.read_runs: dict[str, Run] = {}
         """A few finished runs that were lately read back. Replaced whenever a stored run may change."""
+        self.read_runs_wanted = False
         self.calls: dict[str, asyncio.Event] = {}
-        """Calls with an id that are under way."""
+        """Calls with an id, and reads of finished runs, that are under way."""
         self.claims: set[Waiter] = set()
         """Other processes' claims that are waiting for an answer."""
         self.late_reports = 0
@@ -242,7 +243,9 @@ class Hub:
 
     def _tidy(self) -> None:
         self._tidy_alarm = None
-        self.read_runs = {}
+        if not self.read_runs_wanted:
+            self.read_runs = {}
+        self.read_runs_wanted = False
         self.read_ahead.forget()
         self.journal.evict_all()
         self.journal.request_checkpoint()

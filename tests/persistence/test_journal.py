@@ -302,8 +302,8 @@ async def test_finished_work_leaves_memory(rig):
 def plant_fault(monkeypatch, module, name, run_id):
     real = getattr(module, name)
 
-    def faulty(turn, *values):
-        real(turn, *values)
+    def faulty(turn, *values, **keywords):
+        real(turn, *values, **keywords)
         if turn.run.id == run_id:
             raise ZeroDivisionError("planted")
 
