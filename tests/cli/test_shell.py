@@ -1,0 +1,67 @@
+"""The command as a real process, in pipes, terminals and shells."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.cli.command import environment, on_a_terminal, started
+
+GROUPS = ["workflow", "job", "dlq", "cron", "queue", "cache", "store", "workers", "completion"]
+ASCII = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+
+
+def _variables(remote):
+    return {name: value for name, value in remote.variables.items() if value}
+
+
+def test_no_groups_help_loads_the_engine():
+    code = f"import sys, callboard.cli as c\nfor g in {GROUPS}: c.main([g, '-h'], standalone_mode=False)\n"
+    loaded = subprocess.check_output([sys.executable, "-c", code + "print(*sys.modules)"], text=True)
+    assert not {"asyncio", "pydantic", "rich", "aiohttp", "apsw"} & set(loaded.split())
+
+
+def test_a_closed_pipe_ends_it_quietly(remote, tmp_path):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with started("tasks", cwd=tmp_path, stdout=writer, **_variables(remote)) as process:
+        os.close(writer)
+        assert (process.stderr.read(), process.wait()) == ("", 141)
+
+
+def test_live_progress_on_an_ascii_terminal(remote, tmp_path):
+    run = remote.start({"name": "\x1b]0;文" * 20, "task_name": "echo"})
+    code, text = on_a_terminal("workflow", "watch", run, cwd=tmp_path, **_variables(remote), **ASCII)
+    assert (code, text.isascii(), r"\x1b]0;\u6587" in text, "\x1b]" in text) == (0, True, True, False)
+
+
+# Each loads the script as a user would, and asks it about `callboard workflow re`.
+@pytest.mark.parametrize(
+    ("shell", "script"),
+    [
+        (
+            "bash",
+            'eval "$(callboard completion bash)"; COMP_WORDS=(callboard workflow re); COMP_CWORD=2;'
+            ' _callboard_completion callboard; echo "${COMPREPLY[@]}"',
+        ),
+        (
+            "zsh",
+            'compdef() { :; }; _describe() { print -l ${${(P)3}%%:*}; }; eval "$(callboard completion zsh)";'
+            " words=(callboard workflow re); CURRENT=3; _callboard_completion",
+        ),
+        ("fish", "callboard completion fish | source; complete -C 'callboard workflow re' | cut -f1"),
+    ],
+    ids=["bash", "zsh", "fish"],
+)
+def test_a_shell_completes_commands(shell, script, tmp_path):
+    if shutil.which(shell) is None:
+        pytest.skip(f"{shell} is not installed")
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    variables = environment(PATH=path, HOME=str(tmp_path), XDG_CONFIG_HOME="", XDG_DATA_HOME="")
+    result = subprocess.run(
+        [shell, "-c", script], env=variables, capture_output=True, text=True, cwd=tmp_path
+    )
+    assert result.stdout.split() == ["reject", "resume", "retry"], result.stderr
