@@ -33,8 +33,8 @@ def test_a_failure_inside_a_child_runs_fan_out_is_explained(remote):
     assert re.search(r"Step each, item 0 .*\n  \| Traceback", remote("workflow", "get", run).stdout)
     (inner,) = remote("workflow", "list", "--parent", run, "--ids").stdout.split()
     assert f"through its parent: callboard workflow get {run}" in remote("workflow", "get", inner).stdout
-    assert inner not in remote("workflow", "list").stdout
-    assert inner in remote("workflow", "list", "--children").stdout
+    assert inner not in remote("workflow", "list", "--ids").stdout
+    assert inner in remote("workflow", "list", "--children", "--ids").stdout
 
 
 def test_gates_are_listed_and_decided(remote):
