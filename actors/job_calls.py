@@ -9,7 +9,7 @@ from ..workflow.codec import Json, join_object
 from ..workflow.errors import Conflict, InvalidInput
 from ..workflow.job import Job
 from ..workflow.states import LIVE_JOB
-from .calls import Calls, not_found, write
+from .calls import Calls, write
 from .queue import Queue
 from .requests import DeadLetterFilter, JobFilter, NewJob
 from .viewing import dead_letter_view, job_view
@@ -116,7 +116,7 @@ class JobCalls(Calls):
             for row in (await self._hub.archive.find(DEAD_LETTERS, [letter_id])).values():
                 if row[3] == self._tenant:
                     return row
-        raise not_found("dead letter", letter_id)
+        raise await self._missing("dead letter", letter_id)
 
     async def get_dead_letter(self, letter_id: int) -> DeadLetterView:
         view = dead_letter_view(await self._letter(letter_id))
