@@ -81,7 +81,7 @@ class Hub:
         self.read_runs_wanted = False
         self.calls: dict[str, asyncio.Event] = {}
         """Calls with an id, and reads of finished runs, that are under way."""
-        self.claims: set[Waiter] = set()
+        self.claims: dict[Waiter, None] = {}
         """Other processes' claims that are waiting for an answer."""
         self.late_reports = 0
         """Outcomes of this process's handlers that wait for room in a batch."""

@@ -39,11 +39,11 @@ class LocalLink:
             hub.leases.end(job)
         recorded = {(job.id, job.deliveries) for job in ours}
         started = {(delivery.job_id, delivery.token) for delivery in running}
-        for key in recorded - started - {(outcome.job_id, outcome.token) for outcome in outcomes}:
+        for key in sorted(recorded - started - {(outcome.job_id, outcome.token) for outcome in outcomes}):
             hub.report(Outcome(*key, "released"))
         for outcome in outcomes:
             self.report(outcome)
-        for key in started - recorded:
+        for key in sorted(started - recorded):
             worker.revoke(*key)
         hub.soon()
 

@@ -76,7 +76,7 @@ class LocalWorkService:
         claimant = Claimant(worker, max_jobs, lease, deliver)
         claimant.room = room
         hub.dispatcher.claimants[claimant] = None
-        hub.claims.add(answered)
+        hub.claims[answered] = None
         hub.journal.wake()
         alarm = loop.call_later(wait, give_up_after_a_dispatch)
         try:
@@ -87,7 +87,7 @@ class LocalWorkService:
             raise
         finally:
             alarm.cancel()
-            hub.claims.discard(answered)
+            del hub.claims[answered]
             hub.dispatcher.claimants.pop(claimant, None)
         if hub.journal.stopped and not deliveries:
             raise Unavailable(hub.journal.problem)
