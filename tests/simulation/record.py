@@ -1,0 +1,232 @@
+"""What is on disk at this instant, read from each batch as it lands, and what must hold of every batch.
+
+It never looks at a leader's memory. Each assertion's message starts with the promise that was broken.
+"""
+
+from collections import Counter, defaultdict
+
+import orjson
+from callboard.persistence.schema import TABLES
+from callboard.persistence.snapshots import StoredRun, piece_id, piece_owner, restore_job
+from callboard.persistence.store import Checkpoint
+from callboard.workflow.job import Attempt
+
+from tests.model.checkers import Ledger, differences
+from tests.model.comparison import read
+from tests.simulation.stored_run import RecordedRun
+from tests.simulation.workload import RATE
+
+
+def advance_of(state, deliveries):
+    """Rises with every move of a job."""
+    return (deliveries, {"running": 0, "pending": 1, "retrying": 1}.get(state, 2))
+
+
+class Record:
+    def __init__(self, dice, workload, clock, retention):
+        self._dice, self._workload, self._clock, self._retention = dice, workload, clock, retention
+        self.rows = {name: {} for name in TABLES if name != "run_facts"}
+        self.runs, self.jobs = {}, {}
+        """Deleted ones too."""
+        self.live_jobs = {}
+        self.deleted = set()
+        self.schedule_ids = set()
+        self.claims = {}
+        """The holder, by (job, token)."""
+        self.endings = {}
+        """By (job, token)."""
+        self.made_by = defaultdict(list)
+        """The runs or jobs that each call, firing or replay made."""
+
+        self.sent = {}
+        """Workers say here how each delivery ended, before they tell a leader."""
+        self.refused = set()
+        """Calls that were told that nothing was stored."""
+        self.clock_is_steady = True
+
+        self._ledger = Ledger()
+        self._results = set()
+        self._rated_starts = []
+
+    def take(self, batch):
+        if isinstance(batch.content, Checkpoint):
+            tables = {table.name: orjson.loads(rows) for table, rows in batch.content.puts}
+        else:
+            tables = orjson.loads(batch.content)
+        pieces = tables.pop("run_facts", ())
+        changed = {name: self._merge(name, rows) for name, rows in tables.items()}
+        self._dice.note("stored", batch.epoch, batch.number, changed, pieces)
+
+        self.schedule_ids.update(row[0] for row in changed.get("schedules", ()))
+        for row in changed.get("attempts", ()):
+            self._attempt_ended(piece_owner(row), Attempt(*row[1]))
+        for row in changed.get("runs", ()):
+            if row[0] not in self.runs:
+                self._new_run(StoredRun(row))
+        jobs = [restore_job(row, {}) for row in changed.get("jobs", ())]
+        claimed = [job for job in jobs if self._job_changed(job)]
+        runs = [self.runs[piece_owner(piece)] for piece in pieces]
+        for run, piece in zip(runs, pieces, strict=True):
+            run.extend(int(piece[0][-10:]), piece[1], self.jobs, self._results)
+
+        for job in jobs:
+            if job.run_id:
+                self.runs[job.run_id].check_job(job)
+        for job in claimed:
+            self._claimed(job)
+        for run in runs:
+            self._check_run(run)
+
+    def _merge(self, name, rows):
+        known, width, changed = self.rows[name], 1 + len(TABLES[name].changing), []
+        for row in rows:
+            assert row[0] not in self.deleted, f"retention: {name} {row[0]} came back after it was deleted"
+            old = known.get(row[0])
+            assert name != "attempts" or old in (None, row), f"one outcome: {old} became {row}"
+            if old is None or old[:width] != row[:width]:
+                known[row[0]] = row if old is None else row[:width] + old[width:]
+                changed.append(known[row[0]])
+        return changed
+
+    def _made(self, thing, metadata):
+        marks = orjson.loads(metadata)
+        if "replayed_from_dead_letter" in marks:
+            cause, promise = f"letter {marks['replayed_from_dead_letter']}", "once"
+        elif "cron_id" in marks:
+            cause, promise = f"{marks['cron_id']} at {marks['cron_due_at']}", "schedule"
+            self._dice.count("schedule firings")
+        else:
+            cause, promise = marks["call"], "once"
+        # An idempotency key lasts only as long as what it made.
+        earlier = [id for id in self.made_by[cause] if not (cause.startswith("key") and id in self.deleted)]
+        assert not earlier, f"{promise}: {cause} made both {earlier[0]} and {thing.id}"
+        assert cause not in self.refused, f"refusal: {cause} was refused, yet made {thing.id}"
+        self.made_by[cause].append(thing.id)
+
+    # Runs
+
+    def _new_run(self, row):
+        self._dice.count("runs")
+        if row.parent is None:
+            self._made(row, row.metadata)
+            parent, plan = None, self._workload.plans[orjson.loads(row.metadata)["plan"]]
+        else:
+            parent = self.runs[row.parent.run_id]
+            plan = parent.step_plans[row.parent.step].child
+        self.runs[row.id] = RecordedRun(row, self._workload.by_digest[row.digest], plan, parent)
+
+    def _check_run(self, recorded):
+        run = recorded.run
+        assert self.rows["runs"][run.id][1] == run.state, f"history: {run.id}'s row and facts disagree"
+        assert "internal error" not in (run.error or ""), f"internal error: {run.error}"
+        if run.live:
+            return
+        left = [job.id for job in self.live_jobs.values() if job.run_id == run.id]
+        assert not left, f"one outcome: {run.id} ended before its jobs {left}"
+        if not run.parent and run.state in ("failed", "cancelled", "compensated"):
+            left = self._ledger.left_under(f"{recorded.path}/")
+            assert run.rollback_declined or not left, f"undo: {left} are left not undone"
+
+    # Jobs
+
+    def _attempt_ended(self, job_id, attempt):
+        place = (job_id, attempt.delivery)
+        assert place in self.claims and place not in self.endings, f"one outcome: {place} {attempt}"
+        self.endings[place] = attempt.ending
+        if attempt.ending in ("failed", "refused"):
+            sent = self.sent.get(place)
+            assert sent and sent.error == attempt.error, f"stale token: {place} ended by {attempt.error}"
+
+    def _job_changed(self, job):
+        """Tells whether it was claimed."""
+        old, place = self.jobs.get(job.id), (job.id, job.deliveries)
+        if old is None:
+            self._dice.count("jobs")
+            if job.run_id is None:
+                self._made(job, job.metadata)
+        else:
+            assert old.ended_at is None, f"one outcome: {job.id} was {old.state}, and is now {job.state}"
+            assert advance_of(job.state, job.deliveries) >= advance_of(old.state, old.deliveries), (
+                f"nothing lost: {job.id} went back from {old.state} to {job.state}"
+            )
+        self.jobs[job.id] = self.live_jobs[job.id] = job
+        if job.ended_at is not None:
+            del self.live_jobs[job.id]
+        if job.state == "completed":
+            self._completed(job, place)
+        return job.state == "running" and place not in self.claims
+
+    def _completed(self, job, place):
+        sent = self.sent.get(place)
+        assert sent and sent.result == job.result, f"stale token: {place} completed with {job.result}"
+        assert place not in self.endings, f"stale token: {place} completed after it was {self.endings[place]}"
+        self.endings[place] = "completed"
+        self._results.add((job.tenant, job.task, job.result))
+        if job.run_id:
+            run = self.runs[job.run_id]
+            self._dice.counts["steps undone"] += job.compensation
+            self._ledger.completed(run.path, run.step_plans[job.step], job.compensation, read(job.result))
+
+    def _claimed(self, job):
+        before = (job.id, job.deliveries - 1)
+        assert job.deliveries == 1 or before in self.endings, f"one holder: {before} has not ended"
+        self.claims[job.id, job.deliveries] = job.holder
+        if job.run_id:
+            run = self.runs[job.run_id]
+            assert run.run.state != "paused", f"pause: {job.id} started while its run was paused"
+            if (step := run.step_plans[job.step]).compensate:
+                self._ledger.delivered(run.path, run.plan, step, job.compensation, read(job.leading))
+        if self._workload.tasks[job.task].limits:
+            self._check_limits(job)
+
+    def _check_limits(self, claimed):
+        running = Counter(
+            (limit, limit.key and orjson.loads(job.payload)[limit.key])
+            for job in self.live_jobs.values()
+            if job.state == "running"
+            for limit in self._workload.tasks[job.task].limits
+            if limit.concurrent
+        )
+        for (limit, key), number in running.items():
+            assert number <= limit.concurrent, f"limits: {number} run under {limit.name} {key}"
+        if RATE in self._workload.tasks[claimed.task].limits and self.clock_is_steady:
+            most, window = RATE.rate
+            self._rated_starts.append(claimed.claimed_at)
+            recent = [at for at in self._rated_starts if at + window > claimed.claimed_at]
+            assert len(recent) <= most, f"limits: started at {recent}"
+
+    # The tables
+
+    def may_be_gone(self, id):
+        """Whether retention may have taken the run or job."""
+        job = self.jobs.get(id)
+        owner = job if job and not job.run_id else self.runs[job.run_id if job else id].root.run
+        if self._retention is None or owner.ended_at is None:
+            return False
+        return owner.ended_at + self._retention <= self._clock.latest()
+
+    def take_deletions(self, name, ids_left):
+        if name == "run_facts":
+            return
+        for id in sorted(self.rows[name].keys() - ids_left):
+            row = self.rows[name].pop(id)
+            if name in ("jobs", "runs"):
+                assert self.may_be_gone(id), f"nothing lost: {name} {id} was deleted too soon"
+                self.deleted.add(id)
+                self._dice.count("deleted by retention", id)
+            elif name == "receipts" and row[2]:
+                assert self.may_be_gone(row[2]), f"nothing lost: the key of {row[2]} was deleted too soon"
+
+    def audit(self, select):
+        """After a checkpoint, the tables hold all that was ever stored and not deleted."""
+        for name, rows in self.rows.items():
+            found = differences(rows, {row[0]: row for row in select(name)})
+            assert not found, f"nothing lost: table {name}{found[0]}"
+        facts = defaultdict(list)
+        for piece in select("run_facts"):
+            owner = piece_owner(piece)
+            if owner not in self.deleted:
+                assert piece[0] == piece_id(owner, len(facts[owner])), f"history: a gap before {piece[0]}"
+                facts[owner] += piece[1]
+        for id in self.rows["runs"]:
+            assert facts[id] == self.runs[id].facts, f"nothing lost: the tables lack facts of {id}"

@@ -1,0 +1,100 @@
+"""One run as the disk has it: every state that it has been in, and what must hold of each new fact."""
+
+from callboard.workflow.states import UNSETTLED_STEP
+
+
+def picture(state, retries, steps):
+    """Of a run or of its view."""
+    return (state, retries, [(step.state, step.attempts, step.error) for step in steps])
+
+
+class RecordedRun:
+    def __init__(self, row, definition, plan, parent):
+        self.id, self.tenant = row.id, row.tenant
+        self.run = row.blank_run(definition, None)
+        self.plan = plan
+        self.step_plans = {step.name: step for step in plan.steps}
+        self.root = parent.root if parent else self
+        self.path = f"{parent.path}/{row.parent.step}[{row.parent.item}]#{row.id}" if parent else row.id
+        self.facts = []
+        self.pictures = []
+        """One after each fact."""
+        self.revivals = 0
+        self.retries_asked = 0
+        self._job_ids = set()
+
+    def extend(self, start, facts, jobs, results):
+        assert start <= len(self.facts), f"history: {self.id} has a gap before fact {start}"
+        known = self.facts[start : start + len(facts)]
+        assert facts[: len(known)] == known, f"history: {self.id} was rewritten from fact {start}"
+        run = self.run
+        for fact in facts[len(known) :]:
+            self._check_fact(fact, jobs, results)
+            was_live = run.live
+            run.replay([fact])  # A second outcome, or a second job, is a move that this refuses.
+            self.facts.append(fact)
+            self.pictures.append(picture(run.state, run.retries, run.steps))
+            self.revivals += run.live and not was_live
+        assert run.parent or self.revivals <= self.retries_asked, f"once: {self.id} was retried unasked"
+
+    def _check_fact(self, fact, jobs, results):
+        match fact:
+            case ["queued", _, index, job_id, _]:
+                self._check_start(index)
+                self._check_new_job(job_id, jobs)
+            case ["parked" | "expanded", _, index, *_]:
+                self._check_start(index)
+            case ["succeeded", _, index, "cache_hit", result]:
+                self._check_start(index)
+                task = self.run.steps[index].spec.task
+                assert (self.tenant, task, result) in results, f"cache: no job of {task} gave {result}"
+            case ["succeeded", _, index, _, result] if job_id := self.run.steps[index].job_id:
+                assert jobs[job_id].result == result, f"one outcome: {job_id} did not give {result}"
+            case ["item_queued", _, index, item, id]:
+                step = self.run.steps[index]
+                assert step.fan.states[item] == "pending", f"one job: item {item} of {self.id} starts again"
+                most = step.spec.max_parallel
+                assert not most or step.fan.active < most, f"limits: {self.id} is past max_parallel"
+                if step.spec.child is None:
+                    self._check_new_job(id, jobs)
+            case ["item_succeeded" | "item_ended", _, index, item, *_]:
+                state = self.run.steps[index].fan.states[item]
+                assert state == "ready", f"one outcome: item {item} of {self.id} was {state}"
+            case ["undo_began", _, _, job_id] if job_id:
+                self._check_new_job(job_id, jobs)
+
+    def _check_new_job(self, job_id, jobs):
+        assert job_id in jobs, f"one job: {self.id} was stored without its job {job_id}"
+        self._job_ids.add(job_id)
+
+    def _check_start(self, index):
+        run = self.run
+        plan = self.step_plans[run.steps[index].spec.name]
+        early = sorted(
+            each for each in self.plan.ancestors(plan.name) if run.step(each).state in UNSETTLED_STEP
+        )
+        assert not early, f"order: {plan.name} of {self.id} starts before {early}"
+        for name in plan.after if plan.condition == "on_success" else ():
+            before = run.step(name)
+            assert (
+                before.state in ("completed", "cache_hit")
+                or before.reason == "when"
+                or (before.state == "failed" and self.step_plans[name].policy == "continue")
+            ), f"order: {plan.name} of {self.id} starts though {name} is {before.state}"
+
+    def check_job(self, job):
+        """A job is unfinished exactly while its step waits for it."""
+        assert job.id in self._job_ids, f"one job: no step of {self.id} asked for {job.id}"
+        step = self.run.step(job.step)
+        if job.compensation:
+            awaited = step.state == "compensating" and step.undo_job_id == job.id
+        elif job.item is None:
+            awaited = step.state in ("ready", "running") and step.job_id == job.id
+        else:
+            pairs = zip(step.items.ids, step.items.states, strict=True) if step.items else ()
+            awaited = (job.id, "ready") in pairs
+        assert awaited == (job.ended_at is None), f"one job: {job.id} is {job.state}, its step {step.state}"
+
+    def since(self, count):
+        """Its pictures from when it had that many facts."""
+        return self.pictures[count - 1 :]

@@ -1,0 +1,48 @@
+import os
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from callboard.persistence.journal import Journal
+
+from tests.simulation.dice import FAULTS
+from tests.simulation.world import simulate
+
+MUST_HAPPEN = (
+    *FAULTS,
+    *("calls repeated", "calls to a deposed leader", "commits refused to an old leader", "stale reports"),
+    *("schedule firings", "steps undone", "deleted by retention", "memory compared with the disk"),
+)
+
+
+def test_no_promise_is_broken_in_a_storm_of_faults():
+    counts = Counter()
+    for seed in range(300):
+        counts.update(simulate(seed).counts)
+    assert [name for name in MUST_HAPPEN if not counts[name]] == []
+
+
+def test_a_seed_plays_the_same_in_another_process_whatever_came_before_it():
+    seeds = range(20)
+    here = [f"seed {seed} digest {simulate(seed).digest()}" for seed in reversed(seeds)]
+    there = subprocess.run(
+        [sys.executable, "-m", "tests.simulation", "--seeds", str(len(seeds)), "--digests"],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"PYTHONHASHSEED": "2" if os.environ.get("PYTHONHASHSEED") == "1" else "1"},
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    assert there.stdout.splitlines()[: len(seeds)] == here[::-1]
+
+
+def test_a_reply_before_the_commit_is_caught_and_names_its_seed(monkeypatch):
+    async def at_once(self, batch=None):
+        pass
+
+    monkeypatch.setattr(Journal, "flushed", at_once)
+    with pytest.raises(AssertionError, match="stored first") as caught:
+        simulate(0)
+    assert "--from 0" in caught.value.__notes__[0]

@@ -1,0 +1,50 @@
+"""One seed's workflows, tasks and limits."""
+
+from functools import cache
+
+from callboard import Context, Workflow
+from callboard.actors.endings import current_delivery
+from callboard.actors.task import Task
+from callboard.workflow.declaration import Limit
+
+from tests.model.plans import random_plan
+
+TENANTS = ("default", "other")
+QUEUES = ("default", "side")
+PER_CUSTOMER = Limit("per customer", concurrent=1, key="customer")
+SHARED = Limit("shared", concurrent=2)
+RATE = Limit("rate", rate=(2, 1.5))
+JOB_TASKS = {"plain": (), "keyed": (PER_CUSTOMER, SHARED), "rated": (RATE,)}
+
+
+class Workload:
+    def __init__(self, dice, size):
+        self.plans = [random_plan(dice) for _ in range(1 + size // 3)]
+        self.definitions = [Workflow.from_json(plan.to_json()) for plan in self.plans]
+        self.by_digest = {}
+        limits = dict(JOB_TASKS)
+        waiting = list(self.definitions)
+        for definition in waiting:
+            self.by_digest[definition.digest] = definition
+            for spec in definition.steps:
+                waiting += [spec.child] if spec.child else []
+                for name in filter(None, (spec.task, spec.compensate)):
+                    limits[name] = dice.choice(((), (), (), (SHARED,)))
+        self.tasks = {name: _task(name, its_limits) for name, its_limits in limits.items()}
+        self.declarations = tuple(task.declaration for task in self.tasks.values())
+
+
+async def _handler(context: Context):
+    delivery = current_delivery()
+    return await _handler.perform(delivery)
+
+
+def handle_with(perform):
+    """Tasks are slow to make, so every seed has the same ones and says what they do."""
+    _handler.perform = perform
+
+
+@cache
+def _task(name, limits):
+    options = (("max_retries", 1), ("retry_delay", 1))
+    return Task(_handler, name=name, version="1", limits=limits, options=options)
