@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from ..workflow.errors import IllegalTransition, StoreError
 from ..workflow.items import active_ids
 from ..workflow.job import Job
+from ..workflow.packing import is_packed
 from ..workflow.run import Run
 from ..workflow.states import COMPENSATING, PENDING, READY, RUNNING
 from ..workflow.step import Step
@@ -32,10 +33,12 @@ def check_live_work(runs: Sequence[Run], jobs: Sequence[Job]) -> None:
     by_id = {run.id: run for run in runs}
     live = {job.id for job in jobs} | {run.id for run in runs if run.live}
     for run in runs:
-        for step in run.steps if run.live else ():
+        for step in run.steps if run.live and not is_packed(run) else ():
             for id in _awaited(step):
                 if id not in live and not (run.retries and id in by_id):
-                    raise damaged(f"step {step.spec.name!r} of run {run.id} waits for {id}, which is not live")
+                    raise damaged(
+                        f"step {step.spec.name!r} of run {run.id} waits for {id}, which is not live"
+                    )
     for job in jobs:
         if job.run_id is not None:
             if job.run_id not in by_id:
