@@ -94,7 +94,9 @@ def job_changed(turn: Turn, job: Job, state: str) -> None:
     elif state == RUNNING:
         return run.step_claimed(turn.now, step.spec.index)
     elif state == COMPLETED:
-        scheduling.succeed(turn, step, job.result or "null", key=step.cache_key and _key_as_run(turn, step, job))
+        scheduling.succeed(
+            turn, step, job.result or "null", key=step.cache_key and _key_as_run(turn, step, job)
+        )
         if step.cache_key is not None and step.spec.compensate is None:
             turn.effects.append(Remember(step.cache_key, job.task, job.result or "null", step.spec.cache_ttl))
     elif state in LIVE_JOB:
@@ -124,8 +126,13 @@ def _final_error(job: Job) -> str:
 
 
 def _item_job_changed(turn: Turn, step: Step, job: Job, item: int, state: str) -> None:
+    unclaimed = step.fan.unclaimed
+    was_full = len(unclaimed) >= items.MOST_UNCLAIMED
+    unclaimed.discard(item)
     if state == RUNNING:
         turn.run.item_claimed(turn.now, step.spec.index, item)
+        if was_full:
+            items.start_more_later(turn, step)
     elif state == COMPLETED:
         _item_ended(turn, step, item, job.result or "null")
     elif state in LIVE_JOB:

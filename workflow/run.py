@@ -227,7 +227,9 @@ class Run:
         step.due_at = due_at
         self.log.append(("parked", at, index, state, due_at))
 
-    def step_succeeded(self, at: float, index: int, state: str, result: Json | None, cache_key: str | None) -> None:
+    def step_succeeded(
+        self, at: float, index: int, state: str, result: Json | None, cache_key: str | None
+    ) -> None:
         """A result of None stands for that of the step's items, which the log already has."""
         step = self.steps[index]
         self._settle(at, step, state)

@@ -180,7 +180,9 @@ def advance_items(turn: Turn, step: Step) -> None:
         succeed(turn, step, None)
 
 
-def succeed(turn: Turn, step: Step, result: Json | None, state: str = COMPLETED, key: str | None = None) -> None:
+def succeed(
+    turn: Turn, step: Step, result: Json | None, state: str = COMPLETED, key: str | None = None
+) -> None:
     turn.run.step_succeeded(turn.now, step.spec.index, state, result, key)
     turn.due.append(step)
 
