@@ -16,7 +16,7 @@ from .bodies import RAW_BODIES, BodyReader
 from .browsers import BrowserPolicy
 from .call import Api, Call
 from .dashboard.files import add_dashboard, lead_to_dashboard
-from .failures import Refusal, failure_reply
+from .failures import PROTOCOL_LOG, Refusal, failure_reply
 from .openapi import describe
 from .queries import read_query
 from .replies import json_reply
@@ -40,7 +40,7 @@ def create_app(
     routes: Sequence[Route] = ROUTES,
 ) -> web.Application:
     """An application that is only the API."""
-    app = web.Application(handler_args={"auto_decompress": False})
+    app = web.Application(handler_args={"auto_decompress": False, "logger": PROTOCOL_LOG})
     app[RAW_BODIES] = True
     api = app[API_KEY] = add_api(
         app, host, credentials, limits=limits, cors_origins=cors_origins, routes=routes

@@ -10,6 +10,7 @@ from typing import Final
 
 import orjson
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
 from ..workflow.codec import decode, error_text
 from ..workflow.errors import (
@@ -27,6 +28,20 @@ from ..workflow.errors import (
 from .replies import json_reply
 
 log = logging.getLogger("callboard.http")
+
+
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """aiohttp logs a traceback for each request that is not valid HTTP, which anyone can send."""
+    fault = record.exc_info[1] if record.exc_info else None
+    if isinstance(fault, HttpProcessingError | web.RequestPayloadError):
+        log.debug("A request was not valid HTTP: %r", str(fault)[:200])
+        return False
+    return True
+
+
+PROTOCOL_LOG: Final = logging.getLogger("callboard.http.protocol")
+"""For aiohttp's own records."""
+PROTOCOL_LOG.addFilter(_is_our_fault)
 
 ERROR_HEADER: Final = "Callboard-Error"
 REASON_HEADER: Final = "Callboard-Reason"
