@@ -15,7 +15,7 @@ from .errors import InvalidInput, WorkflowError
 from .limits import Limits
 from .options import Options, check_choice, check_integer, check_name, check_options, seconds
 from .predicate import Predicate, read_path
-from .when import When
+from .when import When, check_comparable
 from .wording import past_limit, show, suggest
 
 if TYPE_CHECKING:
@@ -167,11 +167,17 @@ def _read_args(draft: Draft, value: object, what: str, limits: Limits) -> None:
 def _read_when(draft: Draft, value: object, what: str, limits: Limits) -> None:
     if not isinstance(value, When | Mapping):
         raise InvalidInput(f"{what} must be a dict or a test made with at(...), not {show(value)}")
-    predicate = Predicate(decode(encode(value.tree if isinstance(value, When) else value, what, limits)))
-    draft.fields["when"] = predicate
+    tree = value.tree if isinstance(value, When) else value
+    draft.fields["when"] = Predicate(decode(encode(tree, what, limits)))
+    check_comparable(tree, what)
 
 
 def _read_items_from(draft: Draft, value: object, what: str, limits: Limits) -> None:
+    if isinstance(value, list | tuple) and value and not isinstance(value[0], str):
+        raise InvalidInput(
+            f"{what} is a path to an array in the context, not the items: "
+            f"put {show(value)} in the context, and give its name"
+        )
     draft.fields["items_path"] = read_path(decode(encode(value, what, limits)), what)
 
 

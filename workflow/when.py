@@ -2,9 +2,21 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from datetime import datetime, time, timedelta
+from decimal import Decimal
+from typing import Any, Final, NoReturn
 
+from .errors import InvalidInput
 from .predicate import Op
+from .wording import show
+
+# These are stored as text, in which "10" is less than "9", "1.0" is not "1.00" and time zones are ignored.
+_COMPARED_AS: Final = {
+    Decimal: "whole cents",
+    datetime: "its timestamp()",
+    time: "seconds since midnight",
+    timedelta: "its total_seconds()",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +39,8 @@ class When:
         raise TypeError("combine tests with &, | and ~, not with `and`, `or` and `not`")
 
     def _join(self, form: str, other: "When") -> "When":
+        if not isinstance(other, When):
+            raise TypeError(f"a test combines only with another, such as at(...).eq(1), not {show(other)}")
         return When({form: [*self.tree.get(form, [self.tree]), *other.tree.get(form, [other.tree])]})
 
 
@@ -72,3 +86,16 @@ class Place:
 def at(path: str, *more: str | int) -> Place:
     """`at("a.b")` splits on dots; `at("a", "b")` takes each segment as it is."""
     return Place((path, *more) if more else path)
+
+
+def check_comparable(tree: object, what: str) -> None:
+    """Raises InvalidInput if a test holds a value whose JSON form does not compare as the value does."""
+    for kind, instead in _COMPARED_AS.items():
+        if isinstance(tree, kind):
+            raise InvalidInput(
+                f"{what} cannot compare with a {kind.__name__}, which is stored as text and would be "
+                f"compared letter by letter: put a number in the context, such as {instead}, and test that"
+            )
+    if isinstance(tree, Mapping | list | tuple):
+        for part in tree.values() if isinstance(tree, Mapping) else tree:
+            check_comparable(part, what)

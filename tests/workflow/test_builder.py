@@ -1,7 +1,8 @@
 import dataclasses
 import random
 from concurrent.futures import ThreadPoolExecutor
-from datetime import timedelta
+from datetime import datetime, timedelta
+from decimal import Decimal
 from types import SimpleNamespace
 
 import pytest
@@ -115,6 +116,11 @@ def test_a_build_is_kept_until_the_workflow_or_a_descendant_changes():
         (lambda: two().step("s", "t", after="first", when=~at("other.x").eq(1)), "`when` reads step 'other'"),
         (lambda: two().step("s", "t", when=at("s").exists()), "`when` reads step 's'"),
         (lambda: two().step("a.b", "t").gate("s", when=at("a.b.c").eq(1)), r"as a list: \['a.b', 'c'\]"),
+        (lambda: two().gate("s", when=at("total").gt(Decimal(9))), "'s': when cannot compare with a Decimal"),
+        (lambda: two().gate("s", when=~at("total").is_in([Decimal(9)])), "with a Decimal"),
+        (lambda: two().gate("s", when={"path": "at", "value": datetime(2026, 1, 1)}), "with a datetime"),
+        (lambda: two().gate("s", when=at("age").lt(timedelta(10))), "total_seconds"),
+        (lambda: two().fan_out("s", "t", items_from=[1, 2, 3]), "path to an array in the context, not the"),
         (lambda: two().sub_workflow("s", "name"), "needs a workflow"),
         (lambda: two().sub_workflow("s", Workflow("c")), "in the workflow of step 's': .* no steps"),
         (lambda: two().step("s", task("f", "x", "*y"), args=[1, 2]), "takes 1 by position, but is given 2"),
@@ -128,6 +134,11 @@ def test_a_build_is_kept_until_the_workflow_or_a_descendant_changes():
 def test_a_broken_rule_is_named(declare, message):
     with pytest.raises(WorkflowError, match=message):
         declare().build()
+
+
+def test_a_test_combines_only_with_another():
+    with pytest.raises(TypeError, match="combines only with another"):
+        at("a").exists() & (at("b") == 1)
 
 
 def test_a_parameter_that_the_context_does_not_fill_may_have_any_name():
