@@ -5,13 +5,14 @@ import os
 import traceback
 from collections.abc import Coroutine, Iterator
 from contextvars import ContextVar
+from datetime import timedelta
 from types import CoroutineType
 from typing import Any
 
 from ..workflow.codec import encode, error_text
 from ..workflow.errors import EncodingError, InvalidInput, NonRetryable, Retry
 from ..workflow.limits import Limits
-from ..workflow.options import seconds
+from ..workflow.options import Duration, seconds
 from ..workflow.outcome import Ending, Outcome
 from .binding import Refusal
 from .delivery import Delivery
@@ -87,13 +88,19 @@ def raised(delivery: Delivery, error: BaseException, limits: Limits) -> Outcome:
         # A subclass may not have called Retry's __init__.
         delays = [after for retry in retries if (after := getattr(retry, "after", None)) is not None]
         try:
-            outcome.retry_after = max((seconds(after, "Retry's after") for after in delays), default=None)
+            outcome.retry_after = max(map(_retry_delay, delays), default=None)
         except InvalidInput as invalid:
             outcome.error = error_text(f"{invalid}; raised as {outcome.error}", limits)
         else:
             counted = any(getattr(retry, "count", True) for retry in retries)
             outcome.spends_retry = counted or len(retries) < len(members)
     return outcome
+
+
+def _retry_delay(after: Duration) -> float:
+    """`Retry(after=reset_at - now)` is negative once that time has passed, and then means at once."""
+    number = after.total_seconds() if isinstance(after, timedelta) else after
+    return 0 if isinstance(number, int | float) and number < 0 else seconds(after, "Retry's after")
 
 
 def summary(error: BaseException) -> str:

@@ -58,12 +58,18 @@ class NonRetryable(Exception):
 class Retry(Exception):
     """Raise this from a handler to choose when the next attempt starts.
 
-    With `count=False` the attempt spends none of the job's retries.
+    With `count=False` the attempt spends none of the job's retries. `Retry(60)` is `Retry(after=60)`.
     """
 
     def __init__(
-        self, message: str = "", *, after: float | timedelta | None = None, count: bool = True
+        self,
+        message: str | float | timedelta = "",
+        *,
+        after: float | timedelta | None = None,
+        count: bool = True,
     ) -> None:
+        if after is None and isinstance(message, int | float | timedelta):
+            message, after = "", message
         super().__init__(message or "the handler asked for a retry")
         self.after = after
         self.count = count

@@ -94,6 +94,15 @@ async def test_retry_sets_the_delay_and_the_cost(executor):
     assert (outcome.ending, outcome.retry_after, outcome.spends_retry) == ("failed", 60, False)
 
 
+@pytest.mark.parametrize(
+    ("retry", "delay"),
+    [(Retry(60, count=False), 60), (Retry(after=timedelta(seconds=-1), count=False), 0)],
+)
+async def test_a_retry_takes_its_delay_by_position_and_a_time_that_has_passed_as_now(retry, delay):
+    outcome = await attempt(raising(retry, "async"))
+    assert (outcome.retry_after, outcome.spends_retry) == (delay, False)
+
+
 async def test_a_retry_with_a_bad_delay_is_an_ordinary_failure():
     outcome = await attempt(raising(Retry(after=float("nan"), count=False), "async"))
     assert (outcome.ending, outcome.retry_after, outcome.spends_retry) == ("failed", None, True)
