@@ -139,6 +139,8 @@ def _missing(name: str, payload: dict[str, Any], delivery: Delivery) -> str:
     # Only the payload is searched for a likeness: listing a large run's context would cost too much.
     close = difflib.get_close_matches(name, [key[:100] for key in islice(payload, 200)], n=1)
     hint = f" (the payload has {close[0]!r})" if close else ""
+    if name in ("ctx", "context"):
+        hint += f"; to be given the job's Context, annotate it: `{name}: callboard.Context`"
     return f"parameter {name!r} has no value: it is not in {where}, and has no default{hint}"
 
 

@@ -10,6 +10,7 @@ from ..workflow.definition import EMPTY_OBJECT
 from ..workflow.errors import EncodingError, InvalidInput
 from ..workflow.limits import Limits
 from ..workflow.options import Duration, Options, check_name, check_options, seconds
+from ..workflow.wording import show, suggest
 from .requests import NewJob
 
 
@@ -24,7 +25,7 @@ class EnqueueOptions(Options, total=False):
 
 
 def new_jobs(
-    task: Declared | str, payloads: Iterable[Any], limits: Limits, **options: Unpack[EnqueueOptions]
+    task: Declared | str, payloads: Iterable[Any], limits: Limits, /, **options: Unpack[EnqueueOptions]
 ) -> list[NewJob]:
     """One job for each payload (None is an empty one). Raises InvalidInput.
 
@@ -33,6 +34,10 @@ def new_jobs(
     name = task_name(task)
     if isinstance(payloads, str | bytes | Mapping) or not isinstance(payloads, Iterable):
         raise InvalidInput(f"payloads must be a list with one for each job, not {type(payloads).__name__}")
+    for option in options:
+        if option not in EnqueueOptions.__annotations__:
+            hint = suggest(option, EnqueueOptions.__annotations__)
+            raise InvalidInput(f"unknown option {show(option)} (a task's values go in its payload){hint}")
     args, key = options.pop("args", None), options.pop("idempotency_key", None)
     delay, run_at = options.pop("delay", None), options.pop("run_at", None)
     metadata = options.pop("metadata", None)

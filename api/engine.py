@@ -68,6 +68,16 @@ class Engine(Operations):
         passive: bool = False,
     ) -> None:
         super().__init__(limits)
+        if not isinstance(store, str | os.PathLike) and not hasattr(store, "try_lead"):
+            raise InvalidInput(
+                "the first argument is the store: a file's path, a postgresql:// URL or ':memory:', "
+                f"not {type(store).__name__}"
+            )
+        if not isinstance(limits, Limits):
+            raise InvalidInput(
+                f"limits must be a callboard.Limits, not {type(limits).__name__}; "
+                "those of app.limit(...) go on a task"
+            )
         if app is not None and not isinstance(app, App):
             raise InvalidInput(f"app must be a callboard.App, not {type(app).__name__}")
         if peers is not None and not isinstance(peers, Peers):

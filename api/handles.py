@@ -10,7 +10,8 @@ from .actors.views import Event, JobView, RunView
 from .workflow.codec import encode, error_text
 from .workflow.definition import Definition
 from .workflow.errors import InvalidInput
-from .workflow.options import Duration, check_name, seconds
+from .workflow.options import Duration, check_integer, check_name, seconds
+from .workflow.wording import show
 
 if TYPE_CHECKING:
     from .operations import Operations
@@ -47,6 +48,10 @@ class _Countdown:
         return max(self._ends_at - time.monotonic(), 0)
 
 
+def _event_number(after: int) -> int:
+    return check_integer(after, "after", 0, 2**53)
+
+
 class RunHandle(_Handle):
     __slots__ = ()
 
@@ -66,7 +71,9 @@ class RunHandle(_Handle):
 
     async def cancel(self, compensate: bool = True) -> None:
         """Stops the run and, unless told not to, undoes the steps that have a compensator."""
-        await self._engine.service.cancel_run(self.id, bool(compensate))
+        if not isinstance(compensate, bool):
+            raise InvalidInput(f"compensate must be True or False, not {show(compensate)}")
+        await self._engine.service.cancel_run(self.id, compensate)
 
     async def pause(self) -> None:
         """Running attempts finish, and no other starts until `resume`."""
@@ -102,6 +109,7 @@ class RunHandle(_Handle):
     async def history(self, after: int = 0) -> list[Event]:
         """Every attempt, decision and change of state so far, oldest first."""
         events: list[Event] = []
+        after = _event_number(after)
         while True:
             page = await self._engine.service.history(self.id, after + len(events), _HISTORY_PAGE)
             events += page
@@ -110,7 +118,7 @@ class RunHandle(_Handle):
 
     async def events(self, after: int = 0) -> AsyncIterator[Event]:
         """The history and then each event as it is stored, until the run has ended."""
-        service, ended = self._engine.service, False
+        service, after, ended = self._engine.service, _event_number(after), False
         while True:
             page = await service.history(self.id, after, _HISTORY_PAGE, wait=0 if ended else _EVENT_WAIT)
             for event in page:

@@ -30,7 +30,7 @@ from .workflow.codec import recode
 from .workflow.declaration import Declared, TaskDeclaration
 from .workflow.definition import Definition
 from .workflow.limits import MIB, Limits
-from .workflow.options import check_name, check_queue_name
+from .workflow.options import check_integer, check_name, check_queue_name
 from .workflow.states import JobState, RunState, RunStatus
 
 _BATCH_BYTES = 4 * MIB
@@ -148,11 +148,11 @@ class Operations(ABC):
         return await self.service.list_dead_letters(make_filter(DeadLetterFilter, filters))
 
     async def get_dead_letter(self, letter_id: int) -> DeadLetterView:
-        return await self.service.get_dead_letter(letter_id)
+        return await self.service.get_dead_letter(_letter_id(letter_id))
 
     async def replay_dead_letter(self, letter_id: int) -> JobHandle:
         """Makes a new job like the one that failed. It belongs to no run: to resume a run, retry that."""
-        return JobHandle(self, await self.service.replay_dead_letter(letter_id))
+        return JobHandle(self, await self.service.replay_dead_letter(_letter_id(letter_id)))
 
     # Schedules. Each is found by its id or its name.
 
@@ -210,6 +210,10 @@ class Operations(ABC):
     async def clear_cache(self, task: Declared | str | None = None) -> int:
         """Forgets the cached results of one task, or of all, and says how many there were."""
         return await self.service.clear_cache(None if task is None else task_name(task))
+
+
+def _letter_id(letter_id: int) -> int:
+    return check_integer(letter_id, "a dead letter's id", 0, 2**63 - 1)
 
 
 def _batches(jobs: list[NewJob], most: int) -> Iterator[list[NewJob]]:

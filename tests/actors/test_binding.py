@@ -181,6 +181,12 @@ async def test_a_missing_value_is_named_with_where_it_was_sought():
     )
 
 
+async def test_a_context_parameter_without_its_annotation_is_told_what_it_lacks():
+    async def handler(ctx): ...
+
+    assert "`ctx: callboard.Context`" in (await attempt(handler)).error
+
+
 async def test_an_annotation_that_cannot_be_used_matters_only_when_given_a_value():
     class Connection: ...
 

@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 from functools import partial
 
 import pytest
-from callboard import EncodingError, InvalidInput, Limits, NotFound, Workflow, WorkflowError
+from callboard import App, EncodingError, Engine, InvalidInput, Limits, NotFound, Workflow, WorkflowError
 
 from tests.behaviour.stage import PATIENCE, entered, finish
 
@@ -24,6 +24,14 @@ async def test_what_does_not_exist_is_not_found(engine):
         await run.approve("reveiw")
 
 
+def test_an_engine_names_an_argument_of_the_wrong_kind():
+    for store in (None, App()):
+        with pytest.raises(InvalidInput, match="the first argument is the store"):
+            Engine(store)
+    with pytest.raises(InvalidInput, match="go on a task"):
+        Engine(":memory:", limits=[App().limit("mail", concurrent=1)])
+
+
 async def test_bad_input_is_refused_and_nothing_is_stored(start):
     engine = await start(limits=Limits(value_bytes=1000))
     one = Workflow("w").step("a", "work")
@@ -40,6 +48,11 @@ async def test_bad_input_is_refused_and_nothing_is_stored(start):
         (partial(engine.enqueue, "work", run_at=datetime(2030, 1, 1)), InvalidInput, "time zone"),
         (partial(engine.enqueue, "work", run_at=datetime.max.replace(tzinfo=UTC)), InvalidInput, "run_at"),
         (partial(engine.enqueue_many, "work", [{}, {"x": object()}]), EncodingError, r"payloads\[1\]"),
+        (partial(engine.enqueue, "work", dealy=1), InvalidInput, "did you mean 'delay'"),
+        (partial(engine.enqueue, "work", limits=[]), InvalidInput, "unknown option 'limits'"),
+        (partial(engine.get_dead_letter, "1"), InvalidInput, "dead letter's id must be an integer"),
+        (partial(engine.run("x").cancel, compensate=None), InvalidInput, "True or False"),
+        (partial(engine.run("x").history, "1"), InvalidInput, "after must be an integer"),
         (partial(engine.list_runs, state="done"), InvalidInput, "state must be one of"),
         (partial(engine.list_jobs, cursor="nonsense"), InvalidInput, "cursor"),
     ]:
