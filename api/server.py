@@ -13,13 +13,13 @@ from .engine import Engine
 from .transport.app import API_KEY, add_api, create_app
 from .transport.auth import ApiKey, Credentials
 from .transport.browsers import is_loopback
+from .transport.peers.address import BACKLOG, listen_on
 from .workflow.errors import InvalidInput, Unavailable
 from .workflow.options import check_integer
 from .workflow.wording import show
 
 __all__ = ["ApiKey", "Credentials", "Server", "mount", "tls_context"]
 
-_BACKLOG: Final = 1024
 _LAST_REPLIES_TIMEOUT: Final = 2.5
 """aiohttp spends this twice on a request that will not end."""
 
@@ -96,7 +96,7 @@ class Server:
                 await self._engine.start()
                 self._opened_engine = True
             await self._runner.setup()
-            await web.SockSite(self._runner, listener, ssl_context=self._tls, backlog=_BACKLOG).start()
+            await web.SockSite(self._runner, listener, ssl_context=self._tls, backlog=BACKLOG).start()
         except BaseException:
             listener.close()
             await self.close()
@@ -135,10 +135,7 @@ def listen(host: str, port: int) -> socket.socket:
     if not host.strip():
         raise InvalidInput("the host must not be blank: write 0.0.0.0 to listen on every interface")
     try:
-        # IPv4 sorts first, and is what every client tries for a name such as localhost.
-        family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
-        both = host == "::" and socket.has_dualstack_ipv6()
-        return socket.create_server(address, family=family, backlog=_BACKLOG, dualstack_ipv6=both)
+        return listen_on(host, port)
     except (OSError, UnicodeError) as error:
         raise Unavailable(f"cannot listen on {host} port {port}: {error}") from None
 

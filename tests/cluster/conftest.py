@@ -29,7 +29,9 @@ class Nodes:
             command = [sys.executable, script, self.store, self._path, name, json.dumps(options)]
             self.processes[name] = subprocess.Popen(command)
         for name in names:
-            await self.first("role", node=name)
+            process = self.processes[name]
+            await until(lambda: self.notes("role", node=name) or process.poll(), every=0.02)  # noqa: B023
+            assert process.returncode is None, f"node {name} did not start"
 
     def notes(self, kind, *, node=None, since=0, value=None):
         with self._path.open("rb") as file:

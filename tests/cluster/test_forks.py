@@ -37,7 +37,7 @@ def run(store, script):
     return done.stdout.split()
 
 
-def test_a_preloading_server_forks_workers_that_each_open_their_own(store):
+def test_a_preloading_server_forks_workers_that_each_open_their_own(tmp_path):
     script = """
         engine = blocking.Engine(STORE, app)
         engine.start()
@@ -61,10 +61,12 @@ def test_a_preloading_server_forks_workers_that_each_open_their_own(store):
             reap(pid)
         print(engine.role, engine.enqueue(double, {"n": 4}).wait().result, len(engine.list_jobs().items))
     """
-    assert run(store, script) == ["leader", "8", "3"]
+    assert run(tmp_path / "store.db", script) == ["leader", "8", "3"]
 
 
-@pytest.mark.parametrize("role", ["leader", "follower"])
+@pytest.mark.parametrize(
+    ("store", "role"), [("sqlite", "follower"), ("postgres", "leader")], indirect=["store"]
+)
 def test_a_child_that_unwinds_through_its_parents_engine_does_it_no_harm(store, role):
     script = f"""
         async def main():

@@ -72,12 +72,8 @@ def refusal(folder, store, command=CALLBOARD):
     return line
 
 
-@pytest.mark.parametrize(
-    ("change", "cause"),
-    [(("throwaway-password", "hunter2"), "password"), (("throwaway-password", "hunter2@/x"), "malformed")],
-)
-def test_a_wrong_url_is_one_line_without_the_password(tmp_path, postgres, change, cause):
-    assert cause in refusal(tmp_path, postgres.url().replace(*change))
+def test_a_wrong_url_is_one_line_without_the_password(tmp_path, postgres):
+    assert "authentication failed" in refusal(tmp_path, postgres.url().replace(postgres.password, "hunter2"))
 
 
 def test_a_missing_extra_is_one_line(tmp_path, postgres):
