@@ -6,7 +6,6 @@ import sys
 
 import aiohttp
 import apsw
-import pytest
 from callboard import Client, Engine, RemoteWorker, Workflow
 
 from tests.cluster.rig import PATIENCE, Holder, endings, until
