@@ -69,7 +69,8 @@ class Retry(Exception):
         count: bool = True,
     ) -> None:
         if after is None and isinstance(message, int | float | timedelta):
-            message, after = "", message
+            after = message
+            message = ""
         super().__init__(message or "the handler asked for a retry")
         self.after = after
         self.count = count
