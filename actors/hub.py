@@ -16,6 +16,7 @@ from ..workflow.ids import Ids
 from ..workflow.job import Job
 from ..workflow.limits import Limits
 from ..workflow.outcome import Outcome
+from ..workflow.packing import is_parked, pack
 from ..workflow.run import Run
 from ..workflow.states import COMPLETED
 from ..workflow.turn import World
@@ -257,7 +258,11 @@ class Hub:
             if job.ended_at is not None and job.batch <= batch:
                 self.jobs.pop(job.id, None)
         for run in covered.runs.values():
-            if run.batch > batch or run.live:
+            if run.batch > batch:
+                continue
+            if run.live:
+                if is_parked(run):
+                    pack(run)
                 continue
             root = self.supervisors.get(run.parent.root_id) if run.parent else None
             if root is None:

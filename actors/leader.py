@@ -17,7 +17,9 @@ from ..workflow.errors import Unavailable
 from ..workflow.job import Job
 from ..workflow.limits import DEFAULT_LIMITS, Limits
 from ..workflow.outcome import Outcome
-from ..workflow.states import PAUSED, RUNNING
+from ..workflow.packing import is_parked, pack
+from ..workflow.run import Run
+from ..workflow.states import PAUSED, PENDING, RUNNING
 from .clock import Clock, SystemClock
 from .hub import Hub
 from .local_service import LocalService
@@ -126,7 +128,6 @@ async def _recover(hub: Hub, options: LeaderOptions) -> None:
     for table in (JOBS, RUNS):
         for (newest,) in await archive.select(Query(table, descending=True, limit=1, columns=["id"])):
             hub.world.ids.continue_after(newest)
-    runs = await archive.live_families()
     jobs = await archive.live_jobs()
     schedules = await archive.select(Query(SCHEDULES))
     with reading("a schedule"):
@@ -136,7 +137,10 @@ async def _recover(hub: Hub, options: LeaderOptions) -> None:
         hub.settings.restore(settings)
 
     hub.settings.declare(options.declarations)
-    hub.adopt(runs)
+    runs: list[Run] = []
+    async for page in archive.live_families():
+        hub.adopt(page)
+        runs += _put_parked_to_rest(hub, page)
     # A run that was aborted may have ended before its jobs.
     if ended := {job.run_id for job in jobs if job.run_id} - hub.supervisors.keys():
         rows = await archive.select(Query(RUNS, [("id", "in", sorted(ended))], columns=["id", "root_id"]))
@@ -159,6 +163,23 @@ async def _recover(hub: Hub, options: LeaderOptions) -> None:
     hub.leases.begin(running)
     hub.drain()
     hub.timers.start()
+
+
+def _put_parked_to_rest(hub: Hub, runs: list[Run]) -> list[Run]:
+    """Recovers and packs those that need no more than their timers, and gives the others.
+
+    Left until all were read, every parked run would be in memory at its full size at once.
+    """
+    others = []
+    for run in runs:
+        # A cached step may have been waiting for its look-up, which could set the run going too soon.
+        if is_parked(run) and not any(step.spec.cache and step.state == PENDING for step in run.steps):
+            hub.supervisors[run.id].tell(machine.recover)
+            hub.drain()
+            pack(run)
+        else:
+            others.append(run)
+    return others
 
 
 def _restore_job(hub: Hub, job: Job) -> None:

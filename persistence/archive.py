@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 from weakref import WeakValueDictionary
@@ -24,6 +24,8 @@ from .store import Query, StoreUnavailable
 Answer: TypeAlias = Callable[[Row | Exception | None], None]
 
 _PAGE_ROWS = 20_000
+_PAGE_RUNS = 1_000
+_FACTS_BETWEEN_PAUSES = 10_000
 _MOST_KNOWN_DIGESTS = 10_000
 
 
@@ -145,7 +147,9 @@ class Archive:
         options: dict[tuple[object, ...], JobOptions] = {}
         with reading("a job"):
             jobs = [restore_job(row, options) for row in rows]
-            with_failures = {job.id: job for job in jobs if job.deliveries > (job.state in (RUNNING, COMPLETED))}
+            with_failures = {
+                job.id: job for job in jobs if job.deliveries > (job.state in (RUNNING, COMPLETED))
+            }
         for piece in await self._pieces(ATTEMPTS, list(with_failures)):
             with reading(f"attempt {piece[0]}"):
                 job, attempt = with_failures[piece_owner(piece)], Attempt(*piece[1])
@@ -203,14 +207,21 @@ class Archive:
         if waiting:
             raise damaged(f"run {min(waiting)} is missing, but its children are not")
         ended: set[str] = set()
-        for start in range(0, len(ready), _PAGE_ROWS):
-            for piece in await self._pieces(RUN_FACTS, [row.id for row in ready[start : start + _PAGE_ROWS]]):
+        replayed = 0
+        for start in range(0, len(ready), _PAGE_RUNS):
+            for piece in await self._pieces(RUN_FACTS, [row.id for row in ready[start : start + _PAGE_RUNS]]):
+                # A large fan-out has hundreds of thousands of facts, and others need the loop meanwhile.
+                if (replayed := replayed + len(piece[1])) > _FACTS_BETWEEN_PAUSES:
+                    replayed = 0
+                    await asyncio.sleep(0)
                 run = runs[piece_owner(piece)]
                 if piece_start(piece) != run.log_start:
                     raise _lost_facts(run)
                 with reading(f"the history of run {run.id}"):
                     run.replay(piece[1])
-                    if not run.live or any(fact[0] == "moved" and fact[2] not in LIVE_RUN for fact in piece[1]):
+                    if not run.live or any(
+                        fact[0] == "moved" and fact[2] not in LIVE_RUN for fact in piece[1]
+                    ):
                         ended.add(run.id)
         for row in ready:
             run = runs[row.id]
@@ -225,9 +236,13 @@ class Archive:
         rows += await self.select(Query(RUNS, [("root_id", "in", root_ids)]))
         return await self.runs([StoredRun(row) for row in rows], {})
 
-    async def live_families(self) -> list[Run]:
+    async def live_families(self) -> AsyncIterator[list[Run]]:
+        """Read a page at a time, because a run's rows take more memory than the run does."""
         live = await self.select(Query(RUNS, [("state", "in", sorted(LIVE_RUN))], columns=["id", "root_id"]))
-        return await self.families(sorted({root_id or id for id, root_id in live})) if live else []
+        root_ids = sorted({root_id or id for id, root_id in live})
+        del live
+        for start in range(0, len(root_ids), _PAGE_RUNS):
+            yield await self.families(root_ids[start : start + _PAGE_RUNS])
 
 
 def _lost_facts(run: Run) -> StoreError:
