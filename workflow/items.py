@@ -16,6 +16,8 @@ from .step import Step
 from .turn import Expand, StartChild, StopJob, TellChild, Turn
 from .wording import past_limit
 
+MOST_UNCLAIMED = 4000
+"""How far a fan-out's jobs run ahead of the workers. Cancelling stops them all in one turn."""
 _BYTES_PER_ALLOWANCE = 8192
 _CHILD_ALLOWANCE = 4
 _JSON_TYPES = {dict: "an object", str: "a string", bool: "a boolean", type(None): "null"}
@@ -63,18 +65,26 @@ def start_more(turn: Turn, step: Step) -> None:
     items, spec, world = step.fan, step.spec, turn.world
     states = items.states
     most_active = spec.max_parallel or len(states)
+    # A limit may hold back every waiting job while a later item could run, so all of its jobs are made.
+    most_waiting = len(states) if spec.task in world.catalog.limited else MOST_UNCLAIMED
     while items.cursor < len(states) and items.active < most_active and not items.yielded:
+        if len(items.unclaimed) >= most_waiting:
+            return
         item = items.cursor
         if states[item] == PENDING:
             if world.allowance <= 0:
-                items.yielded = True
-                turn.effects.append(Expand(spec.index))
-                return
+                return start_more_later(turn, step)
             if spec.child is None:
                 _start_job(turn, step, item)
             else:
                 _start_child(turn, step, item)
         items.cursor += 1
+
+
+def start_more_later(turn: Turn, step: Step) -> None:
+    if not step.fan.yielded:
+        step.fan.yielded = True
+        turn.effects.append(Expand(step.spec.index))
 
 
 def _element(run: Run, step: Step, item: int) -> Json:
@@ -114,6 +124,7 @@ def _start_job(turn: Turn, step: Step, item: int) -> None:
     turn.world.allowance -= (
         1 + (len(job.payload) + len(job.metadata) + len(job.args or "")) // _BYTES_PER_ALLOWANCE
     )
+    step.fan.unclaimed.add(item)
     turn.run.item_queued(turn.now, spec.index, item, job.id)
 
 

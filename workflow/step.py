@@ -59,6 +59,8 @@ class Items:
     elements: list[Any] | None = field(default=None, compare=False)
     yielded: bool = field(default=False, compare=False)
     """It waits for a later turn to start more items."""
+    unclaimed: set[int] = field(default_factory=set, compare=False)
+    """Items whose jobs this leader has made, and no worker has yet taken."""
 
     def results_list(self) -> Json:
         return "[" + ",".join([result or "null" for result in self.results]) + "]"
