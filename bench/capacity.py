@@ -52,9 +52,9 @@ class Stalls:
 
     async def _watch(self) -> None:
         while True:
-            phase, due = self.phase, time.perf_counter() + 0.001
+            due = time.perf_counter() + 0.001
             await asyncio.sleep(0.001)
-            key = f"{phase}_stall_ms"
+            key = f"{self.phase}_stall_ms"
             self.longest_ms[key] = max(self.longest_ms[key], (time.perf_counter() - due) * 1000)
 
 
@@ -144,8 +144,10 @@ async def fan_out(store: str, scale: float) -> Figures:
 
         await stalls.enter("start")
         waiting = await engine.submit(fan(embedded.UNSERVED), context)
-        while sum(queue.pending for queue in await engine.list_queues()) < count:
-            await asyncio.sleep(0.05)
+        queued, before = 0, -1
+        while not queued or queued > before:  # until it has made all the jobs that it is going to
+            await asyncio.sleep(0.5)
+            queued, before = sum(queue.pending for queue in await engine.list_queues()), queued
         await stalls.enter("cancel")
         await waiting.cancel()
         expect((await waiting.wait()).state, "cancelled", "the cancelled run")
