@@ -35,6 +35,7 @@ def _malformed(problem: str) -> StoreError:
 def parse(url: str) -> Location:
     """No error quotes the URL: when it is malformed, any part of it may be a piece of the password."""
     try:
+        url.encode()  # Bytes of an argument or variable that were not UTF-8 arrive as surrogates.
         parts = urlsplit(url)
         parameters = dict(parse_qsl(parts.query, strict_parsing=True))
     except ValueError:

@@ -107,7 +107,8 @@ async def test_a_finished_run_that_has_lost_facts_is_not_shown_as_running(tmp_pa
 
 
 def entry(number):
-    return f"position = (SELECT position FROM journal WHERE entry IS NOT NULL ORDER BY 1 LIMIT 1 OFFSET {number})"
+    entries = "SELECT position FROM journal WHERE entry IS NOT NULL ORDER BY 1"
+    return f"position = ({entries} LIMIT 1 OFFSET {number})"
 
 
 @pytest.mark.parametrize(

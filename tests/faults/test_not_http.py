@@ -6,7 +6,10 @@ from yarl import URL
 
 from tests.transport.rig import served
 
-POST = b"POST /api/v1/jobs HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer ours\r\nContent-Type: application/json\r\n"
+POST = (
+    b"POST /api/v1/jobs HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer ours\r\n"
+    b"Content-Type: application/json\r\n"
+)
 
 
 @pytest.mark.parametrize(
