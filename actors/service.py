@@ -213,7 +213,7 @@ class Host(Protocol):
     def service(
         self, tenant: str = DEFAULT_TENANT, call_id: str | None = None, repeated: bool = False
     ) -> Service:
-        """With a `call_id`, one write takes effect once however often it is `repeated`, with the same reply."""
+        """With a `call_id`, a write takes effect once however often it is `repeated`, with one reply."""
 
     def problem(self) -> str | None:
         """Why writes are being refused, or None when ready."""

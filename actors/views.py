@@ -106,7 +106,7 @@ class Event:
     at: datetime
     subject: Literal["run", "step", "item", "compensation", "decision"]
     state: str
-    """The state that the subject entered. Also `retrying`, a run's `stopping`, and `approved` or `rejected`."""
+    """The state that the subject entered, or `retrying`, `stopping`, `approved` or `rejected`."""
     step: str | None = None
     item: int | None = None
     job_id: str | None = None

@@ -52,8 +52,7 @@ class Batch:
     content: bytes | Checkpoint
     ahead: Sequence[tuple[Table, bytes]] = ()
     """The puts with which the next checkpoint will begin. They hold nothing that the journal will not, once
-    this batch is in it. So a store may apply them in order while it is idle, and skip them in that checkpoint.
-    """
+    this batch is in it. So a store may apply them in order while it is idle, and then skip them."""
 
 
 @dataclass(frozen=True, slots=True)

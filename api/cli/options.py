@@ -91,4 +91,11 @@ log_options = together(
 timeout_option = option(
     "--timeout", type=duration, metavar="TIME", help="Stop waiting, such as after 90 or 5m."
 )
+drain_timeout_option = option(
+    "--drain-timeout",
+    type=duration,
+    default="30",
+    show_default=True,
+    help="How long running tasks get to finish after a signal.",
+)
 json_option = option("--json", "as_json", is_flag=True, help="Print the result as JSON.")

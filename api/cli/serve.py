@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from .options import duration, log_options, option
+from .options import drain_timeout_option, duration, log_options, option
 from .terminal import say
 
 _FILE = click.Path(exists=True, dir_okay=False)
@@ -77,13 +77,7 @@ def _limit(text: str) -> tuple[str, int]:
     show_default=True,
     help="How many of the app's tasks run at once.",
 )
-@option(
-    "--drain-timeout",
-    type=duration,
-    default="30",
-    show_default=True,
-    help="How long running tasks get to finish after a signal.",
-)
+@drain_timeout_option
 @option(
     "--retention-hours",
     type=click.FloatRange(0, min_open=True),

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from .options import duration, log_options, option
+from .options import drain_timeout_option, duration, log_options, option
 
 
 @click.command()
@@ -25,13 +25,7 @@ from .options import duration, log_options, option
     help="How many tasks each process runs at once.",
 )
 @option("--processes", type=click.IntRange(1, 1024), help="Run this many workers, and restart any that dies.")
-@option(
-    "--drain-timeout",
-    type=duration,
-    default="30",
-    show_default=True,
-    help="How long running tasks get to finish after a signal.",
-)
+@drain_timeout_option
 @option(
     "--lease",
     type=duration,

@@ -40,7 +40,7 @@ async def term(
                 leadership.secret,
                 leader,
                 options.limits,
-                site.certificate and site.certificate.context,
+                site.certificate.context if site.certificate else None,
                 give_way=give_way if options.passive else None,
                 retain=partial(_retain, leader, options),
             )

@@ -2,7 +2,6 @@
 
 import orjson
 import pytest
-
 from callboard import App, Engine
 from callboard.persistence import sqlite_rows
 from callboard.persistence.schema import JOBS, SETTINGS
