@@ -1,6 +1,5 @@
 """`callboard run`."""
 
-import asyncio
 import shlex
 from contextlib import nullcontext
 from pathlib import Path
@@ -20,7 +19,7 @@ from .exits import Exit, Failure
 from .loading import load_app, missing_task, read_workflow
 from .options import FILE, duration, json_object, json_option, option
 from .progress import follow, outcome, samples, waits
-from .signals import Shutdown
+from .signals import Shutdown, run_hosting_handlers
 from .terminal import output_to_stderr, say, show, show_json
 
 _IN_MEMORY = ":memory:"
@@ -102,7 +101,7 @@ def run(
         app = _TasksOf(App() if app_address is None else load_app(app_address))
         if definition is not None:
             _check(definition, app, approve, alone=db == _IN_MEMORY)
-        view, failure = asyncio.run(main())
+        view, failure = run_hosting_handlers(main())
     if as_json:
         show_json(view)
     if failure is not None:

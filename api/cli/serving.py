@@ -1,6 +1,5 @@
 """What `callboard serve` does: from its options to a running server, and from a signal to a clean exit."""
 
-import asyncio
 import ssl
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, fields
@@ -21,7 +20,7 @@ from .builtin_tasks import add_builtin_tasks
 from .exits import Failure
 from .loading import load_app
 from .own_tokens import own_tokens, tokens_path
-from .signals import Shutdown
+from .signals import Shutdown, run_hosting_handlers
 from .terminal import say, show
 
 
@@ -68,7 +67,7 @@ def run_server(options: ServeOptions) -> None:
         add_builtin_tasks(app := app or App())
     if options.mode == "worker" and app is None:
         raise Failure("--mode worker has nothing to run: give --app")
-    asyncio.run(_serve(options, _engine(options, app)))
+    run_hosting_handlers(_serve(options, _engine(options, app)))
 
 
 def _engine(options: ServeOptions, app: App | None) -> Engine:

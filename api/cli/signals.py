@@ -2,8 +2,8 @@
 
 import asyncio
 import signal
-from collections.abc import Awaitable, Callable
-from typing import Any, Self
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, Self, TypeVar
 
 import anyio
 
@@ -11,6 +11,25 @@ from .exits import Exit
 from .terminal import say
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_LEFTOVERS_TIMEOUT = 2.0
+
+T = TypeVar("T")
+
+
+def run_hosting_handlers(main: Coroutine[Any, Any, T]) -> T:
+    """As `asyncio.run`, which would wait for ever for a handler that swallows its cancellation."""
+    runner = asyncio.Runner()
+    try:
+        return runner.run(main)
+    finally:
+        if leftovers := asyncio.all_tasks(runner.get_loop()):
+            for task in leftovers:
+                task.cancel()
+            _, leftovers = runner.run(asyncio.wait(leftovers, timeout=_LEFTOVERS_TIMEOUT))
+        if leftovers:
+            say("Leaving behind tasks that ignore their cancellation.")
+        else:
+            runner.close()
 
 
 class Shutdown:

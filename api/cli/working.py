@@ -17,7 +17,7 @@ from ..transport.remote.repeating import Backoff
 from ..workflow.errors import Unavailable
 from .exits import Failure
 from .loading import load_app
-from .signals import Shutdown
+from .signals import Shutdown, run_hosting_handlers
 from .terminal import show
 from .worker_processes import WorkerProcesses
 
@@ -53,7 +53,7 @@ def run_worker(options: WorkerOptions, id: str | None = None) -> None:
         verify=_verify(options),
     )
     if options.processes is None:
-        asyncio.run(_work(worker, id))
+        run_hosting_handlers(_work(worker, id))
     elif os.name != "posix":
         raise Failure("--processes needs Linux, macOS or another POSIX system")
     else:
