@@ -17,6 +17,7 @@ MUST_HAPPEN = (
 )
 
 
+@pytest.mark.timeout(300)
 def test_no_promise_is_broken_in_a_storm_of_faults():
     counts = Counter()
     for seed in range(300):
