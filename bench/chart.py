@@ -6,7 +6,7 @@ from .entrants import ENTRANTS
 from .results import Results, rows_of
 from .targets import HEADLINE
 
-WIDTH, BARS_LEFT, LONGEST_BAR, LINE = 780, 170, 390, 22
+WIDTH, BARS_LEFT, LONGEST_BAR, LINE = 780, 170, 340, 22
 NAMES = {"callboard": "Callboard", "dbos": "DBOS", "flexiq": "FlexiQ", "huey": "Huey"}
 # It brings its own background, because an image cannot know the colour of the page that shows it.
 STYLE = """

@@ -7,6 +7,7 @@ import asyncio
 import gc
 import json
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,16 @@ from . import workloads
 from .faces import open_face
 from .table import FACES, FEATURES, GROWTH
 
+USUAL_SECONDS = 0.3
+
+
+async def _sample(name: str, lap: workloads.Lap) -> dict[str, Any]:
+    trace.clear()
+    gc.collect()
+    steps = await getattr(workloads, name.replace("-", "_"))(lap)
+    figures = {"steps": steps, "seconds": lap.seconds, "cpu_seconds": lap.cpu_seconds}
+    return {"feature": name, "size": lap.size, **figures}
+
 
 async def measure(face_name: str, scale: float, seed: int, names: list[str], store: str) -> list[Any]:
     samples = []
@@ -24,17 +35,15 @@ async def measure(face_name: str, scale: float, seed: int, names: list[str], sto
         # Everything is compared with order, so that is measured again at the end.
         for name in [*names, "order"]:
             usual = max(2, round(FEATURES[name].size * FACES[face_name] * scale))
-            for size in (usual, usual * GROWTH):
-                trace.clear()
-                gc.collect()
-                lap = workloads.Lap(face, size, seed)
-                try:
-                    steps = await getattr(workloads, name.replace("-", "_"))(lap)
-                except Exception as error:
-                    samples.append({"feature": name, "failure": f"at {size:,}, {error!r:.500}"})
-                    break
-                figures = {"steps": steps, "seconds": lap.seconds, "cpu_seconds": lap.cpu_seconds}
-                samples.append({"feature": name, "size": size, **figures})
+            # The usual size is over too soon to time once, or to have its share of checkpoints.
+            until = time.monotonic() + (0 if FEATURES[name].same_work else USUAL_SECONDS)
+            try:
+                samples.append(await _sample(name, workloads.Lap(face, usual, seed)))
+                while time.monotonic() < until:
+                    samples.append(await _sample(name, workloads.Lap(face, usual, seed)))
+                samples.append(await _sample(name, workloads.Lap(face, usual * GROWTH, seed)))
+            except Exception as error:
+                samples.append({"feature": name, "failure": f"{error!r:.500}"})
     return samples
 
 

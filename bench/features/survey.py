@@ -38,7 +38,8 @@ def _summarize(samples: list[dict[str, Any]]) -> list[Row]:
     for name in FEATURES:
         own = [sample for sample in samples if sample["feature"] == name]
         if own and not any("failure" in sample for sample in own):
-            usual, large = own[0::2], own[1::2]
+            usual = [sample for sample in own if sample["size"] == own[0]["size"]]
+            large = [sample for sample in own if sample["size"] != own[0]["size"]]
             seconds, steps = fmean(sample["seconds"] for sample in large), large[0]["steps"]
             rows[name] = {
                 "feature": name,
