@@ -2,6 +2,7 @@
 
 import io
 import json
+import sys
 from pathlib import Path
 
 import pytest
@@ -47,19 +48,22 @@ def nested(depth):
     return json.loads("[" * depth + "]" * depth)
 
 
+def resident(field):
+    return 1024 * int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0])
+
+
 @pytest.fixture(autouse=True)
 def capped_memory(request):
-    if not (status := Path("/proc/self/status")).exists():
+    """By what is resident. orjson reserves many times a text's size, and crashes if an rlimit denies it."""
+    if sys.platform != "linux":
         yield
         return
-    import resource
-
-    more = 2048 * MIB if request.node.get_closest_marker("skipif") else 768 * MIB
-    before = resource.getrlimit(resource.RLIMIT_DATA)
-    used = 1024 * int(status.read_text().split("VmData:")[1].split()[0])
-    resource.setrlimit(resource.RLIMIT_DATA, (used + more, before[1]))
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    before = resident("VmRSS")
     yield
-    resource.setrlimit(resource.RLIMIT_DATA, before)
+    added = (resident("VmHWM") - before) // MIB
+    print(f"{request.node.name} added {added} MiB")
+    assert added < (4096 if slow.mark in request.node.own_markers else 400)
 
 
 @pytest.fixture
