@@ -2,11 +2,14 @@
 
 import json
 
+from .codec import error_text
 from .definition import Definition
 from .errors import WorkflowError
 from .limits import DEFAULT_LIMITS, Limits
 from .wire import from_wire, parse_wire
 from .wording import past_limit
+
+_BRIEF = Limits(error_bytes=1900)
 
 
 def load_workflow(content: bytes, filename: str, limits: Limits = DEFAULT_LIMITS) -> Definition:
@@ -14,7 +17,8 @@ def load_workflow(content: bytes, filename: str, limits: Limits = DEFAULT_LIMITS
     try:
         return from_wire(_read(content, filename.lower(), limits), limits)
     except WorkflowError as error:
-        raise WorkflowError(f"{filename}: {error}") from None
+        # A parser may quote an anchor, tag or key of any length.
+        raise WorkflowError(f"{filename}: {error_text(str(error), _BRIEF)}") from None
 
 
 def file_text(content: bytes) -> str:

@@ -121,7 +121,7 @@ def taken(parser, candidates, refusal=InvalidInput):
     [
         ("w.json", lambda: inputs(mutated_text, json.dumps(WIRE))),
         ("w.json", lambda: map(json.dumps, inputs(mutated_tree, WIRE))),
-        ("w.yaml", lambda: inputs(mutated_text, YAML)),
+        ("w.yaml", lambda: [*inputs(mutated_text, YAML), YAML.replace("*c", "*" + "c" * 5000)]),
     ],
     ids=["JSON text", "JSON shape", "YAML"],
 )
