@@ -13,7 +13,7 @@ from ..metrics import EngineCollector
 from ..server import listen, url_of
 from ..transport.auth import Credentials
 from ..transport.browsers import BrowserPolicy, is_loopback
-from ..transport.failures import failure_reply
+from ..transport.failures import PROTOCOL_LOG, failure_reply
 from ..workflow.errors import InvalidInput
 from .exits import Failure
 from .terminal import say
@@ -40,7 +40,7 @@ async def serve_metrics(engine: Engine, host: str, port: int, token: str | None)
 
     app = web.Application()
     app.router.add_get("/metrics", answer)
-    runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
+    runner = web.AppRunner(app, access_log=None, logger=PROTOCOL_LOG, shutdown_timeout=1)
     with listen(host, port) as listener:
         if token is None and not is_loopback(host):
             say("Whoever reaches the metrics port sees every tenant's queues. See --metrics-token.")
