@@ -45,25 +45,26 @@ class Calls:
     def _receipt_id(self, kind: str, key: str) -> str:
         return sha256(recode((self._tenant, kind, key)).encode()).hexdigest()[:40]
 
-    async def _missing(self, kind: str, id: object) -> NotFound:
-        """Raises Unavailable in a process that no longer leads, since its successor may have the thing."""
+    async def _as_leader(self, read: Awaitable[T]) -> T:
+        """A deposed leader must neither act on its successor's rows nor deny what they still lack."""
+        found = await read
         await self._hub.journal.flushed(0)
-        return not_found(kind, id)
+        return found
 
     async def _stored_run(self, run_id: str) -> StoredRun:
         if ID_PATTERN.fullmatch(run_id):
-            for row in (await self._hub.archive.find(RUNS, [run_id])).values():
+            for row in (await self._as_leader(self._hub.archive.find(RUNS, [run_id]))).values():
                 if (stored := StoredRun(row)).tenant == self._tenant:
                     return stored
-        raise await self._missing("workflow", run_id)
+        raise not_found("workflow", run_id)
 
     async def _job(self, job_id: str) -> Job:
         job = self._hub.jobs.get(job_id)
         if job is None and ID_PATTERN.fullmatch(job_id):
-            job = await self._hub.read_ahead.job(job_id)
+            job = await self._as_leader(self._hub.read_ahead.job(job_id))
             self._hub.tidy_later()
         if job is None or job.tenant != self._tenant:
-            raise await self._missing("job", job_id)
+            raise not_found("job", job_id)
         return job
 
     async def _run(self, run_id: str) -> Run:

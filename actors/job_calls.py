@@ -9,7 +9,7 @@ from ..workflow.codec import Json, join_object
 from ..workflow.errors import Conflict, InvalidInput
 from ..workflow.job import Job
 from ..workflow.states import LIVE_JOB
-from .calls import Calls, write
+from .calls import Calls, not_found, write
 from .queue import Queue
 from .requests import DeadLetterFilter, JobFilter, NewJob
 from .viewing import dead_letter_view, job_view
@@ -113,10 +113,10 @@ class JobCalls(Calls):
 
     async def _letter(self, letter_id: int) -> Row:
         if isinstance(letter_id, int) and 0 < letter_id < 2**63:
-            for row in (await self._hub.archive.find(DEAD_LETTERS, [letter_id])).values():
+            for row in (await self._as_leader(self._hub.archive.find(DEAD_LETTERS, [letter_id]))).values():
                 if row[3] == self._tenant:
                     return row
-        raise await self._missing("dead letter", letter_id)
+        raise not_found("dead letter", letter_id)
 
     async def get_dead_letter(self, letter_id: int) -> DeadLetterView:
         view = dead_letter_view(await self._letter(letter_id))

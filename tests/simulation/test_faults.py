@@ -16,8 +16,8 @@ from tests.model.rig import Rig
 class SharedStore:
     """One process's way to a store that a rival can take over."""
 
-    def __init__(self, store, epoch):
-        self._store, self.epoch = store, epoch
+    def __init__(self, store):
+        self._store = store
         self.leads = True
 
     def __getattr__(self, name):
@@ -32,7 +32,7 @@ async def test_a_leader_that_is_overtaken_in_recovery_is_deposed_whatever_it_rea
     async with rig:
         await rig.service.enqueue([NewJob("task")])
         await rig.leader.flush()
-    slow = SharedStore(rig.store, await rig.store.try_lead())
+    slow, epoch = SharedStore(rig.store), await rig.store.try_lead()
 
     async def select(query):
         rows = await rig.store.select(query)
@@ -45,7 +45,7 @@ async def test_a_leader_that_is_overtaken_in_recovery_is_deposed_whatever_it_rea
 
     slow.select = select
     with pytest.RaisesGroup(Deposed):
-        async with lead(slow, slow.epoch, LeaderOptions(is_dead=lambda _: True)):
+        async with lead(slow, epoch, LeaderOptions(is_dead=lambda _: True)):
             pass
 
 
@@ -74,3 +74,18 @@ async def test_a_write_is_not_told_that_something_is_gone_before_that_is_stored(
         with pytest.raises(NotFound):
             await second
         assert not answered_early
+
+
+async def test_a_deposed_leader_does_not_act_on_its_successors_job():
+    old, new = Rig(), Rig()
+    new.store = old.store
+    async with old:
+        await old.service.enqueue([NewJob("task")])
+        await old.settle()
+        old.hub.journal.store = SharedStore(old.store)
+        old.hub.journal.store.leads = False
+        async with new:
+            (id,) = await new.service.enqueue([NewJob("task")])
+            await new.leader.flush()
+            with pytest.raises(Unavailable, match="no longer leads"):
+                await old.service.cancel_job(id)
