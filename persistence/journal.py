@@ -174,6 +174,10 @@ class Journal:
         """Returns once that batch, or else everything so far, is on disk, and this process still leads."""
         if batch is None:
             batch = self.number if self._dirty else self.number - 1
+        # Only a commit that is still to be made can prove that this process leads: one that is in flight may
+        # have landed before a takeover.
+        if batch < self.number and (self.stopped or not self.store.is_leading()):
+            raise Unavailable(self.problem or "this process no longer leads the store")
         if batch > self.committed:
             if self._stalled and not self.stopped:
                 raise self.unknown_outcome()
@@ -184,8 +188,6 @@ class Journal:
             else:
                 self._sealed_waiters.append(waiter)
             await waiter
-        elif self.stopped or not self.store.is_leading():
-            raise Unavailable(self.problem or "this process no longer leads the store")
 
     async def checkpointed(self) -> None:
         """Returns once the tables hold every write that has been acknowledged."""

@@ -387,3 +387,15 @@ async def test_closing_stores_every_result_however_large(rig):
     may_end.set()
     await closing
     assert (await (await rig.start()).stats()).jobs == {"completed": 15}
+
+
+async def test_a_commit_in_flight_does_not_vouch_for_a_read_after_a_takeover(rig, monkeypatch):
+    engine = await rig.start()
+    run = await engine.submit(gated())
+    approval = await stalled(rig, run.approve("go"))
+    with monkeypatch.context() as patch:
+        patch.setattr(rig.store.real, "is_leading", lambda: False)
+        with pytest.raises(Unavailable, match="no longer leads"):
+            await asyncio.wait_for(rig.hub.journal.flushed(), 5)
+    rig.store.before_commit.open()
+    await approval
