@@ -1,14 +1,16 @@
 """The PostgreSQL store. Importing this needs the `postgres` extra."""
 
+import asyncio
 import os
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
 from typing import Self
 
 from ..workflow.errors import StoreError
 from . import postgres_layout, postgres_rows
 from .damage import damaged
 from .formats import require_current
+from .head_start import HeadStart
 from .postgres_lease import Lease, writer_name
 from .postgres_link import BULK_SECONDS, CALL_SECONDS, MAINTENANCE_SECONDS, Connection, Link
 from .postgres_url import Location, parse
@@ -49,6 +51,8 @@ class PostgresStore:
             for number in range(_READERS)
         ]
         self._links = [self._lease.link, self._writer, *self._readers]
+        self._head_start = HeadStart()
+        self._working_ahead: asyncio.Task[None] | None = None
 
     @classmethod
     async def open(cls, url: str, *, create: bool = True) -> Self:
@@ -85,6 +89,9 @@ class PostgresStore:
         return str(name[0]) if isinstance(name, tuple) else "127.0.0.1"
 
     async def commit(self, batch: Batch) -> None:
+        if self._working_ahead is not None:
+            await asyncio.wait([self._working_ahead])
+            self._working_ahead = None
         self._lease.require()
         try:
             if isinstance(batch.content, Checkpoint):
@@ -95,6 +102,17 @@ class PostgresStore:
             if batch.epoch == self._lease.epoch:
                 self._lease.lose()
             raise
+        if self._head_start.rest_of(batch.ahead):
+            self._working_ahead = asyncio.create_task(self._work_ahead(batch))
+
+    async def _work_ahead(self, batch: Batch) -> None:
+        """Whatever fails here is left to the checkpoint, which will report the cause."""
+        with suppress(StoreError):
+            for table, rows in self._head_start.rest_of(batch.ahead):
+                async with self._writer.use(CALL_SECONDS + len(rows) / 1e6) as connection:
+                    if not await postgres_rows.put(connection, table, rows, batch.epoch, batch.number):
+                        return
+                self._head_start.written.append(rows)
 
     async def _append(self, batch: Batch, entry: bytes) -> None:
         async with self._writer.use(CALL_SECONDS + len(entry) / 1e6) as connection:
@@ -109,7 +127,7 @@ class PostgresStore:
                 await connection.execute("ROLLBACK")
                 await self._require_repeat(connection, batch)
                 return
-            for table, rows in checkpoint.puts:
+            for table, rows in self._head_start.rest_of(checkpoint.puts):
                 await postgres_rows.put(connection, table, rows)
             for query in checkpoint.deletions:
                 await postgres_rows.delete(connection, query)
@@ -197,6 +215,9 @@ class PostgresStore:
         async with AsyncExitStack() as stack:
             for link in self._links:
                 stack.push_async_callback(link.close)
+            if self._working_ahead is not None:
+                self._working_ahead.cancel()
+                await asyncio.wait([self._working_ahead])
             await self._lease.release()
 
     def _disown(self) -> None:

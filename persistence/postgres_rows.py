@@ -94,20 +94,25 @@ class _Statement(Statement):
 
 
 @cache
-def _put_statement(table: Table) -> str:
+def _put_statement(table: Table, guarded: bool) -> str:
     arrays = ", ".join(f"${n}::{_CASTS[kind]}[]" for n, kind in enumerate(table.columns.values(), 1))
     names = ", ".join(table.columns)
-    return f"INSERT INTO {table.name} ({names}) SELECT * FROM unnest({arrays}) {on_conflict(table)}"
+    last = len(table.columns)
+    # The lock makes a successor wait for this statement, or end it.
+    latest = f"SELECT FROM progress WHERE epoch = ${last + 1} AND number = ${last + 2} FOR UPDATE"
+    guard = f"WHERE EXISTS ({latest})" if guarded else ""
+    return f"INSERT INTO {table.name} ({names}) SELECT * FROM unnest({arrays}) {guard} {on_conflict(table)}"
 
 
-async def put(connection: Connection, table: Table, rows: bytes) -> None:
+async def put(connection: Connection, table: Table, rows: bytes, *only_after: int) -> bool:
+    """Given an epoch and a number, it puts nothing, and says so, unless that batch is the last."""
     # One array a column. PostgreSQL would parse a row of json again for each of its cells.
     arrays = [
         [None if cell is None else orjson.dumps(cell).decode() for cell in cells] if kind == "json" else cells
         for kind, cells in zip_longest(table.columns.values(), zip_longest(*orjson.loads(rows)), fillvalue=())
     ]
-    if arrays[0]:
-        await connection.execute(_put_statement(table), *arrays)
+    statement = _put_statement(table, bool(only_after))
+    return not arrays[0] or await connection.execute(statement, *arrays, *only_after) != "INSERT 0 0"
 
 
 async def delete(connection: Connection, query: Query) -> None:

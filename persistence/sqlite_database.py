@@ -1,8 +1,7 @@
 """The transactions of a SQLite store. Each method blocks, and leaves no transaction open."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from itertools import takewhile
 from typing import Any, TypeVar
 
 import apsw
@@ -11,7 +10,7 @@ from ..workflow.errors import StoreError
 from . import sqlite_rows
 from .damage import damaged
 from .formats import current_format, migrations_from
-from .schema import Table
+from .head_start import HeadStart
 from .sqlite_layout import layout
 from .store import Batch, Checkpoint, StoreUnavailable, is_repeat
 
@@ -54,8 +53,7 @@ class Database:
         self.connection = connection
         self.name = name
         self._cursor = connection.cursor()
-        self._ahead: list[bytes] = []
-        """The first puts of the next checkpoint, which are already in the tables."""
+        self._head_start = HeadStart()
 
     def run(self, function: Callable[..., T], *arguments: Any) -> T:
         """Calls a function, turning SQLite's and the system's errors into ours."""
@@ -125,30 +123,25 @@ class Database:
                 return
             # First, so that the rows can reuse the journal's pages.
             self._cursor.execute(f"DELETE FROM journal; {_MARK}", (batch.epoch, batch.number))
-            for table, rows in checkpoint.puts[self._already_put(checkpoint.puts) :]:
+            for table, rows in self._head_start.rest_of(checkpoint.puts):
                 sqlite_rows.put(self.connection, table, rows)
             for query in checkpoint.deletions:
                 sqlite_rows.delete(self.connection, query)
-        self._ahead.clear()
+        self._head_start.written.clear()
 
     def work_ahead(self, batch: Batch) -> None:
         """Each put is one statement, so the thread needs no more of the GIL until it is done.
 
         Whatever fails here is left to the checkpoint, which will report the cause.
         """
-        del self._ahead[self._already_put(batch.ahead) :]
         with suppress(apsw.Error):
-            for table, rows in batch.ahead[len(self._ahead) :]:
+            for table, rows in self._head_start.rest_of(batch.ahead):
                 sqlite_rows.put(
                     self.connection, table, rows, f"(?, ?) = ({_LAST})", batch.epoch, batch.number
                 )
                 if not self.connection.changes():
                     return
-                self._ahead.append(rows)
-
-    def _already_put(self, puts: Sequence[tuple[Table, bytes]]) -> int:
-        same = (rows is put for (_, rows), put in zip(puts, self._ahead, strict=False))
-        return sum(takewhile(bool, same))
+                self._head_start.written.append(rows)
 
     def entries(self) -> Iterator[bytes]:
         last = None

@@ -340,3 +340,14 @@ async def test_the_largest_offset_gives_an_empty_page(leader):
     await leader.put(JOBS, [job(1)])
     for where in ([], [("tenant", "=", "t")]):
         assert await leader.store.select(Query(JOBS, where, limit=51, offset=2**63 - 1)) == []
+
+
+async def test_rows_put_ahead_land_before_their_checkpoint_and_in_order(leader):
+    store = leader.store
+    first, second, third = [(SETTINGS, orjson.dumps([["key", [number]]])) for number in (1, 2, 3)]
+    await store.commit(Batch(leader.epoch, 1, b"a", (first,)))
+    await store.commit(Batch(leader.epoch, 2, b"b", (first, second)))
+    await store.commit(Batch(leader.epoch, 3, b"c", (first, second)))
+    assert await store.select(Query(SETTINGS)) == [["key", [2]]]
+    await store.commit(Batch(leader.epoch, 4, Checkpoint([first, second, third])))
+    assert await store.select(Query(SETTINGS)) == [["key", [3]]]

@@ -6,8 +6,8 @@ import traceback
 import anyio
 import pytest
 from callboard.persistence.opening import open_store
-from callboard.persistence.schema import JOBS
-from callboard.persistence.store import Query, StoreUnavailable
+from callboard.persistence.schema import JOBS, SETTINGS
+from callboard.persistence.store import Batch, Query, StoreUnavailable
 from callboard.workflow.errors import StoreError
 
 from tests.persistence.stores import Leader, hear, job, process, take_over
@@ -121,19 +121,22 @@ async def test_a_leader_keeps_its_lease_by_itself(url, opened):
 
 
 _FREEZE_IN_A_CHECKPOINT = """
-class Freezing(list):
-    def __iter__(self):
-        yield SETTINGS, b'[["stale", 1]]'
-        say("freezing")
-        os.kill(os.getpid(), signal.SIGSTOP)
-        say(store.is_leading())
+from callboard.persistence import postgres_rows
+
+async def put_and_freeze(*values, put=postgres_rows.put):
+    await put(*values)
+    say("freezing")
+    os.kill(os.getpid(), signal.SIGSTOP)
+    say(store.is_leading())
+
+postgres_rows.put = put_and_freeze
 
 async def main():
     global store
     store = await open_store(location)
     epoch = await store.try_lead("old")
     await store.commit(Batch(epoch, 1, b"acknowledged"))
-    batch = Batch(epoch, 2, Checkpoint(Freezing()))
+    batch = Batch(epoch, 2, Checkpoint([(SETTINGS, b'[["stale", 1]]')]))
     while True:
         try:
             await store.commit(batch)
@@ -157,6 +160,7 @@ async def test_a_leader_frozen_inside_a_transaction_is_replaced_and_wakes_depose
         old.send_signal(signal.SIGCONT)
         assert [await hear(old), await hear(old)] == ["False", "deposed"]
     assert await store.read_journal() == [b"acknowledged", b"successor"]
+    assert await store.select(Query(SETTINGS)) == []
     assert (await store.leader()).address == "new"
 
 
@@ -206,3 +210,13 @@ async def test_the_same_leader_goes_on_after_the_database_restarts(postgres, url
     assert await store.read_journal() == [b"before", b"during"]
     assert not deposed.done()
     deposed.cancel()
+
+
+async def test_a_deposed_leader_puts_nothing_ahead(url, opened):
+    old, new = await opened(url), await opened(url)
+    epoch = await old.try_lead()
+    await old.commit(Batch(epoch, 1, b"entry"))
+    await old._lease.release()
+    await take_over(new)
+    await old._work_ahead(Batch(epoch, 1, b"entry", ((SETTINGS, b'[["stale", 1]]'),)))
+    assert await new.select(Query(SETTINGS)) == []
