@@ -59,10 +59,20 @@ class Dispatcher:
     def dispatch(self) -> None:
         if not self.ready:
             return
-        hub, now = self._hub, self._hub.clock.now()
+        hub = self._hub
+        for claimant, jobs in self._share_out(self._pairs(), hub.clock.now()).items():
+            del self.claimants[claimant]
+            if claimant is self.local:
+                self.claimants[claimant] = None
+            else:
+                claimant.claimed = True
+                hub.leases.begin(jobs)
+            hub.journal.after(partial(claimant.deliver, [_delivery(job) for job in jobs]))
+
+    def _share_out(self, pairs: list[tuple[Queue, list[Claimant]]], now: float) -> dict[Claimant, list[Job]]:
+        """Equally, round after round, so that no queue starves and no worker hoards a short backlog."""
         claims: dict[Claimant, list[Job]] = {}
-        # Shares are equal, round after round, so that no queue starves and no worker hoards a short backlog.
-        pairs = self._pairs()
+        sharing = len(pairs) > 1 or (pairs and len(pairs[0][1]) > 1)
         while pairs:
             queues_of: dict[Claimant, int] = {}
             for _, claimants in pairs:
@@ -80,15 +90,8 @@ class Dispatcher:
                         self.ready[queue.name] = self.ready.pop(queue.name)
                     if not claimant.slots or not most or len(jobs) < most:
                         claimants.remove(claimant)
-            pairs = [(queue, claimants) for queue, claimants in pairs if claimants]
-        for claimant, jobs in claims.items():
-            del self.claimants[claimant]
-            if claimant is self.local:
-                self.claimants[claimant] = None
-            else:
-                claimant.claimed = True
-                hub.leases.begin(jobs)
-            hub.journal.after(partial(claimant.deliver, [_delivery(job) for job in jobs]))
+            pairs = [pair for pair in pairs if pair[1]] if sharing else []
+        return claims
 
     def _pairs(self) -> list[tuple[Queue, list[Claimant]]]:
         free = [claimant for claimant in self.claimants if claimant.slots > 0]

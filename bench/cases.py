@@ -29,7 +29,13 @@ CASES = {
     "fan-bytes": Case("fan", "items", (1_000, 10_000), group="http", counts_bytes=True),
     "long-chain": Case("long_chain", "steps", (1_000, 10_000), group="scaling"),
     "wide-fan": Case("fan", "items", (10_000, 100_000), group="scaling"),
-    "cpu": Case("jobs", "jobs", (300,), group="processes", entrants=("one-process", "two-processes")),
+    "cpu": Case(
+        "jobs",
+        "jobs",
+        (200,),
+        group="processes",
+        entrants=("one-process", "two-processes", "bare-1", "bare-2"),
+    ),
     "takeover": Case(
         "jobs",
         "jobs",

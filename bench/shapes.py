@@ -38,6 +38,11 @@ def expected_result(number: int, name: str, inputs: Sequence[Result] = ()) -> Re
     return {"number": number, "step": name, "total": total}
 
 
+def burn() -> int:
+    """The body of a CPU-bound job."""
+    return sum(n * n for n in range(500_000))
+
+
 def links(length: int) -> dict[str, list[str]]:
     """A chain's steps, each with its predecessors."""
     return {f"s{index}": [f"s{index - 1}"] if index else [] for index in range(length)}

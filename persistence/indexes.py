@@ -28,8 +28,8 @@ GROUPINGS: dict[Table, Grouping] = {
 }
 
 LOOKUPS: dict[Table, tuple[str, ...]] = {
-    schema.JOBS: ("idempotency_key", "run_id", "ended_at"),
-    schema.RUNS: ("idempotency_key", "parent_id", "root_id", "definition", "ended_at"),
+    schema.JOBS: ("idempotency_key", "run_id"),
+    schema.RUNS: ("idempotency_key", "parent_id", "root_id", "definition"),
     schema.DEAD_LETTERS: ("job_id", "created_at"),
     schema.RECEIPTS: ("subject", "expires_at"),
     schema.CACHE: ("task", "expires_at"),

@@ -31,7 +31,7 @@ BATCH_RECORDS: Final = 2048
 BATCH_BYTES: Final = 8 * MIB
 
 STALL_SECONDS: Final = 30.0
-"""After one commit has taken this long, those who wait for it are told that their outcome is unknown."""
+"""After one commit has taken about this long, those who wait for it are told that their outcome is unknown."""
 
 _STALL_TICKS: Final = 3
 """The time is counted in parts, so that a blocked loop does not pass for a stalled store."""
@@ -311,7 +311,8 @@ class Journal:
 
     async def _commit(self, batch: Batch) -> None:
         began, delay = self._loop.time(), _FIRST_RETRY_DELAY
-        self._watch(_STALL_TICKS)
+        if self._stall_alarm is None:
+            self._watch(batch.number, _STALL_TICKS)
         while True:
             try:
                 await self.store.commit(batch)
@@ -324,7 +325,7 @@ class Journal:
                     release(self._waiting_for_room.popleft())
             await anyio.sleep(delay)
             delay = min(2 * delay, _LONGEST_RETRY_DELAY)
-        self._stop_watching()
+        self._stalled = False
         if self.problem is not None and not self.stopped:
             log.warning("The store takes commits again")
             self.problem = None
@@ -338,11 +339,16 @@ class Journal:
             self._checkpointed = batch.number
             self._evict_what_may_go()
 
-    def _watch(self, ticks_left: int) -> None:
+    def _watch(self, batch: int, ticks_left: int) -> None:
+        """One alarm serves many commits: when it rings, it turns to whichever is in flight."""
+        self._stall_alarm = None
+        if self.committed >= batch:
+            batch, ticks_left = self.number - 1, _STALL_TICKS
+        if self.committed >= batch:
+            return
         if ticks_left:
-            self._stall_alarm = self._loop.call_later(
-                STALL_SECONDS / _STALL_TICKS, self._watch, ticks_left - 1
-            )
+            tick = STALL_SECONDS / _STALL_TICKS
+            self._stall_alarm = self._loop.call_later(tick, self._watch, batch, ticks_left - 1)
             return
         # The batch is not given up: memory already holds its changes.
         self._stalled = True
@@ -353,11 +359,6 @@ class Journal:
         if self.on_stall is not None:
             self.on_stall()
 
-    def _stop_watching(self) -> None:
-        self._stalled = False
-        if self._stall_alarm is not None:
-            self._stall_alarm.cancel()
-
     def unknown_outcome(self) -> OutcomeUnknown:
         return OutcomeUnknown(f"the call may or may not have been stored: {self.problem}")
 
@@ -366,7 +367,8 @@ class Journal:
             return
         self.stopped = True
         self.problem = why
-        self._stop_watching()
+        if self._stall_alarm is not None:
+            self._stall_alarm.cancel()
         self._turn_away(*[waiter for _, waiter in self._waiting_for_eviction])
 
     def _turn_away(self, *others: Waiter) -> None:

@@ -58,10 +58,7 @@ def layout() -> list[str]:
             f"CREATE INDEX {name}_grouped ON {name} ({', '.join(grouping.by)}, {key}) INCLUDE ({carried})",
             f"CREATE INDEX {name}_ungrouped ON {name} (id) WHERE {ungrouped(grouping.by)}",
         ]
-    # Searching the grouped index for a time is several times slower here than in SQLite.
-    return statements + [
-        f"CREATE INDEX {name}_by_created_at ON {name} (created_at)" for name in ("jobs", "runs")
-    ]
+    return statements
 
 
 def ungrouped(columns: tuple[str, ...]) -> str:

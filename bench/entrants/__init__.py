@@ -76,11 +76,22 @@ ENTRANTS = {
             "processes",
             "ours",
             "callboard",
-            f"CPU-bound `def` handlers, two at a time in {where} on a SQLite file",
+            f"CPU-bound `def` handlers, eight at a time in {where} on a SQLite file",
             shapes=frozenset(),
             options={"computing": count},
         )
         for count, name, where in ((1, "one-process", "one process"), (2, "two-processes", "each of two"))
+    },
+    **{
+        f"bare-{count}": Entrant(
+            "bare",
+            "ceiling",
+            None,
+            f"the same computing with no engine, in a pool of {count}",
+            shapes=frozenset(),
+            options={"computing": count},
+        )
+        for count in (1, 2)
     },
     **{
         f"{store}-{way}": Entrant(

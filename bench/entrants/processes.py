@@ -16,14 +16,13 @@ from ..shapes import Result, WrongOutcome, work
 from . import Fetch, Place, embedded
 from .embedded import app
 
-CPU_CONCURRENCY = 2
-"""One job computes while the next is fetched. More threads would only queue for the interpreter."""
-_ROUNDS = 500_000
+CPU_CONCURRENCY = 8
+"""Enough to have a job to compute while others are fetched: a busy interpreter makes each fetch slow."""
 
 
 @app.task
 def compute(number: int) -> Result:
-    sum(n * n for n in range(_ROUNDS))
+    shapes.burn()
     return work(number, "job")
 
 

@@ -234,9 +234,8 @@ async def test_lists_recovery_and_retention_do_no_more_work_as_history_grows():
         Query(RUNS, [tenant, (name, "=", "rare")], limit=20) for name in ("name", "status", "parent_id")
     ]
     queries += [Query(table, [("state", "in", ["ready", "running"])]) for table in (JOBS, RUNS)]
-    queries += [
-        Query(table, [("ended_at", "<", time)], limit=20) for table in (JOBS, RUNS) for time in (0, 9)
-    ]
+    finished = [("state", "in", ["completed", "failed"]), ("id", ">", "")]
+    queries += [Query(table, finished, limit=20, columns=["id", "ended_at"]) for table in (JOBS, RUNS)]
     queries += [
         Query(RUNS, [("root_id", "in", ["a", "b"])]),
         Query(RUN_FACTS, [("id", "prefix in", ["000001:"])]),
