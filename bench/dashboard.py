@@ -18,6 +18,7 @@ from urllib.parse import urlencode
 from callboard import App, Engine, NonRetryable, Workflow
 from callboard.actors.activity import Activity
 from callboard.actors.hub import TIDY_AFTER
+from callboard.workflow.items import MOST_UNCLAIMED
 from playwright.async_api import Browser, async_playwright
 
 from tests.browser import HOW_TO_GET_IT, find_chromium, launch
@@ -83,7 +84,7 @@ async def fill(store: Path, jobs: int) -> tuple[dict[str, str], float]:
             await asyncio.sleep(0.1)
         unserved = Workflow("fan").fan_out("each", "unserved", items_from="items")
         waiting = runs[f"{ITEMS:,} items, all waiting"] = await engine.submit(unserved, items)
-        while (await waiting.get()).steps["each"].fan_out.active < ITEMS:
+        while (await waiting.get()).steps["each"].fan_out.active < MOST_UNCLAIMED:
             await asyncio.sleep(0.1)
         return {name: run.id for name, run in runs.items()}, counting_cost(engine)
 
@@ -170,7 +171,7 @@ async def main(jobs: int, rounds: int, pictures: Path | None) -> bool:
                     samples = []
                     for _ in range(rounds):
                         # So that the server has dropped the run, and must read it from the store again.
-                        await asyncio.sleep(TIDY_AFTER + 0.2)
+                        await asyncio.sleep(2 * TIDY_AFTER + 0.2)
                         samples.append(await draw_time(browser, server.url, id, nodes, picture))
                     verdicts.append(report(name, samples, DRAW_LIMIT_MS))
     return all(verdicts)

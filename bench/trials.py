@@ -39,8 +39,8 @@ def plan(case_name: str, entrant_names: Sequence[str], scale: float) -> list[Tri
     trials = []
     for name in entrant_names:
         entrant = ENTRANTS[name]
-        runs_it = name in case.entrants if case.entrants else case.shape in entrant.shapes
-        if not runs_it or (case.group != "peers" and entrant.role != "ours"):
+        in_group = case.group == "peers" or entrant.role == "ours"
+        if not (name in case.entrants if case.entrants else in_group and case.shape in entrant.shapes):
             continue
         if case.counts_bytes and not entrant.counts_bytes:
             continue

@@ -44,13 +44,18 @@ EXACT = ("=", "in")
 RANGE = ("<", "<=", ">", ">=")
 
 
+FAILED_IN_RUN = "state = 'failed' AND run_id IS NOT NULL"
+"""A large fan-out's few failures have an index of their own, which costs the other jobs nothing."""
+
+
 def create_lookups(key: str = "id") -> list[str]:
-    return [
+    lookups = [
         f"CREATE INDEX {table.name}_by_{column} ON {table.name}"
         f" ({column}{f', {key}' if column in THEN_BY_ID else ''}) WHERE {column} IS NOT NULL"
         for table, columns in LOOKUPS.items()
         for column in columns
     ]
+    return [*lookups, f"CREATE INDEX jobs_failed_in_run ON jobs (run_id, {key}) WHERE {FAILED_IN_RUN}"]
 
 
 def tests_column(query: Query, column: str, operators: tuple[str, ...]) -> bool:

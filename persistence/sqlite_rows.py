@@ -14,7 +14,7 @@ from typing import Any
 import apsw
 import orjson
 
-from .indexes import EXACT, GROUPINGS, RANGE, Grouping, grouping_for, lookup_for, tests_column
+from .indexes import EXACT, FAILED_IN_RUN, GROUPINGS, RANGE, Grouping, grouping_for, lookup_for, tests_column
 from .schema import Row, Table
 from .sql import Statement, column_of, on_conflict
 from .store import Query
@@ -80,6 +80,8 @@ class _Statement(Statement):
             start = f"{self._by_id()} WHERE"
         elif tests_column(query, "id", ("prefix in",)):
             start = f"{self.table.name} t NOT INDEXED WHERE"
+        elif lookup_for(query, EXACT) == "run_id" and ("state", "=", "failed") in query.where:
+            start = f"jobs t INDEXED BY jobs_failed_in_run WHERE {FAILED_IN_RUN} AND"
         elif column := lookup_for(query, EXACT) or lookup_for(query, RANGE):
             start = self._by_lookup(column)
         elif grouping := grouping_for(query):

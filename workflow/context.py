@@ -1,7 +1,6 @@
 """A run's shared context, and the frozen views of it that jobs are given."""
 
 from collections.abc import Callable
-from itertools import islice
 from typing import Any, Protocol, TypeAlias
 
 from .codec import Json, decode, join_object
@@ -24,7 +23,7 @@ class Values(Protocol):
 class RunContext:
     """Append-only, so that a view is only a position in it and stays true after a retry."""
 
-    __slots__ = ("_entries", "decoded", "digest", "own", "parent", "position")
+    __slots__ = ("_entries", "_names", "decoded", "digest", "own", "parent", "position")
 
     def __init__(self, own: dict[str, Json], parent: "ContextView | None") -> None:
         self.own = own
@@ -35,11 +34,14 @@ class RunContext:
         self.digest: tuple[int, str] | None = None
         """The position last digested for a child's cache key, and the digest."""
         self._entries: dict[str, _Entry] = {}
+        self._names: list[str] = []
+        """The name put at each position, so that an early view costs nothing for what came later."""
 
     def put(self, name: str, result: Json | None) -> None:
         """Sets a step's result, or removes it if None."""
         self.position = position = self.position + 1
         self._entries[name] = (position, result, self._entries.get(name))
+        self._names.append(name)
 
     def result(self, name: str, position: int) -> Json | None:
         entry = self._entries.get(name)
@@ -50,22 +52,12 @@ class RunContext:
         return None
 
     def results(self, position: int) -> dict[str, Json]:
-        # The names are copied first because a handler's thread may read while the loop writes.
-        found = ((name, self.result(name, position)) for name in list(self._entries))
+        found = ((name, self.result(name, position)) for name in self._names[:position])
         return {name: result for name, result in found if result is not None}
 
     def changes(self, after: int) -> list[tuple[str, Json | None]]:
         """What was put after that position, in order."""
-        if after >= self.position:
-            return []
-        # Until a retry sets a name twice, the names are in order of position, and the rest need no look.
-        newest = self.position - after if len(self._entries) == self.position else None
-        found = {}
-        for name in islice(reversed(self._entries), newest):
-            entry: _Entry | None = self._entries[name]
-            while entry is not None and entry[0] > after:
-                found[entry[0]], entry = (name, entry[1]), entry[2]
-        return [found[each] for each in range(after + 1, self.position + 1)]
+        return [(name, self.result(name, at)) for at, name in enumerate(self._names[after:], after + 1)]
 
     def set_at(self, name: str, position: int) -> int:
         """The position at which the result seen from this one was set, or 0 if there is none."""

@@ -227,6 +227,7 @@ async def test_lists_recovery_and_retention_do_no_more_work_as_history_grows():
     filters += [
         [("queue", "=", "q0"), ("task", "=", "t1")],
         [("run_id", "=", "r")],
+        [("run_id", "=", "r"), ("state", "=", "failed")],
         [("idempotency_key", "=", "k")],
     ]
     queries = [Query(JOBS, [tenant, *tests], descending=True, limit=20) for tests in filters]
