@@ -31,7 +31,7 @@ BATCH_RECORDS: Final = 2048
 BATCH_BYTES: Final = 8 * MIB
 
 STALL_SECONDS: Final = 30.0
-"""After one commit has taken about this long, those who wait for it are told that their outcome is unknown."""
+"""After one commit has taken about this long, its callers are told that their outcome is unknown."""
 
 _STALL_TICKS: Final = 3
 """The time is counted in parts, so that a blocked loop does not pass for a stalled store."""
