@@ -1,9 +1,10 @@
 """What every call on a tenant's service shares: finding things, taking effect once, and paging."""
 
 import asyncio
+import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
 from contextlib import asynccontextmanager
-from datetime import datetime
+from datetime import UTC, datetime, timedelta
 from functools import wraps
 from hashlib import sha256
 from typing import Any, Concatenate, Final, ParamSpec, TypeVar, cast
@@ -26,6 +27,7 @@ S = TypeVar("S", bound="Calls")
 
 CALL_REMEMBERED_FOR: Final = 3600.0
 _MOST_READ_RUNS: Final = 64
+_EPOCH: Final = datetime.fromtimestamp(0, UTC)
 _LARGEST_INTEGER: Final = 2**63 - 1
 
 
@@ -126,8 +128,20 @@ class Calls:
 
 
 def earliest_shown_as(moment: datetime) -> float:
-    """Views show times rounded to the microsecond, and callers pass those back."""
-    return moment.timestamp() - 5e-7
+    """Views show times rounded to the microsecond, and callers pass those back.
+
+    A float is only a few times finer than that, so the edge is found by trying its neighbours.
+    """
+    micros = (moment - _EPOCH) // timedelta(microseconds=1)
+    edge = (2 * micros - 1) / 2_000_000
+    above = math.nextafter(edge, math.inf)
+    neighbours = (math.nextafter(edge, -math.inf), edge, above)
+    return next((time for time in neighbours if _shown_micros(time) >= micros), above)
+
+
+def _shown_micros(time: float) -> int:
+    fraction, whole = math.modf(time)
+    return int(whole) * 1_000_000 + round(fraction * 1e6)
 
 
 def _time_window(table: Table, paging: Paging) -> list[Test]:
