@@ -8,7 +8,7 @@ from zlib import crc32
 from .codec import Json, decode, join_object, recode
 from .context import PARENT, ContextView
 from .definition import StepSpec
-from .predicate import MISSING, follow
+from .predicate import MISSING, follow, json_type
 from .run import Parentage, Run
 from .scanning import deeper_than
 from .states import PAUSED, PENDING, READY
@@ -20,7 +20,6 @@ MOST_UNCLAIMED = 4000
 """How far a fan-out's jobs run ahead of the workers. Cancelling stops them all in one turn."""
 _BYTES_PER_ALLOWANCE = 8192
 _CHILD_ALLOWANCE = 4
-_JSON_TYPES = {dict: "an object", str: "a string", bool: "a boolean", type(None): "null"}
 
 
 def expand(turn: Turn, step: Step) -> str | None:
@@ -33,8 +32,7 @@ def expand(turn: Turn, step: Step) -> str | None:
     if elements is MISSING:
         return f"there is nothing to fan out over: the context has no {spec.items_from!r}"
     if not isinstance(elements, list):
-        found = _JSON_TYPES.get(type(elements), "a number")
-        return f"cannot fan out over {spec.items_from!r}: it is {found}, not an array"
+        return f"cannot fan out over {spec.items_from!r}: it is {json_type(elements)}, not an array"
     for most, name in (
         (spec.max_items, "max_items"),
         (turn.world.limits.fan_out_items, "Limits.fan_out_items"),
