@@ -6,7 +6,7 @@ from random import Random
 from typing import Final
 
 from ..persistence.archive import Archive
-from ..persistence.changes import Changes
+from ..persistence.changes import Covered
 from ..persistence.journal import Journal, Waiter, release
 from ..persistence.read_ahead import ReadAhead
 from ..persistence.store import Store
@@ -248,16 +248,15 @@ class Hub:
             self.read_runs = {}
         self.read_runs_wanted = False
         self.read_ahead.forget()
-        self.journal.evict_all()
-        self.journal.request_checkpoint()
+        self.journal.tidy()
 
-    def _evict(self, covered: Changes, batch: int) -> None:
+    def _evict(self, covered: Covered, batch: int) -> None:
         self.read_ahead.forget()  # The checkpoint may have deleted jobs.
         self.retention.note(covered)
         for job in covered.jobs:
             if job.ended_at is not None and job.batch <= batch:
                 self.jobs.pop(job.id, None)
-        for run in covered.runs.values():
+        for run in covered.runs:
             if run.batch > batch:
                 continue
             if run.live:

@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable
 from math import inf
 from typing import TYPE_CHECKING, Final
 
-from ..persistence.changes import Changes
+from ..persistence.changes import Covered
 from ..persistence.schema import CACHE, DEAD_LETTERS, JOBS, RATE_STARTS, RECEIPTS, RUNS, SETTINGS, Row, Table
 from ..persistence.store import Query, Test
 from ..workflow.errors import StoreError, Unavailable
@@ -91,7 +91,7 @@ class Retention:
             self._idle_queues = []
         self._wake()
 
-    def note(self, covered: Changes) -> None:
+    def note(self, covered: Covered) -> None:
         """These changes have left memory, so a sweep can find them."""
         self.removal.rows_written += len(covered)
         if self._period is not None or any(table in covered.rows for table in _EXPIRING):
@@ -131,6 +131,8 @@ class Retention:
     # Each of these deletes what is due, and says when more will be.
 
     async def _sweep(self, now: float) -> float:
+        # A sweep goes by the tables, and a deletion would have to write all that they lack in one turn.
+        await self._hub.journal.checkpointed()
         await self.removal.finish_interrupted()
         times = [await self._expire(table, "expires_at", now) for table in _EXPIRING]
         if (period := self._period) is not None:

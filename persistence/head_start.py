@@ -1,18 +1,31 @@
 """A store's note of how much of the next checkpoint it has already written. See `Batch.ahead`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from .schema import Table
+from .store import Put
 
 
 class HeadStart:
     def __init__(self) -> None:
         self.written: list[bytes] = []
 
-    def rest_of(self, puts: Sequence[tuple[Table, bytes]]) -> Sequence[tuple[Table, bytes]]:
+    def rest_of(self, puts: Sequence[Put]) -> Sequence[Put]:
         """The puts that are left, in order. Those of an earlier leader or checkpoint are other objects."""
-        same = 0
-        while same < min(len(puts), len(self.written)) and puts[same][1] is self.written[same]:
-            same += 1
-        del self.written[same:]
+        same = len(self.written)
+        if same and (same > len(puts) or puts[same - 1][1] is not self.written[-1]):
+            self.written, same = [], 0
         return puts[same:]
+
+    def statements(self, puts: Sequence[Put]) -> Iterator[dict[Table, bytes]]:
+        """The rest, in groups that one statement can put. Asking for the next says that the last landed."""
+        group: dict[Table, bytes] = {}
+        for table, rows in self.rest_of(puts):
+            if table in group:
+                yield group
+                self.written += group.values()
+                group = {}
+            group[table] = rows
+        if group:
+            yield group
+            self.written += group.values()

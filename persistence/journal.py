@@ -9,7 +9,7 @@ import logging
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, Final, TypeAlias
+from typing import Final, TypeAlias
 
 import anyio
 
@@ -17,15 +17,20 @@ from ..workflow.errors import OutcomeUnknown, Unavailable
 from ..workflow.job import Job
 from ..workflow.limits import MIB
 from ..workflow.run import Run
-from .changes import Changes, fold
+from .changes import Changes, Covered
+from .encoding import Rows, fold, journal_entry
 from .schema import Row, Table
 from .store import Batch, Checkpoint, Query, Store, StoreUnavailable
 
 log = logging.getLogger("callboard.journal")
 
-# A checkpoint is encoded on the loop, so these keep it to some milliseconds.
+# Past either of these comes a checkpoint, which lets finished work leave memory.
 CHECKPOINT_ROWS: Final = 8192
 CHECKPOINT_BYTES: Final = 16 * MIB
+LIVE_ROWS_PER_BATCH: Final = 1024
+"""Rows are encoded on the loop, so more live work than this goes to the tables over several batches."""
+JOURNAL_BYTES: Final = 48 * MIB
+"""However much live work there is, the journal is emptied at this length: a crash replays all of it."""
 # Past either of these, new writes wait for the next batch.
 BATCH_RECORDS: Final = 2048
 BATCH_BYTES: Final = 8 * MIB
@@ -55,7 +60,7 @@ class Journal:
         *,
         before_seal: Callable[[], None],
         after_commit: Callable[[], None],
-        evict: Callable[[Changes, int], None],
+        evict: Callable[[Covered, int], None],
     ) -> None:
         """`before_seal` finishes the turns that belong in the batch. `evict` is given the changes that a
         checkpoint covers, and its batch's number, once memory may forget them."""
@@ -83,20 +88,25 @@ class Journal:
 
         self._jobs: list[Job] = []
         self._runs: list[Run] = []
-        self._rows: dict[Table, dict[Any, Row]] = {}
+        self._rows: Rows = {}
         self._deletions: list[Query] = []
         self._checkpoint_wanted = False
+        """A full one."""
         self._callbacks: list[Callable[[], None]] = []
         self._waiters: list[Waiter] = []
         self._sealed_waiters: list[Waiter] = []
+        self._waiting_for_tables: list[Waiter] = []
         self._waiting_for_room: deque[Waiter] = deque()
         self._asleep: Waiter | None = None
         self._wanted = False
 
         self._changes = Changes()
-        self._kept: deque[tuple[Changes, int]] = deque()
+        self._kept: deque[tuple[Covered, int]] = deque()
         """Checkpoints, committed or about to be, whose contents memory still has."""
         self._checkpointed = 0
+        self._emptied = 0
+        """The batch of the last full checkpoint that was sealed."""
+        self._last_tidied = 0
         self._evictable = 0
         self._pins: Counter[int] = Counter()
         self._waiting_for_eviction: list[tuple[int, Waiter]] = []
@@ -129,7 +139,7 @@ class Journal:
 
     def put(self, table: Table, row: Row) -> None:
         self._rows.setdefault(table, {})[row[0]] = row
-        self._changes.rows.setdefault(table, {})[row[0]] = row
+        self._changes.next.rows.setdefault(table, {})[row[0]] = row
 
     def delete(self, *queries: Query) -> Waiter:
         """Joins the open batch at once. Is done when the rows are gone from the store and from memory."""
@@ -191,17 +201,26 @@ class Journal:
 
     async def checkpointed(self) -> None:
         """Returns once the tables hold every write that has been acknowledged."""
-        if len(self._changes):
-            if self.problem is not None:
-                raise Unavailable(self.problem)
-            self.request_checkpoint()
-            await self.flushed(self.number)
-        else:
-            await self.flushed(self._kept[-1][1] if self._kept else 0)
-
-    def request_checkpoint(self) -> None:
-        self._checkpoint_wanted |= bool(len(self._changes))
+        if not self._tables_lag:
+            return await self.flushed(self._emptied)
+        if self.problem is not None:
+            raise Unavailable(self.problem)
+        self._checkpoint_wanted = True
+        self._waiting_for_tables.append(waiter := self._new_waiter())
         self.wake()
+        await waiter
+
+    def tidy(self) -> None:
+        """Frees what it can, and has the rest checkpointed unless partial checkpoints are coming anyway."""
+        self.evict_all()
+        if self._checkpointed <= max(self._emptied, self._last_tidied):
+            self._checkpoint_wanted |= self._tables_lag
+        self._last_tidied = self._checkpointed
+        self.wake()
+
+    @property
+    def _tables_lag(self) -> bool:
+        return bool(self._changes.journal_bytes or self._rows)
 
     @property
     def _dirty(self) -> bool:
@@ -214,13 +233,13 @@ class Journal:
     @property
     def holds_anything(self) -> bool:
         """Whether a checkpoint and an eviction would free memory."""
-        return bool(self._kept or len(self._changes))
+        return bool(self._kept) or self._tables_lag
 
     # Reading what the tables may not have yet
 
     def recent(self, table: Table, key: object) -> Row | None:
-        for changes in (self._changes, *[kept for kept, _ in reversed(self._kept)]):
-            rows = changes.rows.get(table)
+        for covered in (self._changes.next, *[kept for kept, _ in reversed(self._kept)]):
+            rows = covered.rows.get(table)
             if rows is not None and key in rows:
                 return rows[key]
         return None
@@ -267,10 +286,10 @@ class Journal:
 
     async def _cycle(self) -> None:
         self._before_seal()
-        self._wanted = False
         callbacks, self._callbacks = self._callbacks, []
         self._sealed_waiters, self._waiters = self._waiters, []
         batch = self._seal() if self._dirty else None
+        self._wanted = self._checkpoint_wanted
         self.weight = 0
         for _ in range(min(len(self._waiting_for_room), _ADMITTED_PER_BATCH)):
             release(self._waiting_for_room.popleft())
@@ -289,25 +308,43 @@ class Journal:
 
     def _seal(self) -> Batch:
         changes = self._changes
-        changes.add(self._jobs, self._runs)
-        content: bytes | Checkpoint | None = None
-        if not (
-            self._checkpoint_wanted
-            or len(changes) >= self.checkpoint_rows
-            or changes.journal_bytes >= CHECKPOINT_BYTES
-        ):
-            content = changes.entry(self._jobs, self._runs, self._rows)
-        if content is None:
-            content = changes.checkpoint(self._deletions)
-            self._kept.append((changes, self.number))
-            self._changes = Changes()
-            self._deletions = []
-            self._checkpoint_wanted = False
-        else:
-            changes.work_ahead()
+        changes.add(self._jobs, self._runs, self._rows)
+        content = self._content()
+        if isinstance(content, Checkpoint):
+            self._kept.append((changes.next, self.number))
+            changes.next = Covered()
+            if content.entry is None:
+                self._emptied, self._deletions, self._checkpoint_wanted = self.number, [], False
+                self._sealed_waiters += self._waiting_for_tables
+                self._waiting_for_tables = []
         self._jobs, self._runs, self._rows = [], [], {}
         self.number += 1
-        return Batch(self._epoch, self.number - 1, content, self._changes.ahead)
+        return Batch(self._epoch, self.number - 1, content, changes.next.puts)
+
+    def _content(self) -> bytes | Checkpoint:
+        changes = self._changes
+        covered, waiting = len(changes.next), changes.waiting
+        heavy = changes.next.journal_bytes >= CHECKPOINT_BYTES
+        # Live work that is written will be written again, so it may add only a quarter to the rows.
+        little_live = waiting <= max(LIVE_ROWS_PER_BATCH, changes.rows_since_emptied // 4)
+        if changes.journal_bytes >= JOURNAL_BYTES or (
+            little_live and (heavy or covered + waiting >= self.checkpoint_rows)
+        ):
+            self._checkpoint_wanted = True
+
+        most_live = LIVE_ROWS_PER_BATCH + len(self._jobs) + len(self._runs)
+        entry = None
+        if not (self._deletions or (self._checkpoint_wanted and waiting <= most_live)):
+            entry = journal_entry(self._rows, self._jobs, self._runs, changes.journal_bytes)
+        if entry is None:
+            return changes.full_checkpoint(self._deletions)
+        changes.journaled(entry)
+        if self._checkpoint_wanted:
+            changes.drain(most_live)
+        if heavy or covered >= self.checkpoint_rows:
+            return changes.partial_checkpoint(entry)
+        changes.work_ahead()
+        return entry
 
     async def _commit(self, batch: Batch) -> None:
         began, delay = self._loop.time(), _FIRST_RETRY_DELAY
@@ -333,7 +370,7 @@ class Journal:
         if self.on_commit is not None:
             self.on_commit(self._loop.time() - began)
         if isinstance(batch.content, Checkpoint):
-            self._kept[-1][0].drop_covered_facts()
+            self._kept[-1][0].drop_facts()
             # Work that has just finished is the likeliest to be read, so it stays for one more checkpoint.
             self._evictable = batch.number if batch.content.deletions else self._checkpointed
             self._checkpointed = batch.number
@@ -374,6 +411,6 @@ class Journal:
     def _turn_away(self, *others: Waiter) -> None:
         while self._waiting_for_room:
             release(self._waiting_for_room.popleft())
-        for waiter in (*self._sealed_waiters, *self._waiters, *others):
+        for waiter in (*self._sealed_waiters, *self._waiters, *self._waiting_for_tables, *others):
             if not waiter.done():
                 waiter.set_exception(self.unknown_outcome())

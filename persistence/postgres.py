@@ -108,22 +108,21 @@ class PostgresStore:
     async def _work_ahead(self, batch: Batch) -> None:
         """Whatever fails here is left to the checkpoint, which will report the cause."""
         with suppress(StoreError):
-            for table, rows in self._head_start.rest_of(batch.ahead):
-                async with self._writer.use(CALL_SECONDS + len(rows) / 1e6) as connection:
-                    if not await postgres_rows.put(connection, table, rows, batch.epoch, batch.number):
+            for puts in self._head_start.statements(batch.ahead):
+                async with self._writer.use(CALL_SECONDS + sum(map(len, puts.values())) / 1e6) as connection:
+                    if not await postgres_rows.put_ahead(connection, puts, batch.epoch, batch.number):
                         return
-                self._head_start.written.append(rows)
 
     async def _append(self, batch: Batch, entry: bytes) -> None:
         async with self._writer.use(CALL_SECONDS + len(entry) / 1e6) as connection:
-            if await connection.execute(_APPEND, batch.epoch, batch.number, entry) != "INSERT 0 1":
+            if not await _advance(connection, batch, entry):
                 await self._require_repeat(connection, batch)
 
     async def _checkpoint(self, batch: Batch, checkpoint: Checkpoint) -> None:
         size = sum(len(rows) for _, rows in checkpoint.puts)
         async with self._writer.use(BULK_SECONDS + size / 1e6) as connection:
             await connection.execute(f"BEGIN; SET LOCAL plan_cache_mode = {_REPLAN}")
-            if await connection.execute(_ADVANCE, batch.epoch, batch.number) != "UPDATE 1":
+            if not await _advance(connection, batch, checkpoint.entry):
                 await connection.execute("ROLLBACK")
                 await self._require_repeat(connection, batch)
                 return
@@ -131,7 +130,7 @@ class PostgresStore:
                 await postgres_rows.put(connection, table, rows)
             for query in checkpoint.deletions:
                 await postgres_rows.delete(connection, query)
-            await connection.execute(f"{_CLEAR}; COMMIT")
+            await connection.execute(f"{_CLEAR}; COMMIT" if checkpoint.entry is None else "COMMIT")
 
     async def _require_repeat(self, connection: Connection, batch: Batch) -> None:
         if not is_repeat(batch, *await connection.fetchrow("SELECT epoch, number FROM progress")):
@@ -225,6 +224,13 @@ class PostgresStore:
         self._lease.epoch = None
         for link in self._links:
             link.disown()
+
+
+async def _advance(connection: Connection, batch: Batch, entry: bytes | None) -> bool:
+    """False if the batch is not the next one."""
+    if entry is None:
+        return await connection.execute(_ADVANCE, batch.epoch, batch.number) == "UPDATE 1"
+    return await connection.execute(_APPEND, batch.epoch, batch.number, entry) == "INSERT 0 1"
 
 
 _open_stores: set[PostgresStore] = set()

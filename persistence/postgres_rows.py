@@ -94,25 +94,36 @@ class _Statement(Statement):
 
 
 @cache
-def _put_statement(table: Table, guarded: bool) -> str:
-    arrays = ", ".join(f"${n}::{_CASTS[kind]}[]" for n, kind in enumerate(table.columns.values(), 1))
+def _put_statement(table: Table, first: int = 1, condition: str = "true") -> str:
+    arrays = ", ".join(f"${n}::{_CASTS[kind]}[]" for n, kind in enumerate(table.columns.values(), first))
     names = ", ".join(table.columns)
-    last = len(table.columns)
-    # The lock makes a successor wait for this statement, or end it.
-    latest = f"SELECT FROM progress WHERE epoch = ${last + 1} AND number = ${last + 2} FOR UPDATE"
-    guard = f"WHERE EXISTS ({latest})" if guarded else ""
-    return f"INSERT INTO {table.name} ({names}) SELECT * FROM unnest({arrays}) {guard} {on_conflict(table)}"
+    rows = f"SELECT * FROM unnest({arrays}) WHERE {condition}"
+    return f"INSERT INTO {table.name} ({names}) {rows} {on_conflict(table)}"
 
 
-async def put(connection: Connection, table: Table, rows: bytes, *only_after: int) -> bool:
-    """Given an epoch and a number, it puts nothing, and says so, unless that batch is the last."""
-    # One array a column. PostgreSQL would parse a row of json again for each of its cells.
-    arrays = [
-        [None if cell is None else orjson.dumps(cell).decode() for cell in cells] if kind == "json" else cells
+def _arrays(table: Table, rows: bytes) -> list[Sequence[Any]]:
+    """One for each column. PostgreSQL would parse a row of json again for each of its cells."""
+    dumps = orjson.dumps
+    return [
+        [None if cell is None else dumps(cell).decode() for cell in cells] if kind == "json" else cells
         for kind, cells in zip_longest(table.columns.values(), zip_longest(*orjson.loads(rows)), fillvalue=())
     ]
-    statement = _put_statement(table, bool(only_after))
-    return not arrays[0] or await connection.execute(statement, *arrays, *only_after) != "INSERT 0 0"
+
+
+async def put(connection: Connection, table: Table, rows: bytes) -> None:
+    await connection.execute(_put_statement(table), *_arrays(table, rows))
+
+
+async def put_ahead(connection: Connection, puts: dict[Table, bytes], epoch: int, number: int) -> bool:
+    """In one statement. It puts nothing, and says so, unless that batch is the last."""
+    # The lock makes a successor wait for this statement, or end it.
+    statement = "WITH latest AS (SELECT FROM progress WHERE epoch = $1 AND number = $2 FOR UPDATE)"
+    values: list[Any] = [epoch, number]
+    is_last = "EXISTS (SELECT FROM latest)"
+    for table, rows in puts.items():
+        statement += f", put_{table.name} AS ({_put_statement(table, len(values) + 1, is_last)})"
+        values += _arrays(table, rows)
+    return bool(await connection.fetchval(f"{statement} SELECT {is_last}", *values))
 
 
 async def delete(connection: Connection, query: Query) -> None:

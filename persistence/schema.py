@@ -62,8 +62,8 @@ RUNS = Table(
 )
 """`parent_id` and `root_id` are null for a run with no parent."""
 
-RUN_FACTS = Table("run_facts", "text", changing={}, fixed={"facts": "json"})
-"""What happened to a run between two checkpoints. The id is `<run id>:<first fact's number, padded>`."""
+RUN_FACTS = Table("run_facts", "text", changing={"facts": "json"}, fixed={})
+"""A stretch of what happened to a run. The id is `<run id>:<first fact's number, padded>`."""
 
 DEFINITIONS = Table("definitions", "text", changing={}, fixed={"graph": "text"})
 

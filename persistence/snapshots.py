@@ -1,7 +1,6 @@
 """Jobs and runs as rows, and back. The order of the values here is part of the stored format."""
 
 from dataclasses import astuple
-from operator import attrgetter
 from typing import Final
 
 from ..workflow.context import ContextView
@@ -19,33 +18,29 @@ UNSTORED: Final = 0
 JOURNALED: Final = 1
 CHECKPOINTED: Final = 2
 
-_PROGRESS = (
-    "due_at",
-    "deliveries",
-    "losses",
-    "attempt",
-    "claimed_at",
-    "holder",
-    "lease",
-    "watched",
-    "result",
-    "error",
-    "progress",
-    "finishing",
-)
-_job_progress = attrgetter(*_PROGRESS)
-_job_options = attrgetter(
-    "priority", "timeout", "max_retries", "retry_delay", "retry_max_delay", "backoff", "jitter"
-)
-
 
 def job_changes(job: Job) -> Row:
-    return [job.id, job.state, job.retries, job.ended_at, _job_progress(job)]
+    progress = (
+        job.due_at,
+        job.deliveries,
+        job.losses,
+        job.attempt,
+        job.claimed_at,
+        job.holder,
+        job.lease,
+        job.watched,
+        job.result,
+        job.error,
+        job.progress,
+        job.finishing,
+    )
+    return [job.id, job.state, job.retries, job.ended_at, progress]
 
 
 def job_row(job: Job) -> Row:
+    row, o = job_changes(job), job.options
     spec = (
-        _job_options(job.options),
+        (o.priority, o.timeout, o.max_retries, o.retry_delay, o.retry_max_delay, o.backoff, o.jitter),
         job.payload,
         job.args,
         job.metadata,
@@ -59,20 +54,8 @@ def job_row(job: Job) -> Row:
         job.compensation,
         job.trace,
     )
-    return [
-        job.id,
-        job.state,
-        job.retries,
-        job.ended_at,
-        _job_progress(job),
-        job.tenant,
-        job.options.queue,
-        job.task,
-        job.run_id,
-        job.idempotency_key,
-        job.created_at,
-        spec,
-    ]
+    row += (job.tenant, o.queue, job.task, job.run_id, job.idempotency_key, job.created_at, spec)
+    return row
 
 
 def restore_job(row: Row, known_options: dict[tuple[object, ...], JobOptions]) -> Job:
@@ -100,15 +83,15 @@ def restore_job(row: Row, known_options: dict[tuple[object, ...], JobOptions]) -
     )
     job.step, job.position, job.item, job.compensation, job.trace = place
     job.state, job.retries, job.ended_at, job.idempotency_key = state, retries, ended_at, key
-    for name, value in zip(_PROGRESS, progress, strict=True):
-        setattr(job, name, value)
+    job.due_at, job.deliveries, job.losses, job.attempt, job.claimed_at, job.holder = progress[:6]
+    job.lease, job.watched, job.result, job.error, job.progress, job.finishing = progress[6:]
     job.stored = CHECKPOINTED
     return job
 
 
 def piece_id(owner_id: str, number: int) -> str:
     """Sorts the rows that belong to one job or run together, and in order."""
-    return f"{owner_id}:{number:010d}"
+    return f"{owner_id}:{str(number).zfill(10)}"
 
 
 def piece_owner(piece: Row) -> str:

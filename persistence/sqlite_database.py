@@ -11,6 +11,7 @@ from . import sqlite_rows
 from .damage import damaged
 from .formats import current_format, migrations_from
 from .head_start import HeadStart
+from .schema import TABLES
 from .sqlite_layout import layout
 from .store import Batch, Checkpoint, StoreUnavailable, is_repeat
 
@@ -19,7 +20,7 @@ T = TypeVar("T")
 APPLICATION_ID = int.from_bytes(b"Call")
 
 _LAST = "SELECT epoch, number FROM journal ORDER BY position DESC LIMIT 1"
-_MARK = "INSERT INTO journal (epoch, number) VALUES (?, ?)"
+_MARK = "INSERT INTO journal (epoch, number, entry) VALUES (?, ?, ?)"
 # Unless the batch is the next one, its number comes out null and the row is refused.
 _APPEND = (
     "INSERT INTO journal (epoch, number, entry)"
@@ -38,6 +39,17 @@ _PASSING_FAULTS = (
 )
 
 
+def _ahead_view() -> str:
+    """Lets one statement put rows in several tables, so the thread needs no more of the GIL until it ends."""
+    puts = "".join(f"{sqlite_rows.put_statement(table, f'new.{name}')};" for name, table in TABLES.items())
+    return (
+        f"CREATE TEMP VIEW IF NOT EXISTS ahead (epoch, number, {', '.join(TABLES)})"
+        f" AS SELECT 0, 0{', 0' * len(TABLES)};"
+        "CREATE TEMP TRIGGER put_ahead INSTEAD OF INSERT ON ahead BEGIN"
+        f" SELECT RAISE(ABORT, 'not the last batch') WHERE (new.epoch, new.number) != ({_LAST}); {puts} END"
+    )
+
+
 def explain(error: apsw.Error | OSError, name: str) -> StoreError:
     if isinstance(error, apsw.CorruptError | apsw.NotADBError):
         return StoreError(f"{name} is truncated or corrupt ({error}): restore it from a backup")
@@ -54,6 +66,7 @@ class Database:
         self.name = name
         self._cursor = connection.cursor()
         self._head_start = HeadStart()
+        self._can_put_ahead = False
 
     def run(self, function: Callable[..., T], *arguments: Any) -> T:
         """Calls a function, turning SQLite's and the system's errors into ours."""
@@ -88,7 +101,7 @@ class Database:
 
     def mark(self, epoch: int, entry: bytes | None = None) -> None:
         """Adds a row to the journal that comes before the first batch of an epoch."""
-        self._cursor.execute("INSERT INTO journal (epoch, number, entry) VALUES (?, 0, ?)", (epoch, entry))
+        self._cursor.execute(_MARK, (epoch, 0, entry))
 
     def last_batch(self) -> tuple[int, int]:
         last: tuple[int, int] | None = self.connection.execute(_LAST).get
@@ -121,8 +134,9 @@ class Database:
         with self.transaction():
             if is_repeat(batch, *self.last_batch()):
                 return
-            # First, so that the rows can reuse the journal's pages.
-            self._cursor.execute(f"DELETE FROM journal; {_MARK}", (batch.epoch, batch.number))
+            if checkpoint.entry is None:
+                self._cursor.execute("DELETE FROM journal")  # First, so that the rows can reuse its pages.
+            self._cursor.execute(_MARK, (batch.epoch, batch.number, checkpoint.entry))
             for table, rows in self._head_start.rest_of(checkpoint.puts):
                 sqlite_rows.put(self.connection, table, rows)
             for query in checkpoint.deletions:
@@ -130,18 +144,16 @@ class Database:
         self._head_start.written.clear()
 
     def work_ahead(self, batch: Batch) -> None:
-        """Each put is one statement, so the thread needs no more of the GIL until it is done.
-
-        Whatever fails here is left to the checkpoint, which will report the cause.
-        """
+        """Whatever fails here is left to the checkpoint, which will report the cause."""
         with suppress(apsw.Error):
-            for table, rows in self._head_start.rest_of(batch.ahead):
-                sqlite_rows.put(
-                    self.connection, table, rows, f"(?, ?) = ({_LAST})", batch.epoch, batch.number
+            for group in self._head_start.statements(batch.ahead):
+                if not self._can_put_ahead:
+                    self._cursor.execute(_ahead_view())
+                    self._can_put_ahead = True
+                self._cursor.execute(
+                    f"INSERT INTO ahead VALUES (?, ?{', ?' * len(TABLES)})",
+                    (batch.epoch, batch.number, *map(group.get, TABLES.values())),
                 )
-                if not self.connection.changes():
-                    return
-                self._head_start.written.append(rows)
 
     def entries(self) -> Iterator[bytes]:
         last = None

@@ -142,7 +142,7 @@ def _leading(grouping: Grouping, needed: Sequence[str]) -> tuple[str, ...]:
 
 
 @cache
-def _put_statement(table: Table, condition: str) -> str:
+def put_statement(table: Table, rows: str = "?") -> str:
     cells = (
         f"nullif(value -> {index}, 'null')" if kind == "json" else f"jsonb_extract(value, '$[{index}]')"
         for index, kind in enumerate(table.columns.values())
@@ -150,14 +150,12 @@ def _put_statement(table: Table, condition: str) -> str:
     # OR FAIL spares SQLite a journal for undoing this one statement: a failure undoes the whole transaction.
     return (
         f"INSERT OR FAIL INTO {table.name} ({', '.join(table.columns)}) SELECT {', '.join(cells)}"
-        f" FROM jsonb_each(CAST(? AS TEXT)) WHERE {condition} {on_conflict(table)}"
+        f" FROM jsonb_each(CAST({rows} AS TEXT)) WHERE true {on_conflict(table)}"
     )
 
 
-def put(
-    connection: apsw.Connection, table: Table, rows: bytes, condition: str = "true", *values: int
-) -> None:
-    connection.execute(_put_statement(table, condition), (rows, *values))
+def put(connection: apsw.Connection, table: Table, rows: bytes) -> None:
+    connection.execute(put_statement(table), (rows,))
 
 
 def delete(connection: apsw.Connection, query: Query) -> None:

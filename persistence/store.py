@@ -32,14 +32,20 @@ class Query:
     """All of them, if None."""
 
 
+Put: TypeAlias = tuple[Table, bytes]
+"""A JSON array of whole rows with distinct keys."""
+
+
 @dataclass(frozen=True, slots=True)
 class Checkpoint:
-    """Everything that changed since the last checkpoint. Committing it empties the journal."""
+    """Changes for the tables. A full one has all that they lack, and committing it empties the journal."""
 
-    puts: Sequence[tuple[Table, bytes]]
-    """JSON arrays of whole rows with distinct keys. A table may have several."""
+    puts: Sequence[Put]
+    """Applied in order. A table may have several."""
     deletions: Sequence[Query] = ()
     """Applied in order, after the puts."""
+    entry: bytes | None = None
+    """A partial one leaves some work to the journal, and so adds its batch's entry instead."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +56,7 @@ class Batch:
     number: int
     """Counts from 1 in each epoch."""
     content: bytes | Checkpoint
-    ahead: Sequence[tuple[Table, bytes]] = ()
+    ahead: Sequence[Put] = ()
     """The puts with which the next checkpoint will begin. They hold nothing that the journal will not, once
     this batch is in it. So a store may apply them in order while it is idle, and then skip them."""
 

@@ -70,6 +70,7 @@ class Run:
         "steps",
         "stop",
         "stored",
+        "tabled",
         "tenant",
         "trace",
         "undoing",
@@ -126,6 +127,8 @@ class Run:
         self.log_start = 0
         self.journaled = 0
         """How many facts have joined a batch."""
+        self.tabled = 0
+        """How many have been encoded for the tables."""
         self.row_changed = True
         self.batch = 0
         self.stored = 0
@@ -146,7 +149,7 @@ class Run:
         """Applies facts that a checkpoint holds."""
         for fact in facts:
             _FACTS[fact[0]](self, *fact[1:])
-        self.journaled = self.log_start = self.log_start + len(self.log)
+        self.journaled = self.tabled = self.log_start = self.log_start + len(self.log)
         self.log = []
         self.row_changed = False
 

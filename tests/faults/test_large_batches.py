@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 from callboard import App, Context, Engine, Workflow
-from callboard.persistence import changes
+from callboard.persistence import encoding
 from callboard.persistence.opening import open_store
 from callboard.persistence.store import Checkpoint
 
@@ -73,7 +73,7 @@ def side_by_side(task, **options):
     ids=["fan-ins", "results and cache hits", "progress"],
 )
 async def test_a_batch_of_any_size_is_stored_in_bounded_parts(location, monkeypatch, workflow, result):
-    monkeypatch.setattr(changes, "PART_BYTES", 50_000)
+    monkeypatch.setattr(encoding, "PART_BYTES", 50_000)
     store = Measured(await open_store(location))
     async with Engine(store, app_of(10_000)) as engine:
         runs = [await finish(engine, workflow) for _ in range(2)]

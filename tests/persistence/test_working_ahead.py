@@ -1,10 +1,14 @@
 """Rows that reach the tables before their checkpoint."""
 
+from collections import Counter
+
 import orjson
 import pytest
-from callboard import App, Engine
-from callboard.persistence import sqlite_rows
-from callboard.persistence.schema import JOBS, SETTINGS
+from callboard import App, Engine, Workflow
+from callboard.actors import hub
+from callboard.persistence import changes, journal, sqlite_rows
+from callboard.persistence.opening import open_store
+from callboard.persistence.schema import JOBS, RUNS, SETTINGS
 from callboard.persistence.sqlite import memory_store
 from callboard.persistence.store import Batch, Checkpoint, Query
 
@@ -41,18 +45,84 @@ async def test_nothing_is_put_ahead_for_a_batch_that_did_not_commit(store):
     assert await store.select(Query(SETTINGS)) == [["key", [1]]]
 
 
-async def test_a_crash_between_working_ahead_and_the_checkpoint_loses_nothing():
-    app, store = App(), memory_store()
+class Watched:
+    """A store that counts the rows that it is given for each table, and its partial checkpoints."""
+
+    def __init__(self, real):
+        self.real, self.rows, self.partial, self.most_in_a_batch, self._seen = real, Counter(), 0, 0, []
+
+    def __getattr__(self, name):
+        return getattr(self.real, name)
+
+    async def commit(self, batch):
+        puts, before = batch.ahead, self.rows.total()
+        if isinstance(batch.content, Checkpoint):
+            puts = batch.content.puts
+            self.partial += batch.content.entry is not None
+        for table, rows in puts:
+            if not any(rows is seen for seen in self._seen):
+                self._seen.append(rows)
+                self.rows[table] += len(orjson.loads(rows))
+        self.most_in_a_batch = max(self.most_in_a_batch, self.rows.total() - before)
+        await self.real.commit(batch)
+
+
+@pytest.fixture
+def small_checkpoints(monkeypatch):
+    monkeypatch.setattr(journal, "CHECKPOINT_ROWS", 60)
+    monkeypatch.setattr(journal, "LIVE_ROWS_PER_BATCH", 10)
+    monkeypatch.setattr(changes, "_LEAST_AHEAD", 8)
+    monkeypatch.setattr(hub, "TIDY_AFTER", 3600)
+
+
+def counting_app():
+    app = App()
 
     @app.task
-    async def double(number: int) -> int:
-        return 2 * number
+    async def echo(number: int) -> int:
+        return number
 
-    async with Engine(store, app, concurrency=0) as engine:
-        handles = await engine.enqueue_many(double, [{"number": number} for number in range(1000)])
-        assert 0 < len(await store.select(Query(JOBS))) < 1000
+    return app
+
+
+@pytest.mark.usefixtures("small_checkpoints")
+async def test_a_deep_backlog_is_written_once(location):
+    store = Watched(await open_store(location))
+    async with Engine(store, counting_app(), concurrency=5) as engine:
+        handles = await engine.enqueue_many("echo", [{"number": number} for number in range(600)])
+        await handles[-1].wait(30)
+    assert store.partial >= 3
+    # The last fifth or so is written early, once little enough is left.
+    assert 600 <= store.rows[JOBS] <= 750
+
+
+@pytest.mark.usefixtures("small_checkpoints")
+async def test_a_list_sees_a_deep_backlog_that_no_one_batch_encodes(location):
+    store = Watched(await open_store(location))
+    async with Engine(store) as engine:
+        await engine.enqueue_many("echo", [None] * 300)
+        assert (await engine.list_jobs(include_total=True)).total == 300
+    assert store.most_in_a_batch <= 20
+
+
+@pytest.mark.usefixtures("small_checkpoints")
+async def test_a_crash_after_partial_checkpoints_loses_and_repeats_no_fact(location):
+    child = Workflow("child").step("inner", "echo")
+    workflow = Workflow("w").gate("go").sub_workflow("below", child, after="go", payload={"number": 7})
+    store = Watched(await open_store(location))
+    async with Engine(store, counting_app()) as engine:
+        await engine.enqueue_many("unserved", [None] * 2000)
+        runs = [await engine.submit(workflow) for _ in range(60)]
+        for run in runs[:40]:
+            await run.approve("go")
+            await run.wait(30)
+        histories = [await run.history() for run in runs]
+        assert store.partial and await store.select(Query(RUNS))
+        assert len(await store.select(Query(JOBS))) <= 40
         await store.close()  # From here on it can write nothing, as if it had died.
-    async with Engine(store, app) as engine:
-        views = [await engine.job(handle.id).wait(30) for handle in handles]
-        assert [view.result for view in views] == list(range(0, 2000, 2))
-        assert (await engine.stats()).jobs == {"completed": 1000}
+    async with Engine(location, counting_app()) as engine:
+        assert [await engine.run(run.id).history() for run in runs] == histories
+        for run in runs[40:]:
+            await engine.run(run.id).approve("go")
+        assert {(await engine.run(run.id).wait(30)).state for run in runs} == {"completed"}
+        assert (await engine.stats()).jobs == {"completed": 60, "pending": 2000}

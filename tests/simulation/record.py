@@ -22,6 +22,20 @@ def advance_of(state, deliveries):
     return (deliveries, {"running": 0, "pending": 1, "retrying": 1}.get(state, 2))
 
 
+def tables_of(content):
+    """The rows that a batch leaves in each table. A checkpoint may put one several times."""
+    if not isinstance(content, Checkpoint):
+        return orjson.loads(content)
+    if content.entry is not None:
+        return orjson.loads(content.entry)
+    tables = defaultdict(dict)
+    for table, rows in content.puts:
+        width = 1 + len(table.changing)
+        for row in orjson.loads(rows):
+            tables[table.name].setdefault(row[0], row)[:width] = row[:width]
+    return {name: list(rows.values()) for name, rows in tables.items()}
+
+
 class Record:
     def __init__(self, dice, workload, clock, retention):
         self._dice, self._workload, self._clock, self._retention = dice, workload, clock, retention
@@ -49,10 +63,7 @@ class Record:
         self._rated_starts = []
 
     def take(self, batch):
-        if isinstance(batch.content, Checkpoint):
-            tables = {table.name: orjson.loads(rows) for table, rows in batch.content.puts}
-        else:
-            tables = orjson.loads(batch.content)
+        tables = tables_of(batch.content)
         pieces = tables.pop("run_facts", ())
         changed = {name: self._merge(name, rows) for name, rows in tables.items()}
         self._dice.note("stored", batch.epoch, batch.number, changed, pieces)

@@ -56,7 +56,9 @@ class Disk:
         assert batch.epoch == self.epoch, f"deposed: epoch {batch.epoch} wrote in epoch {self.epoch}"
         if batch is self._last:
             return
-        self._last, is_checkpoint = batch, isinstance(batch.content, Checkpoint)
+        self._last = batch
+        is_checkpoint = isinstance(batch.content, Checkpoint) and batch.content.entry is None
+        self._dice.counts["partial checkpoints"] += isinstance(batch.content, Checkpoint) - is_checkpoint
         assert is_checkpoint or batch.number > 1 or not self._has_entries, "nothing lost: no recovery"
         self._has_entries = not is_checkpoint
         self._dice.counts["commits"] += 1
@@ -66,6 +68,9 @@ class Disk:
                 self._record.take_deletions(name, {id for (id,) in self.rows(name, ["id"])})
             if batch.number == 1 or self._dice.chance(0.03):
                 self._record.audit(self.rows)
+        elif batch.ahead and self._dice.chance(0.7):
+            self._dice.counts["puts ahead of a checkpoint"] += 1
+            self._database.work_ahead(batch)
 
 
 class FaultyStore:
