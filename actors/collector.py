@@ -1,4 +1,4 @@
-"""Makes Python's cycle collector run less often while an engine is open.
+"""Tunes Python's cycle collector while an engine is open.
 
 By default it runs after every 700 new containers, and each full pass walks every live run and job. An engine
 makes such objects by the thousand and frees them by reference count, so those passes find nothing.
@@ -10,27 +10,32 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Final
 
-THRESHOLD: Final = 20_000
-_PYTHON_DEFAULTS: Final = (700, 2000)
+THRESHOLDS: Final = (20_000, 0, 60)
+"""The middle generation is walked at every other pass, while it is small and in the processor's cache.
+
+Left for ten passes it costs three times as much an object, and stalls the loop.
+"""
+_PYTHON_DEFAULTS: Final = ((700, 10, 10), (2000, 10, 10), (2000, 10, 0))
 
 _lock = threading.Lock()
 _users = 0
-_replaced: int | None = None
+_replaced: tuple[int, int, int] | None = None
 
 
 @contextmanager
 def relaxed_collector() -> Iterator[None]:
-    """A threshold that the program has set for itself is left alone."""
+    """Thresholds that the program has set for itself are left alone."""
     global _users, _replaced
     with _lock:
         _users += 1
-        if gc.get_threshold()[0] in _PYTHON_DEFAULTS:
-            _replaced = gc.get_threshold()[0]
-            gc.set_threshold(THRESHOLD)
+        if gc.get_threshold() in _PYTHON_DEFAULTS:
+            _replaced = gc.get_threshold()
+            gc.set_threshold(*THRESHOLDS)
     try:
         yield
     finally:
         with _lock:
             _users -= 1
-            if not _users and _replaced is not None and gc.get_threshold()[0] == THRESHOLD:
-                gc.set_threshold(_replaced)
+            # An incremental collector has no third threshold, and gives 0 for it.
+            if not _users and _replaced is not None and gc.get_threshold()[:2] == THRESHOLDS[:2]:
+                gc.set_threshold(*_replaced)

@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager, suppress
 from pathlib import Path
 from typing import TypeAlias
@@ -10,6 +10,7 @@ from typing import TypeAlias
 import orjson
 
 from ..workflow.errors import StoreError
+from .compression import entry_text
 from .opening import is_file, open_durable
 from .schema import DEFINITIONS, RUNS
 from .sqlite import FileStore
@@ -123,7 +124,7 @@ async def _check_contents(store: DurableStore) -> list[str]:
                     problems.append(f"table {table.name} holds a value that is not JSON")
                 case Entry(entry):
                     entries += 1
-                    if not _is_json(entry):
+                    if not _is_json(entry, entry_text):
                         problems.append(f"entry {entries} of the journal is not JSON")
     lost: list[Test] = [
         ("definition", "not null", None),
@@ -133,8 +134,8 @@ async def _check_contents(store: DurableStore) -> list[str]:
     return list(dict.fromkeys(problems)) + [f"run {run_id} has lost its definition" for (run_id,) in orphans]
 
 
-def _is_json(text: bytes) -> bool:
-    with suppress(orjson.JSONDecodeError):
-        orjson.loads(text)
+def _is_json(stored: bytes, as_text: Callable[[bytes], bytes] = bytes) -> bool:
+    with suppress(ValueError):
+        orjson.loads(as_text(stored))
         return True
     return False

@@ -8,6 +8,7 @@ import orjson
 from ..workflow.job import Job
 from ..workflow.limits import MIB
 from ..workflow.run import Run
+from .compression import entry_text
 from .damage import reading
 from .schema import JOBS, RUN_FACTS, RUNS, TABLES, Row, Table
 from .snapshots import (
@@ -105,7 +106,7 @@ def fold(entries: Iterable[bytes]) -> Checkpoint:
     latest: Rows = {}
     for number, entry in enumerate(entries, 1):
         with reading(f"entry {number} of the journal"):
-            for name, rows in orjson.loads(entry).items():
+            for name, rows in orjson.loads(entry_text(entry)).items():
                 table = TABLES[name]
                 by_key, width = latest.setdefault(table, {}), len(table.columns)
                 for row in rows:

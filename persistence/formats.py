@@ -14,7 +14,10 @@ class Migration:
     postgres: Sequence[str]
 
 
-MIGRATIONS: list[Migration] = []
+MIGRATIONS: list[Migration] = [
+    # The tables are the same, but a release that reads format 1 could not replay this journal.
+    Migration(sqlite=(), postgres=()),
+]
 """The first turns format 1 into format 2, and so on. A new store is made straight from the schema."""
 
 

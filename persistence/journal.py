@@ -18,6 +18,7 @@ from ..workflow.job import Job
 from ..workflow.limits import MIB
 from ..workflow.run import Run
 from .changes import Changes, Covered
+from .compression import Compressor
 from .encoding import Rows, fold, journal_entry
 from .schema import Row, Table
 from .store import Batch, Checkpoint, Query, Store, StoreUnavailable
@@ -101,6 +102,7 @@ class Journal:
         self._wanted = False
 
         self._changes = Changes()
+        self._compressor = Compressor()
         self._kept: deque[tuple[Covered, int]] = deque()
         """Checkpoints, committed or about to be, whose contents memory still has."""
         self._checkpointed = 0
@@ -339,6 +341,7 @@ class Journal:
         if entry is None:
             return changes.full_checkpoint(self._deletions)
         changes.journaled(entry)
+        entry = self._compressor.stored(entry)
         if self._checkpoint_wanted:
             changes.drain(most_live)
         if heavy or covered >= self.checkpoint_rows:

@@ -228,9 +228,9 @@ class PostgresStore:
 
 async def _advance(connection: Connection, batch: Batch, entry: bytes | None) -> bool:
     """False if the batch is not the next one."""
-    if entry is None:
-        return await connection.execute(_ADVANCE, batch.epoch, batch.number) == "UPDATE 1"
-    return await connection.execute(_APPEND, batch.epoch, batch.number, entry) == "INSERT 0 1"
+    statement, values = (_ADVANCE, ()) if entry is None else (_APPEND, (entry,))
+    status: str = await connection.execute(statement, batch.epoch, batch.number, *values)
+    return status.endswith(" 1")
 
 
 _open_stores: set[PostgresStore] = set()

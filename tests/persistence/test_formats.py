@@ -10,7 +10,9 @@ from callboard.workflow.errors import StoreError
 
 from tests.persistence.stores import Leader, job, take_over
 
-# A made-up format 2, with a new table that is indexed and filled from the jobs.
+THIS = formats.current_format()
+
+# A made-up next format, with a new table that is indexed and filled from the jobs.
 TAGS = Table("tags", "text", changing={"tag": "text"}, fixed={})
 _THEN = [
     "CREATE INDEX tags_by_tag ON tags (tag) WHERE tag IS NOT NULL",
@@ -22,8 +24,8 @@ ADD_TAGS = Migration(
 )
 
 
-def release_format_2(patch, migration=ADD_TAGS):
-    patch.setattr(formats, "MIGRATIONS", [migration])
+def release_next_format(patch, migration=ADD_TAGS):
+    patch.setattr(formats, "MIGRATIONS", [*formats.MIGRATIONS, migration])
     patch.setitem(TABLES, "tags", TAGS)
     patch.setitem(indexes.LOOKUPS, TAGS, ("tag",))
 
@@ -47,7 +49,7 @@ def structure(location, request):
 
 
 @pytest.fixture
-async def in_format_1(location, opened):
+async def in_this_format(location, opened):
     leader = await Leader.of(await opened(location))
     await leader.put(JOBS, [job(1)])
     await leader.commit(b"{}")
@@ -56,44 +58,44 @@ async def in_format_1(location, opened):
 
 
 async def test_a_new_leader_migrates_the_store_into_what_the_schema_builds(
-    in_format_1, new_location, opened, monkeypatch, request
+    in_this_format, new_location, opened, monkeypatch, request
 ):
-    before = structure(in_format_1, request)
+    before = structure(in_this_format, request)
     with monkeypatch.context() as patch:
-        release_format_2(patch)
-        store = await opened(in_format_1)
-        assert structure(in_format_1, request) == before
-        assert "older format 1" in (await admin.check(in_format_1))[0]
+        release_next_format(patch)
+        store = await opened(in_this_format)
+        assert structure(in_this_format, request) == before
+        assert f"older format {THIS}" in (await admin.check(in_this_format))[0]
         await store.try_lead()
         assert await store.select(Query(TAGS)) == [[job(1)[0], "add"]]
         assert await store.read_journal() == [b"{}"]
         await store.close()
-        fresh = new_location("postgres" if "?" in in_format_1 else "sqlite")
+        fresh = new_location("postgres" if "?" in in_this_format else "sqlite")
         await opened(fresh)
-        assert structure(in_format_1, request) == structure(fresh, request) != before
-    with pytest.raises(StoreError, match="format 2"):
-        await opened(in_format_1)
+        assert structure(in_this_format, request) == structure(fresh, request) != before
+    with pytest.raises(StoreError, match=f"format {THIS + 1}"):
+        await opened(in_this_format)
 
 
 async def test_a_migration_that_fails_leaves_the_old_format_and_no_leader(
-    in_format_1, opened, monkeypatch, request
+    in_this_format, opened, monkeypatch, request
 ):
-    before = structure(in_format_1, request)
+    before = structure(in_this_format, request)
     with monkeypatch.context() as patch:
         fault = "DROP TABLE absent"
-        release_format_2(patch, Migration([*ADD_TAGS.sqlite, fault], [*ADD_TAGS.postgres, fault]))
+        release_next_format(patch, Migration([*ADD_TAGS.sqlite, fault], [*ADD_TAGS.postgres, fault]))
         with pytest.raises(StoreError, match="absent"):
-            await (await opened(in_format_1)).try_lead()
-    assert structure(in_format_1, request) == before
-    assert (await take_over(await opened(in_format_1))).epoch == 2
+            await (await opened(in_this_format)).try_lead()
+    assert structure(in_this_format, request) == before
+    assert (await take_over(await opened(in_this_format))).epoch == 2
 
 
 async def test_a_follower_cannot_lead_a_store_that_a_newer_release_has_migrated(
-    in_format_1, opened, monkeypatch
+    in_this_format, opened, monkeypatch
 ):
-    follower = await opened(in_format_1)
+    follower = await opened(in_this_format)
     with monkeypatch.context() as patch:
-        release_format_2(patch)
-        await (await Leader.of(await opened(in_format_1))).store.close()
-    with pytest.raises(StoreError, match="format 2"):
+        release_next_format(patch)
+        await (await Leader.of(await opened(in_this_format))).store.close()
+    with pytest.raises(StoreError, match=f"format {THIS + 1}"):
         await follower.try_lead()

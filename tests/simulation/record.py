@@ -6,6 +6,7 @@ It never looks at a leader's memory. Each assertion's message starts with the pr
 from collections import Counter, defaultdict
 
 import orjson
+from callboard.persistence.compression import entry_text
 from callboard.persistence.schema import TABLES
 from callboard.persistence.snapshots import StoredRun, piece_id, piece_owner, restore_job
 from callboard.persistence.store import Checkpoint
@@ -25,9 +26,9 @@ def advance_of(state, deliveries):
 def tables_of(content):
     """The rows that a batch leaves in each table. A checkpoint may put one several times."""
     if not isinstance(content, Checkpoint):
-        return orjson.loads(content)
+        return orjson.loads(entry_text(content))
     if content.entry is not None:
-        return orjson.loads(content.entry)
+        return orjson.loads(entry_text(content.entry))
     tables = defaultdict(dict)
     for table, rows in content.puts:
         width = 1 + len(table.changing)

@@ -13,7 +13,7 @@ from pathlib import Path
 from callboard import App, Context, Engine, Peers, Workflow
 from callboard.actors.clock import SystemClock
 from callboard.actors.requests import WorkerProfile
-from callboard.persistence import admin
+from callboard.persistence import admin, compression
 from callboard.persistence.formats import current_format
 from callboard.workflow.outcome import Outcome
 
@@ -98,6 +98,7 @@ class _LongAgo(SystemClock):
 
 
 async def main():
+    compression._LEAST_BYTES = 800  # So that the journal has entries of both forms.
     with tempfile.TemporaryDirectory() as folder:
         store, backup = Path(folder, "store.db"), Path(folder, "backup.db")
         await fill(store, lambda: admin.backup(store, backup))
