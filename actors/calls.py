@@ -5,7 +5,7 @@ import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
 from contextlib import asynccontextmanager
 from datetime import UTC, datetime, timedelta
-from functools import wraps
+from functools import partial, wraps
 from hashlib import sha256
 from typing import Any, Concatenate, Final, ParamSpec, TypeVar, cast
 
@@ -186,7 +186,7 @@ def write(
             if self._call_id is None:
                 reply = await method(self, *args, **kwargs)
             else:
-                reply = await _once(self, self._call_id, lambda: method(self, *args, **kwargs))
+                reply = await _once(self, self._call_id, partial(method, self, *args, **kwargs))
         except (Conflict, NotFound):
             await hub.journal.flushed()
             raise

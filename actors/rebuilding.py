@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterator
 from datetime import date, time, timedelta
 from enum import Enum
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args, get_origin
 
 from pydantic import BaseModel, RootModel, TypeAdapter, ValidationError
 
@@ -45,15 +45,27 @@ def rebuilder(annotation: Any) -> Rebuilder:
     if annotation is Any or annotation is object:
         return Rebuilder(decode, lambda value: value)
     validate = _validator(annotation)
-    plain = next((kind for known, kind in _JSON_TYPES.items() if known == annotation), None)
+    plain, members = _json_type(annotation), None
+    if get_origin(annotation) is list and (member := _json_type(next(iter(get_args(annotation)), None))):
+        plain, members = list, {member}
     if plain is None:
         return Rebuilder(validate, lambda value: validate(recode(value)))
 
+    # What JSON already gives in the right types needs no validator.
     def from_text(text: Json) -> Any:
         value = decode(text)
-        return value if type(value) is plain else validate(text)
+        fits = type(value) is plain and (members is None or members.issuperset(map(type, value)))
+        return value if fits else validate(text)
 
-    return Rebuilder(from_text, lambda value: value if type(value) is plain else validate(recode(value)))
+    def from_value(value: Any) -> Any:
+        fits = type(value) is plain and (members is None or members.issuperset(map(type, value)))
+        return value if fits else validate(recode(value))
+
+    return Rebuilder(from_text, from_value)
+
+
+def _json_type(annotation: Any) -> type | None:
+    return next((kind for known, kind in _JSON_TYPES.items() if known == annotation), None)
 
 
 def _validator(annotation: Any) -> Callable[[Json], Any]:
