@@ -4,12 +4,15 @@ When in doubt the answer is "working": that costs a wait and an error, where the
 """
 
 import asyncio
+import gc
 import sys
-from types import FrameType
+from types import AsyncGeneratorType, CoroutineType, FrameType, GeneratorType
 from typing import Any
 
 _PRIMITIVES = {"asyncio.locks", "asyncio.queues", "threading", "queue"}
 _ANYIO_PRIMITIVES = ("Event", "Lock", "Semaphore", "Condition", "CapacityLimiter", "MemoryObjectReceive")
+# Python has no public name for these types, nor an attribute for the coroutine or generator that one drives.
+_WRAPPERS = {"coroutine_wrapper", "async_generator_asend", "async_generator_athrow", "anext_awaitable"}
 
 
 def thread_is_parked(ident: int) -> bool:
@@ -35,12 +38,11 @@ def future_is_parked(future: "asyncio.Future[Any]", patience: float) -> bool:
         unfinished = [child for child in children if not child.done()]
         return bool(unfinished) and all(future_is_parked(child, patience) for child in unfinished)
     if not isinstance(future, asyncio.Task):
-        # One that stands for work in a thread has a callback of asyncio's, which passes on a cancel.
-        callbacks = [callback for callback, _ in future._callbacks or ()]
-        return all(getattr(callback, "__module__", None) != "asyncio.futures" for callback in callbacks)
+        return not any(_links_to_work(callback) for callback, _ in future._callbacks or ())
     waiter = getattr(future, "_fut_waiter", None)
-    frames = _frames(future)
-    if waiter is None or waiter.done() or not frames:
+    frames, awaited = _follow_awaits(future)
+    # Unless the awaits lead all the way to a future, the frame that tells is out of sight.
+    if waiter is None or waiter.done() or not frames or type(awaited).__name__ != "FutureIter":
         return False
     innermost = frames[-1]
     match _module(innermost), innermost.f_code.co_name:
@@ -54,6 +56,12 @@ def future_is_parked(future: "asyncio.Future[Any]", patience: float) -> bool:
     return not (frames and _is_library(frames[-1])) and future_is_parked(waiter, patience)
 
 
+def _links_to_work(callback: object) -> bool:
+    """A future that stands for work in a thread, or for a shielded task, has such a callback of asyncio's."""
+    module, name = getattr(callback, "__module__", None), getattr(callback, "__qualname__", "")
+    return module == "asyncio.futures" or (module == "asyncio.tasks" and name.startswith("shield."))
+
+
 def place(frames: list[FrameType]) -> str:
     own = [frame for frame in frames if not _is_library(frame) and _package(frame) != "callboard"] or frames
     return f" at {own[-1].f_code.co_filename}:{own[-1].f_lineno}" if own else ""
@@ -62,7 +70,7 @@ def place(frames: list[FrameType]) -> str:
 def frames_of(runner: "asyncio.Task[Any] | int") -> list[FrameType]:
     """Of a task or of a thread, outermost first."""
     if not isinstance(runner, int):
-        return _frames(runner)
+        return _follow_awaits(runner)[0]
     frames, frame = [], sys._current_frames().get(runner)
     while frame is not None:
         frames.append(frame)
@@ -70,13 +78,23 @@ def frames_of(runner: "asyncio.Task[Any] | int") -> list[FrameType]:
     return frames[::-1]
 
 
-def _frames(task: "asyncio.Task[Any]") -> list[FrameType]:
-    frames = []
-    awaited: object = task.get_coro()
-    while (frame := getattr(awaited, "cr_frame", None)) is not None:
-        frames.append(frame)
-        awaited = getattr(awaited, "cr_await", None)
-    return frames
+def _follow_awaits(task: "asyncio.Task[Any]") -> tuple[list[FrameType], object]:
+    """The task's frames, outermost first, and what the last of them awaits."""
+    frames: list[FrameType] = []
+    awaited: Any = task.get_coro()
+    while True:
+        if isinstance(awaited, CoroutineType):
+            frame, awaited = awaited.cr_frame, awaited.cr_await
+        elif isinstance(awaited, GeneratorType):
+            frame, awaited = awaited.gi_frame, awaited.gi_yieldfrom
+        elif isinstance(awaited, AsyncGeneratorType):
+            frame, awaited = awaited.ag_frame, awaited.ag_await
+        elif type(awaited).__name__ in _WRAPPERS:
+            frame, awaited = None, gc.get_referents(awaited)[0]
+        else:
+            return frames, awaited
+        if frame is not None:
+            frames.append(frame)
 
 
 def _module(frame: FrameType) -> str:

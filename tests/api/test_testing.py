@@ -154,6 +154,39 @@ async def gathering():
     await asyncio.gather(asyncio.sleep(0.01), asyncio.to_thread(time.sleep, 0.03))
 
 
+async def produced_by(wait):
+    await wait()
+    yield
+
+
+async def streaming(wait=lambda: asyncio.sleep(0.03)):
+    async for _ in produced_by(wait):
+        pass
+
+
+class Request:
+    """Awaited as aiohttp's requests are."""
+
+    def __init__(self, coroutine):
+        self.coroutine = coroutine
+
+    def __await__(self):
+        return self.coroutine.__await__()
+
+
+class Query(Request):
+    def __await__(self):
+        yield from self.coroutine.__await__()
+
+
+async def awaiting_object(awaitable):
+    await awaitable
+
+
+async def shielding():
+    await asyncio.shield(asyncio.sleep(0.03))
+
+
 @pytest.mark.parametrize(
     "work",
     [
@@ -162,6 +195,10 @@ async def gathering():
         in_a_pool,
         yielding,
         in_an_executor,
+        shielding,
+        lambda: streaming(),
+        lambda: awaiting_object(Request(asyncio.sleep(0.03))),
+        lambda: awaiting_object(Query(asyncio.sleep(0.03))),
         lambda: asyncio.sleep(0.03),
         lambda: anyio.to_thread.run_sync(time.sleep, 0.03),
         lambda: asyncio.wait_for(asyncio.sleep(0.03), 5),
@@ -204,6 +241,8 @@ def holds():
         awaiting(anyio.Event, lambda event: event.wait(), lambda event: event.set()),
         awaiting(asyncio.Event, lambda event: asyncio.wait_for(event.wait(), 60), asyncio.Event.set),
         awaiting(asyncio.Event, lambda event: asyncio.gather(event.wait()), asyncio.Event.set),
+        awaiting(asyncio.Event, lambda event: streaming(event.wait), asyncio.Event.set),
+        awaiting(asyncio.Event, lambda event: Request(event.wait()), asyncio.Event.set),
         awaiting(asyncio.Queue, lambda items: items.get(), lambda items: items.put_nowait(1)),
         awaiting(asyncio.Future, lambda future: future, lambda future: future.set_result(1)),
     ]
