@@ -1,8 +1,10 @@
 """Cron expressions: which instants one names, in a time zone."""
 
 import re
+from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass
-from datetime import UTC, datetime, tzinfo
+from datetime import UTC, datetime, timedelta, tzinfo
 from functools import cache, lru_cache
 from typing import Final
 from zoneinfo import ZoneInfo, available_timezones
@@ -35,6 +37,8 @@ _ALLOWED: Final = {
     "month": "1-12 or JAN-DEC",
     "day-of-week": "0-7 or SUN-SAT",
 }
+_CYCLES: Final = dict(zip(_ALLOWED, (60, 60, 24, 31, 12, 7), strict=True))
+"""After how many values each field starts again."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,12 +65,35 @@ class Timetable:
     def _next_in_any_year(self, time: float) -> int | None:
         # From a minute back, since the minute under way may have seconds to come. Instants are compared as
         # numbers: in the second pass of a repeated hour, cronsim offers times from the first.
-        for minute in CronSim(self.minutes, datetime.fromtimestamp(time - 60, self.zone)):
-            start = int(minute.timestamp())
+        for start in self._minutes_after(datetime.fromtimestamp(time - 60, self.zone)):
             for second in self.seconds:
                 if start + second > time:
                     return start + second
         return None
+
+    def _minutes_after(self, moment: datetime) -> Iterator[int]:
+        """When each begins, in rising order. The first few may be before `moment`."""
+        if not any(field.startswith("*") for field in self.minutes.split()[:2]):
+            yield from (int(minute.timestamp()) for minute in CronSim(self.minutes, moment))
+            return
+        # Given a zone, cronsim steps by whole hours, and misses times where clocks change at or by part of
+        # one. So it is asked for what the clock shows, and each time that the clock shows that is taken.
+        shown = moment.replace(tzinfo=None)
+        repeats_after = self._when_shown(shown, fold=1) - int(moment.timestamp())
+        repeats: deque[int] = deque()
+        for minute in CronSim(self.minutes, shown - timedelta(seconds=max(repeats_after, 0))):
+            first, again = self._when_shown(minute, fold=0), self._when_shown(minute, fold=1)
+            if first > again:
+                continue  # The clock skips it.
+            while repeats and repeats[0] < first:
+                yield repeats.popleft()
+            yield first
+            if again > first:
+                repeats.append(again)
+        yield from repeats
+
+    def _when_shown(self, shown: datetime, fold: int) -> int:
+        return int(shown.replace(tzinfo=self.zone, fold=fold).timestamp())
 
 
 def timetable(expression: str, timezone: str = "UTC") -> Timetable:
@@ -105,12 +132,20 @@ def _seconds(second: str, classic: list[str]) -> tuple[int, ...]:
     """Checks the classic fields too."""
     fields = dict(zip(_ALLOWED, (second, *classic), strict=True))
     try:
-        return tuple(sorted(CronSim(" ".join(fields.values()), datetime(2000, 1, 1, tzinfo=UTC)).seconds))
+        parsed = CronSim(" ".join(fields.values()), datetime(2000, 1, 1, tzinfo=UTC))
     except CronSimError as error:
         name = str(error).removeprefix("Bad ")
         raise InvalidInput(
             f"its {name} field is {show(fields[name])}, but takes {_ALLOWED[name]}; ranges run upwards"
         ) from None
+    for name, field in fields.items():
+        # `*/90` reads as "every 90 minutes", and would fire every 60.
+        for step in re.findall(r"/([0-9]+)", field):
+            if int(step) > _CYCLES[name]:
+                raise InvalidInput(
+                    f"its {name} field {show(field)} steps by {step}, but starts again after {_CYCLES[name]}"
+                )
+    return tuple(sorted(parsed.seconds))
 
 
 def _years(field: str) -> tuple[int, ...] | None:

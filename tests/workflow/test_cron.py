@@ -22,6 +22,7 @@ def firings(expression, start, count, zone="UTC"):
     [
         ("* * * * *", ["2027-01-01T00:01:00", "2027-01-01T00:02:00"]),
         ("*/40 * * * * *", ["2027-01-01T00:00:40", "2027-01-01T00:01:00"]),
+        ("*/60 * * * *", ["2027-01-01T01:00:00", "2027-01-01T02:00:00"]),
         ("0 9 * * 0", ["2027-01-03T09:00:00", "2027-01-10T09:00:00"]),
         ("0 9 ? * 7", ["2027-01-03T09:00:00", "2027-01-10T09:00:00"]),
         ("0 9 * * 1-5", ["2027-01-01T09:00:00", "2027-01-04T09:00:00"]),
@@ -72,6 +73,32 @@ def test_hourly_fires_every_real_hour_and_daily_every_day_of_a_year(zone):
         assert (datetime.fromisoformat(days[-1]) - datetime.fromisoformat(days[0])).days == 364
 
 
+@pytest.mark.parametrize(
+    ("zone", "change"),
+    [
+        (NEW_YORK, "2027-03-14"),
+        (NEW_YORK, "2027-11-07"),
+        ("Australia/Lord_Howe", "2027-04-04"),  # By half an hour.
+        ("Australia/Lord_Howe", "2027-10-03"),
+        ("Pacific/Chatham", "2027-04-04"),  # At a quarter to the hour.
+        ("Pacific/Chatham", "2027-09-26"),
+    ],
+)
+@pytest.mark.parametrize(
+    ("expression", "matches"),
+    [
+        ("0 */2 * * *", lambda at: at.minute == 0 and at.hour % 2 == 0),
+        ("*/15 1-3 * * *", lambda at: 1 <= at.hour <= 3),
+    ],
+)
+def test_a_starred_time_fires_whenever_the_clock_shows_it(zone, change, expression, matches):
+    start = int(datetime.fromisoformat(f"{change}T00:00Z").timestamp()) - 86_400
+    quarters = range(start, start + 3 * 86_400, 900)
+    due = [time for time in quarters if matches(datetime.fromtimestamp(time, ZoneInfo(zone)))]
+    for time in range(start, due[-1], 900):
+        assert timetable(expression, zone).next_after(time) == min(each for each in due if each > time)
+
+
 def test_any_text_is_refused_or_names_a_later_instant():
     chance, accepted = random.Random(4), 0
     terms = ["*"] * 6 + re.split(" ", "? 0 1 5 7 31 L LW 5L 1#2 */2 1-5 5-1 1/3 L/2 L,1 SUN ² 2030 */0 ,")
@@ -93,6 +120,9 @@ def test_any_text_is_refused_or_names_a_later_instant():
         ("* * *", "UTC", "needs 5 fields .* but has 3"),
         ("61 * * * *", "UTC", "minute field is '61', but takes 0-59"),
         ("0 0 30 2 *", "UTC", "day-of-month field is '30'"),
+        ("*/90 * * * *", "UTC", "minute field .* steps by 90, but starts again after 60"),
+        ("0 0,12/36 * * *", "UTC", "hour field .* steps by 36, but starts again after 24"),
+        ("0 0 * * MON/14", "UTC", "day-of-week field .* steps by 14"),
         ("0 0 * * FUN", "UTC", "day-of-week field is 'FUN'"),
         ("0 0 * * ²L", "UTC", "day-of-week field"),
         ("0 0 * * 1#2/2", "UTC", "day-of-week field"),
