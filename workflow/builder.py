@@ -7,7 +7,6 @@ from weakref import WeakSet
 
 from . import wire
 from .canvas import Chain, Chord, Flow, Group, Member, Step, StepOptions, TaskOptions, TaskRef, expand
-from .declaration import Declared
 from .definition import Definition, Kind, Size
 from .drafts import Draft, draft_step
 from .errors import WorkflowError
@@ -130,7 +129,7 @@ class Workflow:
         return self._add_canvas(Group(*members), flow)
 
     def chord(
-        self, members: Member | Sequence[Member], callback: Step | Declared, **flow: Unpack[Flow]
+        self, members: Member | Sequence[Member], callback: Step | TaskRef, **flow: Unpack[Flow]
     ) -> Self:
         """Adds a group, then a callback that is given its results as a list. Takes the options of `chain`."""
         return self._add_canvas(Chord(members, callback), flow)

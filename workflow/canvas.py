@@ -73,7 +73,7 @@ class Chord:
 
     __slots__ = ("callback", "members")
 
-    def __init__(self, members: "Member | Sequence[Member]", callback: Step | Declared) -> None:
+    def __init__(self, members: "Member | Sequence[Member]", callback: Step | TaskRef) -> None:
         self.members = _members([members])
         step = _member(callback)
         if not isinstance(step, Step):
@@ -82,8 +82,8 @@ class Chord:
 
 
 _Node: TypeAlias = Step | Chain | Group | Chord
-Member: TypeAlias = _Node | Declared
-"""A task on its own stands for a step of the same name."""
+Member: TypeAlias = _Node | TaskRef
+"""A task, or a task's name, stands for a step of the same name."""
 
 
 def _member(member: object) -> _Node:
@@ -91,8 +91,11 @@ def _member(member: object) -> _Node:
         return member
     if isinstance(member, Declared):
         return Step(member.declaration.name, member)
+    if isinstance(member, str):
+        return Step(member, member)
+    hint = "; decorate the function with @app.task" if callable(member) else ""
     raise WorkflowError(
-        f"a member must be a task, Step(name, task), Chain, Group or Chord, not {show(member)}"
+        f"a member must be a task, its name, a Step, Chain, Group or Chord, not {show(member)}{hint}"
     )
 
 

@@ -242,9 +242,19 @@ def test_a_chain_gives_its_condition_to_its_first_steps_and_the_rest_to_all():
     assert built.ancestors("c") == ["first", "other", "a", "b"]
 
 
+def test_a_tasks_name_stands_for_a_step_of_that_name():
+    short = Workflow("w").chain("fetch", Group(["left", "right"])).chord("part", "merge", after="fetch")
+    spelt_out = (
+        Workflow("w")
+        .chain(Step("fetch", "fetch"), Group(Step("left", "left"), Step("right", "right")))
+        .chord([Step("part", "part")], Step("merge", "merge"), after="fetch")
+    )
+    assert short.to_json() == spelt_out.to_json()
+
+
 def test_shorthand_that_is_wrong_says_why():
-    with pytest.raises(WorkflowError, match="a member must be a task, Step"):
-        two().chain("a", "b")
+    with pytest.raises(WorkflowError, match=r"a member must be a task, .* decorate the function"):
+        two().chain(two)
     with pytest.raises(WorkflowError, match="callback must be one step"):
         two().chord([], Group())
     with pytest.raises(WorkflowError, match="did you mean 'after'"):
