@@ -104,7 +104,9 @@ def mermaid(definition: "Definition", states: Mapping[str, str]) -> str:
 
 def _dot_text(text: str) -> str:
     escaped = _visible(text).replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;")
-    return '"' + escaped.replace("\n", "\\n") + '"'
+    # What cannot be printed, such as a no-break space or an emoji's joiner, would not survive a terminal.
+    spelt = (each if each.isprintable() else f"&#{ord(each)};" for each in escaped.replace("\n", "\\n"))
+    return f'"{"".join(spelt)}"'
 
 
 def dot(definition: "Definition", states: Mapping[str, str]) -> str:

@@ -105,6 +105,10 @@ def test_dot_keeps_awkward_names_as_text():
     ]
 
 
+def test_dot_writes_unprintable_characters_as_entities():
+    assert 'label="a&#160;b&#8238;"' in named(["a\xa0b\u202e"]).dot()
+
+
 def test_every_state_has_a_colour_of_its_own():
     states = {f"s_{state}": state for state in StepState}
     definition = named(list(states))
