@@ -11,13 +11,13 @@ from ..workflow.options import check_name, check_queue_name
 from .calls import write
 from .job_calls import JobCalls
 from .queue import Queue
-from .removal_calls import RunCallsBesideRemoval
+from .run_calls import RunCalls
 from .schedule_calls import ScheduleCalls
 from .viewing import queue_view, worker_view
 from .views import ActivityView, QueueView, Stats, WorkerView
 
 
-class LocalService(RunCallsBesideRemoval, JobCalls, ScheduleCalls):
+class LocalService(RunCalls, JobCalls, ScheduleCalls):
     """Implements `Service`."""
 
     __slots__ = ()

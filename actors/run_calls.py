@@ -9,7 +9,7 @@ from ..persistence.snapshots import StoredRun
 from ..persistence.store import Test
 from ..workflow import machine
 from ..workflow.definition import Definition
-from ..workflow.errors import InvalidInput
+from ..workflow.errors import InvalidInput, StoreError
 from ..workflow.run import Run
 from ..workflow.states import WAITING_APPROVAL
 from ..workflow.turn import Turn
@@ -66,7 +66,16 @@ class RunCalls(Calls):
         if after < start:
             facts = await hub.archive.facts(run_id, after, min(start, after + limit)) + facts
         await hub.journal.flushed(batch)
+        await self._check_still_there(run_id)
         return events(run.definition, facts[:limit], after + 1)
+
+    async def _check_still_there(self, run_id: str) -> None:
+        """After a read in several queries, which could find half of a run that retention is deleting.
+
+        A run's row is the first of it to go. So if the row is still there, that read was whole.
+        """
+        if self._hub.retention.removal.has_taken_runs and run_id not in self._hub.supervisors:
+            await self._stored_run(run_id)
 
     async def _command(self, run_id: str, message: Callable[[Turn, *Values], None], *values: *Values) -> None:
         run = await self._run(run_id)
@@ -94,8 +103,15 @@ class RunCalls(Calls):
         values = (decision.approved, decision.by, decision.data, decision.reason, decision.idempotency_key)
         await self._command(run_id, machine.decide, step, *values)
 
-    @write
     async def retry_run(self, run_id: str) -> None:
+        try:
+            await self._retry(run_id)
+        except StoreError:
+            await self._check_still_there(run_id)
+            raise
+
+    @write
+    async def _retry(self, run_id: str) -> None:
         hub = self._hub
         run = await self._run(run_id)
         if run_id not in hub.supervisors:
