@@ -67,6 +67,11 @@ class ScheduleCalls(Calls):
         cron, declared, ours, removed = self._hub.cron, set(schedule_ids), set(marks), False
         for schedule in [each for each in cron.schedules.values() if each.tenant == self._tenant]:
             if schedule.id in declared:
+                if schedule.progress.owner and ours.isdisjoint(schedule.progress.owner):
+                    log.warning(
+                        "Schedule %r was another app's, and this app's has replaced it: rename one of them",
+                        schedule.plan.name,
+                    )
                 cron.set_owner(schedule, sorted(ours))
             elif not ours.isdisjoint(schedule.progress.owner):
                 log.warning("Deleting schedule %r, which its app no longer declares", schedule.plan.name)

@@ -251,6 +251,14 @@ async def test_a_changed_declaration_takes_effect_before_the_make_up_firing(rig)
     assert [job.payload["n"] for job in await jobs(rig)] == [2, 3, 4]
 
 
+async def test_taking_the_name_of_another_apps_schedule_is_logged(rig, caplog):
+    for _ in range(2):
+        await rig.start(app_with(("nightly", "@daily"), name="billing"))
+    assert "another app's" not in caplog.text
+    await rig.start(app_with(("nightly", "@daily"), task="other", name="mail"))
+    assert "'nightly' was another app's" in caplog.text
+
+
 async def test_a_removed_declaration_goes_and_other_apps_and_callers_keep_theirs(rig):
     await rig.start(app_with(("old", "@hourly"), ("kept", "@daily")))
     await rig.start(app_with(("unnamed app's", "@daily"), task="other"))
