@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import fields
 from datetime import datetime
-from difflib import get_close_matches
 from enum import StrEnum
 from typing import Any, TypedDict, TypeVar
 
@@ -11,6 +10,7 @@ from .actors.new_jobs import task_name
 from .actors.requests import Paging
 from .workflow.declaration import Declared
 from .workflow.errors import InvalidInput
+from .workflow.wording import suggest
 
 F = TypeVar("F", bound=Paging)
 
@@ -63,8 +63,7 @@ def make_filter(kind: type[F], options: Mapping[str, Any], **words: type[StrEnum
         given["task"] = task_name(given["task"])
     for name, value in given.items():
         if name not in known:
-            near = "".join(f"; did you mean {each!r}?" for each in get_close_matches(name, known, n=1))
-            raise InvalidInput(f"there is no filter {name!r}{near}")
+            raise InvalidInput(f"there is no filter {name!r}{suggest(name, known)}")
         if not isinstance(value, wanted := _TYPES.get(name, str)):
             raise InvalidInput(f"{name} must be {wanted.__name__}, not {type(value).__name__}")
         if isinstance(value, datetime) and value.utcoffset() is None:

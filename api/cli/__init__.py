@@ -1,5 +1,6 @@
 """The `callboard` command. A command's module is imported only when that command is used."""
 
+import errno
 import os
 import sys
 from importlib import import_module
@@ -83,9 +84,19 @@ class _Commands(click.Group):
         except KeyboardInterrupt:
             raise Failure("interrupted", Exit.INTERRUPTED) from None
         except BrokenPipeError:
-            # Python flushes once more as it exits, and would complain of the same thing.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            _discard_output()
             raise click.exceptions.Exit(Exit.CLOSED_PIPE) from None
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            _discard_output()
+            what = error.filename or "the output"
+            raise Failure(f"cannot write {what}: {error.strerror}", Exit.UNAVAILABLE) from None
+
+
+def _discard_output() -> None:
+    """Python flushes once more as it exits, and would complain of the same thing."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

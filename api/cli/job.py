@@ -7,7 +7,17 @@ import click
 
 from ..workflow.states import JobState
 from .listing import Columns, instant, paging_options, show_pages, window_options
-from .options import duration, json_array, json_object, option, timeout_option, together, words
+from .options import (
+    check_timeout_is_used,
+    duration,
+    json_array,
+    json_object,
+    option,
+    timeout_option,
+    together,
+    was_typed,
+    words,
+)
 from .target import Target, for_each, with_engine, with_target
 from .terminal import show, show_json
 
@@ -42,11 +52,7 @@ all_option = click.option("--all", "everything", is_flag=True, help="All that th
 
 
 def check_selection(ids: tuple[object, ...], everything: bool, filters: dict[str, Any]) -> None:
-    context = click.get_current_context()
-    typed = any(
-        context.get_parameter_source(name) is click.core.ParameterSource.COMMANDLINE for name in filters
-    )
-    if bool(ids) == everything or (ids and typed):
+    if bool(ids) == everything or (ids and any(map(was_typed, filters))):
         raise click.UsageError("give either ids, or --all with any filters")
 
 
@@ -80,6 +86,7 @@ async def enqueue(
 
     if payloads is not None and (payload is not None or wait):
         raise click.UsageError("--payloads makes many jobs, and takes neither --payload nor --wait")
+    check_timeout_is_used(wait, ", or limit each attempt with --attempt-timeout")
     options["timeout"] = options.pop("attempt_timeout")
     async with target.open(create=True) as engine:
         if payloads is None:

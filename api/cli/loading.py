@@ -45,10 +45,14 @@ def _import(place: str, address: str) -> ModuleType:
     folder, name, path = Path.cwd(), place, Path(place)
     is_path = path.suffix == ".py" or path.name != place
     if is_path:
-        path = path.with_suffix(".py").absolute()
+        path = Path(os.path.abspath(path))
+        is_package = (path / "__init__.py").is_file() or not path.name
+        path = path / "__init__.py" if is_package else path.with_suffix(".py")
         if not path.is_file():
             raise Failure(f"cannot load {address}: there is no file {path}")
-        folder, name = path.parent, path.stem
+        # Imported as `shop.__init__`, a package's code would run twice and make two apps.
+        module_path = path.parent if path.stem == "__init__" else path.with_suffix("")
+        folder, name = module_path.parent, module_path.name
         while (folder / "__init__.py").is_file():
             folder, name = folder.parent, f"{folder.name}.{name}"
     if not all(name.split(".")):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import click
+from click.core import ParameterSource
 
 from ..workflow.errors import InvalidInput
 
@@ -60,6 +61,25 @@ def json_object(text: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise click.BadParameter('it must be a JSON object, such as {"order_id": 123}')
     return value
+
+
+def queue_names(text: str) -> list[str]:
+    """An option's type. None at all is most likely an unset shell variable, and must not mean every queue."""
+    names = [name.strip() for name in text.split(",") if name.strip()]
+    if not names:
+        raise click.BadParameter("name at least one queue, or leave the option out for all of them")
+    return names
+
+
+def was_typed(parameter: str) -> bool:
+    """As opposed to set by a variable, which may be meant for other commands."""
+    return click.get_current_context().get_parameter_source(parameter) is ParameterSource.COMMANDLINE
+
+
+def check_timeout_is_used(waits: bool, otherwise: str = "") -> None:
+    """Beside a command that starts work, --timeout is easily taken for a limit on that work."""
+    if was_typed("timeout") and not waits:
+        raise click.UsageError(f"--timeout only says how long to wait: add --wait{otherwise}")
 
 
 def words(choices: Iterable[str]) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from ..workflow.definition import Definition
 from ..workflow.wording import suggest
 from .exits import Exit, Failure
 from .loading import load_app, missing_task, read_workflow
-from .options import FILE, duration, json_object, json_option, option
+from .options import FILE, json_object, json_option, option, timeout_option
 from .progress import follow, outcome, samples, waits
 from .signals import Shutdown, run_hosting_handlers
 from .terminal import output_to_stderr, say, show, show_json
@@ -41,7 +41,7 @@ class _TasksOf(App):
 @option("--approve", metavar="GATE", multiple=True, help="Approve this gate when it is reached. Repeatable.")
 @option("--resume", metavar="RUN_ID", help="Carry on with a run in --db, and start none.")
 @option("--idempotency-key", metavar="KEY", help="Carry on with the run that has this key, if there is one.")
-@option("--timeout", type=duration, metavar="TIME", help="Stop waiting after this long, such as 90 or 5m.")
+@timeout_option
 @option("--concurrency", type=click.IntRange(0), default=100, help="Handlers at once. Default: 100.")
 @json_option
 def run(

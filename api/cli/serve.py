@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from .options import drain_timeout_option, duration, log_options, option
+from .options import drain_timeout_option, duration, log_options, option, queue_names
 from .terminal import say
 
 _FILE = click.Path(exists=True, dir_okay=False)
@@ -67,7 +67,12 @@ def _limit(text: str) -> tuple[str, int]:
     help="api runs no tasks; worker serves no HTTP.",
 )
 @option("--default-queue", default="default", show_default=True, help="The queue of jobs that name none.")
-@option("--queues", metavar="NAMES", help="Run the app's tasks only from these, separated by commas.")
+@option(
+    "--queues",
+    type=queue_names,
+    metavar="NAMES",
+    help="Run the app's tasks only from these, separated by commas.",
+)
 @option(
     "--concurrency",
     "--workers",

@@ -45,7 +45,7 @@ class ServeOptions:
     peer_lease: float | None
     mode: str
     default_queue: str
-    queues: str | None
+    queues: list[str] | None
     concurrency: int
     drain_timeout: float
     retention_hours: float | None
@@ -77,12 +77,11 @@ def _engine(options: ServeOptions, app: App | None) -> Engine:
     }
     if options.max_batch is not None:
         limits["batch_jobs"] = options.max_batch
-    queues = [name.strip() for name in (options.queues or "").split(",") if name.strip()]
     return Engine(
         options.store,
         app,
         concurrency=0 if options.mode == "api" else options.concurrency,
-        queues=queues or None,
+        queues=options.queues,
         drain_timeout=options.drain_timeout,
         default_queue=options.default_queue,
         limits=Limits(**limits),
@@ -104,9 +103,8 @@ def _credentials(options: ServeOptions) -> tuple[Credentials, list[str]]:
     if options.dev:
         return given, [] if given.has_tenants else ["Dev mode: any bearer token is accepted."]
     if given.has_tenants:
-        return given, [] if given.has_worker else [
-            "There is no --worker-token, so remote workers are refused."
-        ]
+        no_workers = "There is no --worker-token, so remote workers are refused."
+        return given, [] if given.has_worker else [no_workers]
     path = tokens_path(options.store)
     own = own_tokens(path)
     lines = [f"API key: {own.api_key}", f"Worker token: {own.worker_token}", f"Tokens are kept in {path}"]

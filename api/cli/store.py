@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import click
 
-from .exits import Exit
+from .exits import Exit, Failure
 from .options import FILE, json_option, option
 from .target import DEFAULT_STORE, db_option, store_name, why_no_store
 from .terminal import show, show_json
@@ -43,6 +43,8 @@ def backup(file: str, db: str | None, as_json: bool) -> None:
     """
     from ..persistence import admin
 
+    if file == "-":
+        raise Failure("a backup cannot go to standard output: give a path to write it to")
     name, _ = _on_existing(db, lambda location: admin.backup(location, file))
     show_json({"backup": file}) if as_json else show(f"Backed up {name} to {file}")
 

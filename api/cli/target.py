@@ -7,11 +7,10 @@ from functools import wraps
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import click
-from click.core import ParameterSource
 
 from ..workflow.errors import Conflict, InvalidInput, NotFound, StoreError
 from .exits import Exit, Failure, failure_from
-from .options import FILE, json_option, option, together
+from .options import FILE, json_option, option, together, was_typed
 from .terminal import say
 
 if TYPE_CHECKING:
@@ -45,8 +44,7 @@ class Target(NamedTuple):
 
     def _settled(self) -> "Target":
         """An option overrides the other kind's variable."""
-        source = click.get_current_context().get_parameter_source
-        typed = {name for name in self._fields if source(name) is ParameterSource.COMMANDLINE}
+        typed = set(filter(was_typed, self._fields))
         if self.url is not None and self.db is not None:
             if ("url" in typed) == ("db" in typed):
                 both = "--url and --db" if "url" in typed else "CALLBOARD_URL and CALLBOARD_DB"
@@ -77,7 +75,7 @@ class Target(NamedTuple):
         missing = await why_no_store(store)
         if missing is not None and not (create and store != ":memory:"):
             raise missing
-        async with Engine(store, tenant=tenant or DEFAULT_TENANT, passive=True) as engine:
+        async with Engine(store, tenant=DEFAULT_TENANT if tenant is None else tenant, passive=True) as engine:
             if missing is not None:
                 say(f"Made a new store: {store_name(store)}")
             yield engine

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ..workflow.wording import printable as printable
+from ..workflow.wording import printable
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -80,10 +80,10 @@ def cell(text: str, style: str = "") -> "Text":
     return Text(encodable(text), style)
 
 
-def console(*, stderr: bool = False) -> "Console":
+def console() -> "Console":
     from rich.console import Console
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         # rich cuts text with an ellipsis whatever the encoding.
         sys.stdout.reconfigure(errors="replace")
-    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    return Console(markup=False, emoji=False, highlight=False)

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from .options import drain_timeout_option, duration, log_options, option
+from .options import drain_timeout_option, duration, log_options, option, queue_names
 
 
 @click.command()
@@ -16,7 +16,7 @@ from .options import drain_timeout_option, duration, log_options, option
     envvar=["CALLBOARD_WORKER_TOKEN", "CALLBOARD_TOKEN"],
     help="The server's worker token.",
 )
-@option("--queues", metavar="NAMES", help="Take jobs only from these, separated by commas.")
+@option("--queues", type=queue_names, metavar="NAMES", help="Take jobs only from these, separated by commas.")
 @option(
     "--concurrency",
     type=click.IntRange(1),

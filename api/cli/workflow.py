@@ -10,7 +10,7 @@ import click
 from ..workflow.errors import Conflict
 from ..workflow.states import RunState, RunStatus, StepState
 from .listing import Columns, paging_options, show_list, show_pages
-from .options import FILE, json_object, json_value, option, timeout_option, words
+from .options import FILE, check_timeout_is_used, json_object, json_value, option, timeout_option, words
 from .target import Target, for_each, with_engine, with_target
 from .terminal import show, show_json
 from .workflow_graphs import analyze, definition, diagram, validate
@@ -55,6 +55,7 @@ async def create(
     """Start a run from a file, and print its id."""
     from .attending import attend_run, mention_if_alone
 
+    check_timeout_is_used(wait or watch, ", or give the run a deadline with timeout_secs in its file")
     async with target.open_for(file) as (engine, read):
         run = await engine.submit(read, **options)
         if not as_json:
@@ -212,9 +213,9 @@ async def resume(engine: "Operations", run_ids: tuple[str, ...], as_json: bool) 
 @_wait
 @_watch
 @timeout_option
-@with_engine
+@with_target
 async def retry(
-    engine: "Operations",
+    target: Target,
     run_ids: tuple[str, ...],
     wait: bool,
     watch: bool,
@@ -224,12 +225,14 @@ async def retry(
     """Resume failed or cancelled runs where they stopped."""
     from .attending import attend_run
 
-    if not (wait or watch):
-        return await _steer(engine, run_ids, lambda run: run.retry(), as_json)
-    if len(run_ids) > 1:
+    check_timeout_is_used(wait or watch)
+    if (wait or watch) and len(run_ids) > 1:
         raise click.UsageError("--wait and --watch take one run")
-    await (run := engine.run(run_ids[0])).retry()
-    await attend_run(engine, run, timeout, as_json, watch)
+    async with target.open() as engine:
+        if not (wait or watch):
+            return await _steer(engine, run_ids, lambda run: run.retry(), as_json)
+        await (run := engine.run(run_ids[0])).retry()
+        await attend_run(engine, run, timeout, as_json, watch)
 
 
 @workflow.command()

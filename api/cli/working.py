@@ -27,7 +27,7 @@ class WorkerOptions:
     app: str
     url: str
     token: str
-    queues: str | None
+    queues: list[str] | None
     concurrency: int
     processes: int | None
     drain_timeout: float
@@ -47,7 +47,7 @@ def run_worker(options: WorkerOptions, id: str | None = None) -> None:
         options.token,
         app,
         concurrency=options.concurrency,
-        queues=[name.strip() for name in (options.queues or "").split(",") if name.strip()] or None,
+        queues=options.queues,
         drain_timeout=options.drain_timeout,
         lease=options.lease,
         verify=_verify(options),

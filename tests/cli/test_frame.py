@@ -57,6 +57,15 @@ def test_each_command_has_help(name):
         ("run flow.json", "no task 'missing', which step 'a' needs; name an app"),
         ("run flow.json --approve a", "has no gate 'a'"),
         ("run flow.json --concurrency 0", "nothing could run the tasks"),
+        ("run flow.json --app .", "there is no file"),
+        ("run flow.json --app /", "there is no file"),
+        ("job enqueue t --db new.db --timeout 5", "add --wait, or limit each attempt with --attempt-timeout"),
+        ("workflow create -f flow.json --db new.db --timeout 5", "add --wait"),
+        ("workflow retry 1 --db new.db --timeout 5", "add --wait"),
+        ("job enqueue t --db new.db --tenant=", "tenant must not be blank"),
+        ("store backup - --db flow.json", "cannot go to standard output"),
+        ("serve --queues= --tls-key flow.json", "name at least one"),
+        ("worker user_app --url u --token t --queues ,", "name at least one"),
         ("run --resume 1", "--resume needs --db"),
         ("run --resume 1 --db absent.db", "--resume needs --db"),
     ],
@@ -94,6 +103,13 @@ def test_options_are_read_from_variables(refused):
 def test_an_app_is_found_or_the_cause_is_named(refused, tmp_path, source, address, message):
     (tmp_path / "user_app.py").write_text(source)
     assert message in refused("run", "flow.json", "--app", address)
+
+
+@pytest.mark.parametrize("address", ["user_shop/", "./user_shop:app", "user_shop/__init__.py"])
+def test_a_package_is_found_by_its_path_and_imported_once(refused, tmp_path, address):
+    (tmp_path / "user_shop").mkdir()
+    (tmp_path / "user_shop/__init__.py").write_text(APP + "assert __name__ == 'user_shop'")
+    assert "no task 'missing'" in refused("run", "flow.json", "--app", address)
 
 
 def test_an_app_named_after_a_loaded_module_is_told_so(refused, tmp_path):

@@ -32,6 +32,16 @@ def test_a_closed_pipe_ends_it_quietly(remote, tmp_path):
         assert (process.stderr.read(), process.wait()) == ("", 141)
 
 
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+def test_a_full_disk_under_the_output_gets_one_line(tmp_path):
+    with (
+        open("/dev/full", "w") as full,
+        started("completion", "bash", cwd=tmp_path, stdout=full, PYTHONUNBUFFERED="") as process,
+    ):
+        assert process.stderr.read() == "Error: cannot write the output: No space left on device\n"
+        assert process.wait() == 5
+
+
 def test_live_progress_on_an_ascii_terminal(remote, tmp_path):
     run = remote.start({"name": "\x1b]0;文" * 20, "task_name": "echo"})
     code, text = on_a_terminal("workflow", "watch", run, cwd=tmp_path, **_variables(remote), **ASCII)
