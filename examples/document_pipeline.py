@@ -1,5 +1,7 @@
 """Summarises documents through a service that takes 10 calls a second, and 2 at once for each customer.
 
+One document is empty, so the log shows its failure, which the run tolerates.
+
 python examples/document_pipeline.py
 """
 

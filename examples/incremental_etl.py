@@ -5,6 +5,7 @@ python examples/incremental_etl.py FOLDER
 
 import csv
 import hashlib
+import io
 import sys
 from decimal import Decimal, InvalidOperation
 from pathlib import Path
@@ -26,7 +27,7 @@ class File(BaseModel):
 def list_files(folder: str) -> list[File]:
     if not Path(folder).is_dir():
         raise NonRetryable(f"{folder} is not a folder")
-    paths = sorted(Path(folder).glob("*.csv"))
+    paths = sorted(path for path in Path(folder).iterdir() if path.suffix.lower() == ".csv")
     return [File(path=str(path), digest=hashlib.sha256(path.read_bytes()).hexdigest()) for path in paths]
 
 
@@ -38,9 +39,11 @@ def total_file(file: File) -> Decimal:
     if hashlib.sha256(content).hexdigest() != file.digest:
         raise NonRetryable(f"{path.name} changed while the run was under way")
     try:
-        rows = csv.DictReader(content.decode("utf-8-sig").splitlines())
+        rows = list(csv.DictReader(io.StringIO(content.decode("utf-8-sig"), newline=""), strict=True))
+        if any(None in row for row in rows):  # An unquoted 1,500 would count as 1.
+            raise NonRetryable(f"{path.name} has a row with more fields than its header")
         return sum((Decimal(row["amount"]) for row in rows), Decimal(0))
-    except (KeyError, TypeError, InvalidOperation, UnicodeDecodeError):
+    except (KeyError, TypeError, InvalidOperation, UnicodeDecodeError, csv.Error):
         raise NonRetryable(f"{path.name} must be UTF-8, with a number under `amount` in each row") from None
 
 

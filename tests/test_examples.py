@@ -100,6 +100,24 @@ def test_the_etl_parses_only_what_changed(tmp_path):
     assert etl() == ["Parsing a.csv", "Parsing c.csv", "Total: 18.30"]
 
 
+@pytest.mark.parametrize(
+    ("content", "total", "error"),
+    [
+        ('\ufeffamount,item\r\n1.5,"two\r\nlines"\r\n\r\n2,a\u2028b\r\n', "3.5", ""),
+        ("item,amount\nsofa,1,500\n", None, "SALES.CSV has a row with more fields than its header"),
+        ('amount,item\n1,"mug\n2,kettle\n', None, "SALES.CSV must be UTF-8, with a number"),
+    ],
+    ids=["from a spreadsheet", "thousands separator", "unclosed quote"],
+)
+async def test_the_etl_gives_the_right_total_or_none(tmp_path, content, total, error):
+    (tmp_path / "SALES.CSV").write_bytes(content.encode())
+    example = load("incremental_etl")
+    async with TestEngine(example["app"]) as engine:
+        done = await engine.finish(await engine.submit(example["etl"], {"folder": str(tmp_path)}))
+    assert done.context.get("total") == total
+    assert error in (done.error or "")
+
+
 def test_the_document_pipeline_tolerates_a_bad_document(tmp_path):
     assert script("document_pipeline", cwd=tmp_path) == ["completed: 11 indexed, 1 failed"]
 
