@@ -1,4 +1,4 @@
-"""The examples in the docs run, and their links lead somewhere.
+"""The examples in the docs run, their links lead somewhere, and they name all that is public.
 
 A page's ```python blocks run in order as one script, in an empty folder. They may `await` at the top level,
 and each function named test_* is called. A block that cannot run by itself opens with ```python fragment,
@@ -7,6 +7,7 @@ and is only compiled. So must one that names a server's address, which a test ha
 
 import ast
 import asyncio
+import importlib
 import inspect
 import re
 import subprocess
@@ -16,6 +17,7 @@ from types import ModuleType
 from urllib.parse import unquote
 
 import pytest
+from callboard.workflow.files import load_workflow
 
 ROOT = Path(__file__).resolve().parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -82,6 +84,18 @@ def test_examples_run(page, tmp_path):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_resolve(page):
     assert list(broken_links(page)) == []
+
+
+def test_the_yaml_example_is_a_workflow():
+    blocks = FENCE.findall((ROOT / "docs/workflow-files.md").read_text("utf-8"))
+    (text,) = [text for language, text in blocks if language == "yaml"]
+    assert load_workflow(text.encode(), "import.yaml").leaves() == ["publish"]
+
+
+@pytest.mark.parametrize("module", ["", ".blocking", ".logs", ".metrics", ".server", ".testing"])
+def test_every_public_name_is_documented(module):
+    words = {word for page in PAGES for word in re.findall(r"\w+", page.read_text("utf-8"))}
+    assert set(importlib.import_module(f"callboard{module}").__all__) - words == set()
 
 
 def test_a_wrong_example_or_link_is_noticed(tmp_path, monkeypatch):
