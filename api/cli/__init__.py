@@ -1,6 +1,8 @@
 """The `callboard` command. A command's module is imported only when that command is used."""
 
+import atexit
 import errno
+import gc
 import os
 import sys
 from importlib import import_module
@@ -8,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from ..actors.collector import relaxed_collector
 from ..workflow.errors import CallboardError
 from .exits import Exit, Failure, failure_from
 
@@ -37,6 +40,13 @@ _MODULES = dict.fromkeys(("workers", "tasks", "stats", "cache"), "overview")
 
 
 class _Commands(click.Group):
+    def __call__(self, *args: Any, **keywords: Any) -> Any:
+        """As a whole process. Most of a short command's time goes on importing, which leaves no garbage."""
+        # Python would walk every object once more as it exits. `load_app` takes this back.
+        atexit.register(gc.freeze)
+        with relaxed_collector():
+            return super().__call__(*args, **keywords)
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 

@@ -1,5 +1,7 @@
 """The user's app and workflow files."""
 
+import atexit
+import gc
 import os
 import sys
 import traceback
@@ -7,20 +9,26 @@ from collections.abc import Iterator
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
+from typing import TYPE_CHECKING
 
 import click
 
-from ..actors.endings import summary
-from ..app import App
 from ..workflow.definition import Definition
 from ..workflow.files import load_workflow
 from ..workflow.limits import DEFAULT_LIMITS, Limits
 from ..workflow.wording import suggest
 from .exits import Failure
 
+if TYPE_CHECKING:
+    from ..app import App
 
-def load_app(address: str) -> App:
+
+def load_app(address: str) -> "App":
     """From MODULE:APP. MODULE may be written as a file's path, and APP left out if it has only one."""
+    from ..app import App
+
+    # The app's objects must be finalized at exit, or a file that it left open would not be flushed.
+    atexit.unregister(gc.freeze)
     place, colon, name = address.strip().rpartition(":")
     if not colon or name.endswith(".py"):
         place, name = address.strip(), ""
@@ -42,6 +50,8 @@ def load_app(address: str) -> App:
 
 
 def _import(place: str, address: str) -> ModuleType:
+    from ..actors.endings import summary
+
     folder, name, path = Path.cwd(), place, Path(place)
     is_path = path.suffix == ".py" or path.name != place
     if is_path:
@@ -84,7 +94,7 @@ def _where(error: BaseException) -> str:
     return f" ({ours[-1].filename}, line {ours[-1].lineno})"
 
 
-def missing_task(definition: Definition, app: App) -> str | None:
+def missing_task(definition: Definition, app: "App") -> str | None:
     """In words, the first task that a run may need and the app lacks."""
     missing = {task: step for task, step in _tasks(definition) if task not in app.tasks}
     if not missing:

@@ -9,18 +9,18 @@ import anyio
 from ..actors.views import Event, RunView, StepView
 from ..handles import RunHandle
 from ..operations import Operations
-from .terminal import STYLES, cell, console, show
+from .terminal import STYLES, cell, show, terminal
 
 if TYPE_CHECKING:
-    from rich.console import RenderableType
+    from rich.console import Console, RenderableType
 
 _CHILDREN_ASKED = 3
 
 
 async def follow(engine: Operations, run: RunHandle) -> RunView:
     """Returns the run once it has ended."""
-    if (screen := console()).is_terminal and not screen.is_dumb_terminal:
-        await _draw(engine, run)
+    if (screen := terminal()) is not None and not screen.is_dumb_terminal:
+        await _draw(engine, run, screen)
     else:
         await _list(engine, run)
     return await run.get()
@@ -93,10 +93,9 @@ def _describe(event: Event) -> str:
     return f"{subject}{event.state}{by}" + (f": {event.error}" if event.error else "")
 
 
-async def _draw(engine: Operations, run: RunHandle) -> None:
+async def _draw(engine: Operations, run: RunHandle, screen: "Console") -> None:
     from rich.live import Live
 
-    screen = console()
     with Live(console=screen, auto_refresh=False) as live:
         async for view in samples(run, 0.1):
             reasons = (await waits(engine, view))[:5]

@@ -8,9 +8,8 @@ from typing import Any
 
 import click
 from rich.cells import cell_len, set_cell_size
-from rich.style import Style
 
-from .terminal import STYLES, console, encodable, show
+from .terminal import STYLES, encodable, show, terminal
 
 _GAP = "  "
 _NARROWEST = 10
@@ -24,12 +23,26 @@ _UNITS = ((86_400, "d"), (3600, "h"), (60, "m"), (1, "s"))
 
 class _Screen:
     def __init__(self) -> None:
-        screen = console()
-        self.width = screen.width if screen.is_terminal else sys.maxsize
-        self._coloured = screen.color_system is not None and not screen.no_color
+        console = self._console = terminal()
+        self.width = sys.maxsize if console is None else console.width
+        self._coloured = console is not None and console.color_system is not None and not console.no_color
 
     def paint(self, text: str, style: str | None) -> str:
-        return Style.parse(style).render(text) if style and self._coloured else text
+        return (
+            self._console.get_style(style).render(text)
+            if self._console and self._coloured and style
+            else text
+        )
+
+    def wrap(self, text: str, margin: int, most_lines: int) -> list[str]:
+        width = self.width - margin
+        if self._console is None or cell_len(text) <= width:
+            return [text]
+        from rich.text import Text
+
+        width = max(width, _NARROWEST)
+        lines = [line.plain for line in Text(text[: (most_lines + 1) * width]).wrap(self._console, width)]
+        return [*lines[: most_lines - 1], _cut("".join(lines[most_lines - 1 :]), width)][: len(lines)]
 
     def write(self, line: str) -> None:
         click.echo(line.rstrip(" "), color=self._coloured)
@@ -41,16 +54,6 @@ def _text(value: object) -> str:
 
 def _cut(text: str, width: int) -> str:
     return text if cell_len(text) <= width else set_cell_size(text, width - 3) + "..."
-
-
-def _wrap(text: str, width: int, most_lines: int) -> list[str]:
-    from rich.text import Text
-
-    if cell_len(text) <= width:
-        return [text]
-    width = max(width, _NARROWEST)
-    lines = [line.plain for line in Text(text[: (most_lines + 1) * width]).wrap(console(), width)]
-    return [*lines[: most_lines - 1], _cut("".join(lines[most_lines - 1 :]), width)][: len(lines)]
 
 
 def _fit(names: list[str], widths: list[int], numeric: list[bool], room: int) -> list[int]:
@@ -90,20 +93,18 @@ def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
             screen.write(_GAP.join([*cells, screen.paint(remark, "bold" if line is names else None)]))
         else:
             screen.write(_GAP.join(cells))
-            for part in _wrap(remark, screen.width - 4, _REMARK_LINES):
+            for part in screen.wrap(remark, 4, _REMARK_LINES):
                 screen.write("    " + part)
 
 
 def show_facts(facts: Mapping[str, object]) -> None:
     """Leaves out those that are None or empty."""
-    screen, shown = (
-        _Screen(),
-        {name: _text(value) for name, value in facts.items() if value not in (None, "")},
-    )
+    screen = _Screen()
+    shown = {name: _text(value) for name, value in facts.items() if value not in (None, "")}
     width = max(map(len, shown)) + len(_GAP)
     for name, text in shown.items():
         label = screen.paint(name.ljust(width), "bold")
-        for line in _wrap(text, screen.width - width, 8):
+        for line in screen.wrap(text, width, 8):
             screen.write(label + screen.paint(line, STYLES.get(text) if name == "State" else None))
             label = " " * width
 

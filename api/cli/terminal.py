@@ -80,10 +80,15 @@ def cell(text: str, style: str = "") -> "Text":
     return Text(encodable(text), style)
 
 
-def console() -> "Console":
+def terminal() -> "Console | None":
+    """None for a pipe or a file, for which rich is not worth the time that it takes to load."""
+    # rich can be told by these variables to take anything for a terminal.
+    if not sys.stdout.isatty() and os.environ.keys().isdisjoint(("FORCE_COLOR", "TTY_COMPATIBLE")):
+        return None
     from rich.console import Console
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         # rich cuts text with an ellipsis whatever the encoding.
         sys.stdout.reconfigure(errors="replace")
-    return Console(markup=False, emoji=False, highlight=False)
+    console = Console(markup=False, emoji=False, highlight=False)
+    return console if console.is_terminal else None

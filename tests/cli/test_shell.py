@@ -7,10 +7,10 @@ import sys
 from pathlib import Path
 
 import pytest
+from callboard.cli import COMMANDS
 
-from tests.cli.command import environment, on_a_terminal, started
+from tests.cli.command import callboard, environment, on_a_terminal, started
 
-GROUPS = ["workflow", "job", "dlq", "cron", "queue", "cache", "store", "workers", "completion"]
 ASCII = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
 
 
@@ -18,10 +18,39 @@ def _variables(remote):
     return {name: value for name, value in remote.variables.items() if value}
 
 
-def test_no_groups_help_loads_the_engine():
-    code = f"import sys, callboard.cli as c\nfor g in {GROUPS}: c.main([g, '-h'], standalone_mode=False)\n"
-    loaded = subprocess.check_output([sys.executable, "-c", code + "print(*sys.modules)"], text=True)
-    assert not {"asyncio", "pydantic", "rich", "aiohttp", "apsw"} & set(loaded.split())
+def _loaded_by(commands, cwd):
+    code = f"import sys, callboard.cli as c\nfor g in {commands}: c.main(g.split(), standalone_mode=False)\n"
+    program = [sys.executable, "-c", code + "print(*sys.modules)"]
+    return set(subprocess.check_output(program, text=True, cwd=cwd, env=environment()).split())
+
+
+def test_no_commands_help_loads_the_engine(tmp_path):
+    loaded = _loaded_by([f"{name} -h" for name in COMMANDS], tmp_path)
+    assert not {"asyncio", "pydantic", "rich", "aiohttp", "apsw"} & loaded
+
+
+def test_checking_a_file_loads_no_engine(tmp_path):
+    (tmp_path / "w.json").write_text('{"name": "w", "steps": [{"name": "a", "gate": {}}]}')
+    assert not {"asyncio", "callboard.app", "rich"} & _loaded_by(["workflow validate w.json"], tmp_path)
+
+
+def test_a_table_in_a_pipe_loads_no_console(tmp_path):
+    loaded = _loaded_by(["job enqueue t --db a.db", "job list --db a.db"], tmp_path)
+    assert "callboard.cli.tables" in loaded
+    assert not {"rich.console", "aiohttp"} & loaded
+
+
+def test_an_apps_objects_are_finalized_at_exit(tmp_path):
+    (tmp_path / "w.json").write_text('{"name": "w", "steps": [{"name": "a", "sleep_secs": 0}]}')
+    (tmp_path / "user_app.py").write_text(
+        "import callboard\n"
+        "app = callboard.App()\n"
+        "class Log:\n"
+        "    def __del__(self, open=open): open('log', 'w').close()\n"
+        "log = Log()\n"
+    )
+    assert callboard("workflow", "validate", "w.json", "--app", "user_app", cwd=tmp_path).returncode == 0
+    assert (tmp_path / "log").exists()
 
 
 def test_a_closed_pipe_ends_it_quietly(remote, tmp_path):
