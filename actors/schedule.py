@@ -9,7 +9,6 @@ from ..workflow.codec import Json, decode, recode
 from ..workflow.cron import Timetable, timetable
 from ..workflow.errors import InvalidInput
 from ..workflow.options import check_choice, check_name
-from ..workflow.wire import from_graph
 from .requests import NewJob, NewRun, NewSchedule
 
 
@@ -100,6 +99,8 @@ def restore_schedule(row: Row) -> Schedule:
         task, payload, options, args, metadata = stored["job"]
         plan.job = NewJob(task, payload, tuple(map(tuple, options)), args, metadata=metadata)
     else:
+        from ..workflow.wire import from_graph  # It loads pydantic, which is slow.
+
         graph, context, metadata, queue = stored["run"]
         plan.run = NewRun(from_graph(graph), context, metadata, queue)
     return Schedule(id, tenant, created_at, plan, Progress(**progress))

@@ -11,8 +11,6 @@ from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
-from pydantic import BaseModel
-
 from .signature import layers
 
 # The compiler adds these to mark lines and to widen arguments, so they follow the layout.
@@ -52,7 +50,7 @@ def _describe(value: Any, within: tuple[int, ...]) -> str:
             parts = value
         case dict():
             parts = value.items()
-        case BaseModel():
+        case _ if hasattr(type(value), "__pydantic_fields_set__"):  # A model, told without loading pydantic.
             parts = tuple(value)
         case _ if inspect.isclass(value) or inspect.isroutine(value) or inspect.ismodule(value):
             return str(getattr(value, "__name__", ""))

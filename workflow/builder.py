@@ -5,14 +5,13 @@ from dataclasses import replace
 from typing import Any, Literal, Self, Unpack
 from weakref import WeakSet
 
-from . import wire
 from .canvas import Chain, Chord, Flow, Group, Member, Step, StepOptions, TaskOptions, TaskRef, expand
 from .definition import Definition, Kind, Size
 from .drafts import Draft, draft_step
 from .errors import WorkflowError
 from .limits import DEFAULT_LIMITS, Limits
 from .options import Duration
-from .validation import assemble, check_header, duplicate_step
+from .validation import assemble, check_header, duplicate_step, inside_step
 from .wording import show
 
 
@@ -53,7 +52,9 @@ class Workflow:
     @staticmethod
     def from_json(text: str | bytes, limits: Limits = DEFAULT_LIMITS) -> Definition:
         """Reads the wire form, of which QueueFlow's create-workflow body is a part."""
-        return wire.from_json(text, limits)
+        from .wire import from_json  # It loads pydantic, which is slow.
+
+        return from_json(text, limits)
 
     def step(self, name: str, task: TaskRef, **options: Unpack[StepOptions]) -> Self:
         """Runs a task once."""
@@ -149,7 +150,7 @@ class Workflow:
         Size(0, 0, len(within)).check(top_limits)
         drafts = self._drafts.copy()
         for name, child in self._children.items():
-            with wire.inside_step(name):
+            with inside_step(name):
                 built = child._build((*within, self), top_limits) if isinstance(child, Workflow) else child
             drafts[name] = replace(drafts[name], child=built)
         self._built = assemble(self._header, list(drafts.values()), self._limits)

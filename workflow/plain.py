@@ -1,6 +1,7 @@
 """Turns any supported value into plain JSON data, or finds the part of it that cannot be.
 
-This is the codec's slow path: values that are plain already never come here.
+This is the codec's slow path: values that are plain already never come here. pydantic is slow to load,
+so it is imported only for a value that needs it.
 """
 
 import dataclasses
@@ -14,8 +15,6 @@ from typing import Any, Final
 from uuid import UUID
 
 import orjson
-from pydantic import BaseModel, ValidationError
-from pydantic_core import to_jsonable_python
 
 from .wording import show
 
@@ -82,6 +81,8 @@ def _convert(value: Any, levels: int) -> Any:
     if isinstance(value, date | time):
         return value.isoformat()
     if isinstance(value, timedelta):
+        from pydantic_core import to_jsonable_python
+
         return to_jsonable_python(value)
     if isinstance(value, Decimal) and not value.is_finite():
         raise Unencodable(f"{value!r} is not a finite number")
@@ -141,7 +142,8 @@ def _object(owner: object, members: Iterable[tuple[Any, Any]], levels: int) -> d
 
 
 def _fields(value: Any) -> dict[str, Any]:
-    if isinstance(value, BaseModel):
+    """Of a model or a dataclass."""
+    if not dataclasses.is_dataclass(value):
         declared = type(value).model_fields
         kept = {name: value.__dict__.get(name) for name, field in declared.items() if not field.exclude}
         return kept | (value.__pydantic_extra__ or {})
@@ -181,6 +183,8 @@ def _dump_model(model: Any, levels: int) -> Any:
 
 
 def _first_problem(error: Exception) -> str:
+    from pydantic_core import ValidationError
+
     if not isinstance(error, ValidationError):
         return repr(error)
     problem = error.errors(include_url=False)[0]

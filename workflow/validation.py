@@ -3,6 +3,7 @@
 import hashlib
 import heapq
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Final
 
@@ -64,6 +65,15 @@ def digest_of(graph_text: Json) -> str:
 
 def duplicate_step(name: str) -> WorkflowError:
     return WorkflowError(f"step {show(name)}: another step already has this name")
+
+
+@contextmanager
+def inside_step(name: str) -> Iterator[None]:
+    """Says of an error in a child workflow which step declares that child."""
+    try:
+        yield
+    except WorkflowError as error:
+        raise WorkflowError(f"in the workflow of step {show(name)}: {error}") from error.__cause__
 
 
 def assemble(header: Header, drafts: Sequence[Draft], limits: Limits) -> Definition:

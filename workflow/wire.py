@@ -5,8 +5,6 @@ The models check shapes and describe them for OpenAPI. The rules are those of th
 
 import marshal
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache
 from typing import Annotated, Any, Final, Literal, TypeVar
@@ -21,7 +19,7 @@ from .limits import DEFAULT_LIMITS, Limits
 from .options import Backoff
 from .predicate import Op
 from .shapes import explain
-from .validation import assemble, check_header, digest_of
+from .validation import assemble, check_header, digest_of, inside_step
 from .wording import show
 from .writing import CONFIG_KEYS
 
@@ -261,15 +259,6 @@ def _measure(data: object, limits: Limits) -> None:
                         children.append(child)
         Size(steps, edges, nesting).check(limits)
         level, nesting = children, nesting + 1
-
-
-@contextmanager
-def inside_step(name: str) -> Iterator[None]:
-    """Says of an error in a child workflow which step declares that child."""
-    try:
-        yield
-    except WorkflowError as error:
-        raise WorkflowError(f"in the workflow of step {show(name)}: {error}") from error.__cause__
 
 
 def _either(first: _Item | None, second: _Item | None, names: str) -> _Item | None:
