@@ -26,7 +26,7 @@ def instant(text: str, direction: int = -1) -> datetime:
         # A bare number is as likely to be a year, a date or a Unix time as a count of seconds.
         if text.strip().endswith(("s", "m", "h", "d")):
             return datetime.now(UTC) + direction * timedelta(seconds=duration(text))
-        at = datetime.fromisoformat(text.strip())
+        at = datetime.fromisoformat(text.strip().replace(" UTC", "Z"))  # As `get` prints one.
     except (ValueError, OverflowError):
         raise click.BadParameter(f"{text!r} is not a time, such as 2h or 2030-01-31T09:00Z") from None
     if at.utcoffset() is None:
@@ -61,6 +61,18 @@ async def gather(
         page.items += more.items
         page.next_cursor = more.next_cursor
     return page
+
+
+async def find(
+    fetch: Callable[..., Awaitable["Page[T]"]], wanted: Callable[[T], bool], **filters: Any
+) -> T | None:
+    """The newest one that is wanted, on whichever page it is."""
+    cursor = None
+    while True:
+        page = await fetch(limit=_ASKED_AT_ONCE, cursor=cursor, **filters)
+        found, cursor = next(filter(wanted, page.items), None), page.next_cursor
+        if found is not None or cursor is None:
+            return found
 
 
 async def show_pages(

@@ -8,7 +8,7 @@ from ..actors.views import JobView, RunView, StepView
 from ..operations import Operations
 from ..workflow.definition import Definition
 from ..workflow.errors import NotFound
-from .listing import Columns, show_list
+from .listing import Columns, find, show_list
 from .progress import most_urgent, remark, step_state, waits
 from .tables import length, moment, show_block, show_facts, show_table, took, value_text, when
 from .terminal import shell_word, show
@@ -81,22 +81,27 @@ async def _failed_jobs(engine: Operations, run: RunView) -> list[JobView]:
             break
         # Retention may have taken an old attempt's rows.
         with suppress(NotFound):
-            if step.state == "compensation_failed" and step.compensation_job_id:
-                jobs.append(await engine.job(step.compensation_job_id).get())
-            elif step.reason != "failure" and step.state != "compensation_failed":
-                if step_state(step) == "retrying" and step.job_id:
-                    jobs.append(await engine.job(step.job_id).get())
-            elif step.child_id is not None:
-                status = "failed" if step.fan_out or step.reason is None else None
-                found = (await engine.list_runs(parent_id=run.id, status=status)).items if status else []
-                ids = [each.id for each in found if each.parent_step == step.name] or [step.child_id]
-                jobs += await _failed_jobs(engine, await engine.run(ids[0]).get())
-            elif step.fan_out is not None:
-                failed = (await engine.list_jobs(run_id=run.id, state="failed")).items
-                jobs += [job for job in failed if job.step == step.name][:1]
-            elif step.job_id is not None:
-                jobs.append(await engine.job(step.job_id).get())
+            jobs += await _failed_jobs_of(engine, run, step)
     return jobs[:_MOST_EXPLAINED]
+
+
+async def _failed_jobs_of(engine: Operations, run: RunView, step: StepView) -> list[JobView]:
+    undo_failed = step.state == "compensation_failed"
+    if undo_failed and step.compensation_job_id:
+        return [await engine.job(step.compensation_job_id).get()]
+    if step.reason != "failure" and not undo_failed:
+        return [await engine.job(step.job_id).get()] if step_state(step) == "retrying" and step.job_id else []
+    if step.child_id is not None:
+        child = None
+        if step.fan_out is not None:  # Its `child_id` is only the first of its children.
+            child = await find(
+                engine.list_runs, lambda it: it.parent_step == step.name, parent_id=run.id, status="failed"
+            )
+        return await _failed_jobs(engine, await engine.run(child.id if child else step.child_id).get())
+    if step.fan_out is not None:
+        job = await find(engine.list_jobs, lambda it: it.step == step.name, run_id=run.id, state="failed")
+        return [] if job is None else [job]
+    return [] if step.job_id is None else [await engine.job(step.job_id).get()]
 
 
 def _show_traceback(job: JobView) -> None:

@@ -37,6 +37,31 @@ def test_a_failure_inside_a_child_runs_fan_out_is_explained(remote):
     assert inner in remote("workflow", "list", "--children", "--ids").stdout
 
 
+@pytest.mark.parametrize("as_children", [False, True])
+def test_a_fan_outs_failure_is_explained_however_many_came_after_it(remote, as_children):
+    def fan(name, path, **more):
+        work = {"task_name": "refuse"}
+        if as_children:
+            fails = {"name": name, "task_name": "refuse", "payload": {"text": name}}
+            work = {
+                "workflow": {"name": "inner", "steps": [{**fails, "when": {"path": "item", "value": "x"}}]}
+            }
+        return {"name": name, **work, "fan_out": {"path": path, **more}}
+
+    first = fan("first", "few") | {"on_failure": "continue"}
+    later = fan("later", "many", tolerate=60) | {"depends_on": "first"}
+    run = remote.start(first, later, few=["", "x"], many=["x"] * 60)
+    remote("workflow", "wait", run, code=1)
+    assert re.search(r"Step first.*\n  \| Traceback", remote("workflow", "get", run).stdout)
+
+
+def test_a_time_that_was_printed_can_be_typed_back(remote):
+    run = remote.start(GATE)
+    created = re.search(r"Created +(.*)", remote("workflow", "get", run).stdout)[1]
+    assert run in remote("workflow", "list", "--since", created, "--ids").stdout
+    assert run not in remote("workflow", "list", "--until", created, "--ids").stdout
+
+
 def test_gates_are_listed_and_decided(remote):
     first, second = remote.start(GATE), remote.start(GATE)
     assert re.search(rf"{first} .* ask .* Ship it\?", remote("workflow", "gates", "--all").stdout)
