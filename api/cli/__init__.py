@@ -1,5 +1,8 @@
 """The `callboard` command. A command's module is imported only when that command is used."""
 
+import atexit
+import errno
+import gc
 import os
 import sys
 from importlib import import_module
@@ -7,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from ..actors.collector import relaxed_collector
 from ..workflow.errors import CallboardError
 from .exits import Exit, Failure, failure_from
 
@@ -36,6 +40,13 @@ _MODULES = dict.fromkeys(("workers", "tasks", "stats", "cache"), "overview")
 
 
 class _Commands(click.Group):
+    def __call__(self, *args: Any, **keywords: Any) -> Any:
+        """As a whole process. Most of a short command's time goes on importing, which leaves no garbage."""
+        # Python would walk every object once more as it exits. `load_app` takes this back.
+        atexit.register(gc.freeze)
+        with relaxed_collector():
+            return super().__call__(*args, **keywords)
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 
@@ -83,9 +94,19 @@ class _Commands(click.Group):
         except KeyboardInterrupt:
             raise Failure("interrupted", Exit.INTERRUPTED) from None
         except BrokenPipeError:
-            # Python flushes once more as it exits, and would complain of the same thing.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            _discard_output()
             raise click.exceptions.Exit(Exit.CLOSED_PIPE) from None
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            _discard_output()
+            what = error.filename or "the output"
+            raise Failure(f"cannot write {what}: {error.strerror}", Exit.UNAVAILABLE) from None
+
+
+def _discard_output() -> None:
+    """Python flushes once more as it exits, and would complain of the same thing."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
