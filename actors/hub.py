@@ -40,6 +40,7 @@ from .tracing import new_trace
 from .watchers import Watchers
 
 ITEMS_PER_BATCH: Final = 500
+STOPS_PER_BATCH: Final = 2000
 TIDY_AFTER: Final = 2.0
 """Seconds until finished work leaves memory when there is too little of it to fill a checkpoint."""
 
@@ -50,7 +51,7 @@ class Hub:
     ):
         self.clock = clock
         self.random = random
-        self.world = World(Ids(random), Catalog(default_queue), limits, ITEMS_PER_BATCH)
+        self.world = World(Ids(random), Catalog(default_queue), limits, ITEMS_PER_BATCH, STOPS_PER_BATCH)
         self.runtime = Runtime(clock)
         self.journal = Journal(
             store, epoch, before_seal=self._before_seal, after_commit=self._after_commit, evict=self._evict
@@ -77,6 +78,8 @@ class Hub:
         self.jobs: dict[str, Job] = {}
         self.expansions: deque[tuple[Supervisor, int]] = deque()
         """Fan-outs that wait for allowance."""
+        self.stopping: deque[tuple[Supervisor, int, str]] = deque()
+        """Fan-outs that have items left to stop."""
         self.read_runs: dict[str, Run] = {}
         """A few finished runs that were lately read back. Replaced whenever a stored run may change."""
         self.read_runs_wanted = False
@@ -201,13 +204,18 @@ class Hub:
             supervisor, index = self.expansions.popleft()
             supervisor.tell(machine.expand, index)
             self.drain()
-        self.world.allowance = ITEMS_PER_BATCH
-        self.dispatcher.dispatch()
-        self.drain()
+        while self.stopping and self.world.stops > 0:
+            supervisor, index, error = self.stopping.popleft()
+            supervisor.tell(machine.stop_more, index, error)
+            self.drain()
+        self.world.allowance, self.world.stops = ITEMS_PER_BATCH, STOPS_PER_BATCH
+        if not self.stopping:
+            self.dispatcher.dispatch()
+            self.drain()
 
     def _after_commit(self) -> None:
         self.activity.committed()
-        if self.expansions:
+        if self.expansions or self.stopping:
             self.soon()
         self.tidy_later()
 

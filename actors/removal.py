@@ -19,6 +19,7 @@ from ..persistence.schema import (
     Row,
     Table,
 )
+from ..persistence.snapshots import owned_by
 from ..persistence.store import Query, Test
 from ..workflow.errors import NotFound
 from ..workflow.states import LIVE_RUN
@@ -166,17 +167,13 @@ class Removal:
             await self._commit(len(part), Query(RUN_FACTS, [("id", "in", part)]))
 
     async def _pieces(self, run_ids: list[str]) -> list[str]:
-        query = Query(RUN_FACTS, [_owned_by(run_ids)], columns=["id"])
+        query = Query(RUN_FACTS, [owned_by(run_ids)], columns=["id"])
         return [id for (id,) in await self._hub.archive.select(query)]
-
-
-def _owned_by(ids: list[str]) -> Test:
-    return ("id", "prefix in", [f"{id}:" for id in ids])
 
 
 def _job_rows(ids: list[str]) -> list[Query]:
     return [
         Query(JOBS, [("id", "in", ids)]),
-        Query(ATTEMPTS, [_owned_by(ids)]),
+        Query(ATTEMPTS, [owned_by(ids)]),
         Query(DEAD_LETTERS, [("job_id", "in", ids)]),
     ]

@@ -21,6 +21,7 @@ from ..workflow.turn import (
     Remember,
     StartChild,
     StopJob,
+    StopMore,
     TellChild,
     Turn,
     Wake,
@@ -132,6 +133,8 @@ class Supervisor(Actor[Turn]):
                 hub.supervisors[child_id].tell(machine.parent_orders, order)
             case Expand(index):
                 hub.expansions.append((self, index))
+            case StopMore(index, error):
+                hub.stopping.append((self, index, error))
 
     def _wake(self, index: int, at: float) -> None:
         self.tell(machine.wake, index, at)

@@ -18,14 +18,15 @@ from ..workflow.wire import from_graph
 from .damage import damaged, reading
 from .journal import Journal
 from .schema import ATTEMPTS, DEFINITIONS, JOBS, RUN_FACTS, RUNS, Row, Table
-from .snapshots import StoredRun, piece_id, piece_owner, piece_start, restore_job
+from .snapshots import StoredRun, owned_by, piece_id, piece_owner, piece_start, restore_job
 from .store import Query, StoreUnavailable
 
 Answer: TypeAlias = Callable[[Row | Exception | None], None]
 
 _PAGE_ROWS = 20_000
 _PAGE_RUNS = 1_000
-_FACTS_BETWEEN_PAUSES = 10_000
+_PAGE_FACTS = 10_000
+_FIRST_PIECES_PER_RUN = 4
 _MOST_KNOWN_DIGESTS = 10_000
 
 
@@ -150,7 +151,8 @@ class Archive:
             with_failures = {
                 job.id: job for job in jobs if job.deliveries > (job.state in (RUNNING, COMPLETED))
             }
-        for piece in await self._pieces(ATTEMPTS, list(with_failures)):
+        attempts = await self.select(Query(ATTEMPTS, [owned_by(with_failures)])) if with_failures else []
+        for piece in attempts:
             with reading(f"attempt {piece[0]}"):
                 job, attempt = with_failures[piece_owner(piece)], Attempt(*piece[1])
             # A live job may have gone on since its row was read.
@@ -171,11 +173,6 @@ class Archive:
                 after = rows[-1][0]
         return jobs
 
-    async def _pieces(self, table: Table, owner_ids: list[str]) -> list[Row]:
-        if not owner_ids:
-            return []
-        return await self.select(Query(table, [("id", "prefix in", [f"{id}:" for id in owner_ids])]))
-
     # Runs
 
     async def facts(self, run_id: str, after: int, before: int | None) -> list[Fact]:
@@ -187,6 +184,18 @@ class Archive:
             pieces = await self.select(Query(RUN_FACTS, [("id", ">=", first), ("id", "<", last)]))
             return [fact for piece in pieces for fact in piece[1]][after - int(first[-10:]) :]
         return []
+
+    async def _fact_pieces(self, run_ids: list[str]) -> AsyncIterator[Row]:
+        """A page at a time: a large fan-out has very many facts, and others need the loop meanwhile."""
+        owned, after, limit = owned_by(run_ids), "", _FIRST_PIECES_PER_RUN * len(run_ids)
+        while True:
+            pieces = await self.select(Query(RUN_FACTS, [owned, ("id", ">", after)], limit=limit))
+            for piece in pieces:
+                yield piece
+            if len(pieces) < limit:
+                return
+            facts = sum(len(piece[1]) for piece in pieces)
+            after, limit = pieces[-1][0], min(max(limit * _PAGE_FACTS // (facts + 1), 1), 8 * limit)
 
     async def runs(self, stored: list[StoredRun], parents: dict[str, Run]) -> list[Run]:
         """Replays the runs. Each one's parent must be among them or in `parents`."""
@@ -207,13 +216,8 @@ class Archive:
         if waiting:
             raise damaged(f"run {min(waiting)} is missing, but its children are not")
         ended: set[str] = set()
-        replayed = 0
         for start in range(0, len(ready), _PAGE_RUNS):
-            for piece in await self._pieces(RUN_FACTS, [row.id for row in ready[start : start + _PAGE_RUNS]]):
-                # A large fan-out has hundreds of thousands of facts, and others need the loop meanwhile.
-                if (replayed := replayed + len(piece[1])) > _FACTS_BETWEEN_PAUSES:
-                    replayed = 0
-                    await asyncio.sleep(0)
+            async for piece in self._fact_pieces([row.id for row in ready[start : start + _PAGE_RUNS]]):
                 run = runs[piece_owner(piece)]
                 if piece_start(piece) != run.log_start:
                     raise _lost_facts(run)

@@ -1,5 +1,6 @@
 """Jobs and runs as rows, and back. The order of the values here is part of the stored format."""
 
+from collections.abc import Iterable
 from dataclasses import astuple
 from typing import Final
 
@@ -12,6 +13,7 @@ from ..workflow.states import run_status
 from ..workflow.step import CANCEL
 from .damage import reading
 from .schema import Row
+from .store import Test
 
 # How far a record's fixed columns have got.
 UNSTORED: Final = 0
@@ -92,6 +94,10 @@ def restore_job(row: Row, known_options: dict[tuple[object, ...], JobOptions]) -
 def piece_id(owner_id: str, number: int) -> str:
     """Sorts the rows that belong to one job or run together, and in order."""
     return f"{owner_id}:{str(number).zfill(10)}"
+
+
+def owned_by(owner_ids: Iterable[str]) -> Test:
+    return ("id", "prefix in", [f"{id}:" for id in owner_ids])
 
 
 def piece_owner(piece: Row) -> str:

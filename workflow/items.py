@@ -13,11 +13,11 @@ from .run import Parentage, Run
 from .scanning import deeper_than
 from .states import PAUSED, PENDING, READY
 from .step import Step
-from .turn import Expand, StartChild, StopJob, TellChild, Turn
+from .turn import Expand, StartChild, StopJob, StopMore, TellChild, Turn
 from .wording import past_limit
 
 MOST_UNCLAIMED = 4000
-"""How far a fan-out's jobs run ahead of the workers. Cancelling stops them all in one turn."""
+"""How far a fan-out's jobs run ahead of the workers."""
 _BYTES_PER_ALLOWANCE = 8192
 _CHILD_ALLOWANCE = 4
 
@@ -171,11 +171,27 @@ def active_ids(step: Step) -> Iterator[str]:
 
 
 def stop_active(turn: Turn, step: Step, error: str) -> None:
-    for id in active_ids(step):
-        if step.spec.child is None:
-            turn.effects.append(StopJob(id, error, let_finish=False))
+    step.fan.to_stop = active_ids(step)
+    stop_more(turn, step, error)
+
+
+def stop_more(turn: Turn, step: Step, error: str) -> None:
+    items, world = step.fan, turn.world
+    while items.to_stop is not None:
+        if world.stops <= 0:
+            return turn.effects.append(StopMore(step.spec.index, error))
+        if (id := next(items.to_stop, None)) is None:
+            items.to_stop = None
         else:
-            turn.effects.append(TellChild(id, "abandon" if turn.run.rollback_declined else "cancel"))
+            world.stops -= 1 if step.spec.child is None else _CHILD_ALLOWANCE
+            stop_item(turn, step, id, error)
+
+
+def stop_item(turn: Turn, step: Step, id: str, error: str) -> None:
+    if step.spec.child is None:
+        turn.effects.append(StopJob(id, error, let_finish=False))
+    else:
+        turn.effects.append(TellChild(id, "abandon" if turn.run.rollback_declined else "cancel"))
 
 
 def doomed(turn: Turn, step: Step) -> bool:

@@ -34,6 +34,7 @@ from .step import CANCEL, DEADLINE, FAILURE, HALT, UNDO_BUSY, Step
 from .turn import RUN_DEADLINE, ChildEnded, Order, Remember, StopJob, Turn, Wake
 
 _JOB_CANCELLED = "job was cancelled"
+_DOOMED = "another item failed"
 
 
 def start(turn: Turn, paused: bool = False) -> None:
@@ -57,7 +58,7 @@ def _go(turn: Turn, paused: bool) -> None:
 
 
 def recover(turn: Turn) -> None:
-    """Asks again for whatever is not stored: timers, cache look-ups and the rest of an expansion."""
+    """Asks again for whatever is not stored: timers, cache look-ups, and the rest of an expansion or stop."""
     run = turn.run
     if run.state == COMPENSATING:
         return rollback.begin(turn)
@@ -68,6 +69,10 @@ def recover(turn: Turn) -> None:
         if step.state in (WAITING_APPROVAL, SLEEPING) and step.due_at is not None:
             turn.effects.append(Wake(step.spec.index, step.due_at))
         elif step.state == RUNNING and step.items is not None:
+            if scheduling.is_stopping(run, step):
+                items.stop_active(turn, step, scheduling.stop_error(run))
+            elif items.doomed(turn, step):
+                items.stop_active(turn, step, _DOOMED)
             scheduling.advance_items(turn, step)
     scheduling.advance(turn)
 
@@ -163,7 +168,7 @@ def _item_ended(
     if child is not None and (child.standing is not None or child.any_undone):
         run.child_stood(turn.now, index, child.run_id, child.standing, child.any_undone)
     if not was_cut_short and items.doomed(turn, step):
-        items.stop_active(turn, step, "another item failed")
+        items.stop_active(turn, step, _DOOMED)
     scheduling.advance_items(turn, step)
 
 
@@ -207,7 +212,10 @@ def parent_orders(turn: Turn, order: Order) -> None:
         return
     elif order in ("pause", "resume"):
         scheduling.set_paused(turn, order == "pause")
-    else:
+    # A new leader repeats the order, since it cannot know which children were told.
+    elif (
+        run.stop in (None, HALT) or run.state == PAUSED or (order == "abandon" and not run.rollback_declined)
+    ):
         scheduling.stop(turn, CANCEL, scheduling.PARENT_ENDED, rollback_declined=order == "abandon")
         scheduling.advance(turn)
 
@@ -236,6 +244,12 @@ def expand(turn: Turn, index: int) -> None:
         scheduling.advance(turn)
 
 
+def stop_more(turn: Turn, index: int, error: str) -> None:
+    step = turn.run.steps[index]
+    if step.state == RUNNING and step.items is not None:
+        items.stop_more(turn, step, error)
+
+
 def cache_answered(turn: Turn, index: int, retries: int, key: str, result: Json | None) -> None:
     """`retries` is the run's count when it asked: an answer from before a retry is for other inputs."""
     step = turn.run.steps[index]
@@ -262,7 +276,8 @@ def abort(turn: Turn, error: str) -> None:
             if step.job_id is not None:
                 turn.effects.append(StopJob(step.job_id, error, let_finish=False))
             elif step.items is not None:
-                items.stop_active(turn, step, error)
+                for id in items.active_ids(step):
+                    items.stop_item(turn, step, id, error)
             run.step_ended(turn.now, step.spec.index, CANCELLED, FAILURE, error, False)
     rollback.end(turn, COMPENSATION_FAILED if run.state == COMPENSATING else FAILED)
 

@@ -16,6 +16,7 @@ from .step import CANCEL, CLOSED, HALT, UNDO_BUSY, UNDO_DONE, UNDO_DUE, UNDO_STU
 from .turn import ChildEnded, Remember, TellChild, Turn
 from .wording import past_limit
 
+CHILDREN_AT_ONCE = 1000
 _NOTHING_OF_ITS_OWN = {CACHE_HIT, COMPENSATING, COMPENSATED, COMPENSATION_FAILED}
 
 
@@ -156,7 +157,8 @@ def _undo(turn: Turn, step: Step) -> bool:
         if children is None:
             _compensate(turn, step)
         else:
-            _recall_children(turn, step, _standing(children, UNDO_DUE), "undo")
+            # The step comes here again when these are done, so that no turn is long.
+            _recall_children(turn, step, _standing(children, UNDO_DUE)[:CHILDREN_AT_ONCE], "undo")
     if children is None:
         return step.state not in (COMPENSATING, COMPENSATION_FAILED)
     if children.busy:

@@ -1,5 +1,6 @@
 """What a run knows of one of its steps. Only the facts in `run.py` change it."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Final
 
@@ -59,6 +60,8 @@ class Items:
     elements: list[Any] | None = field(default=None, compare=False)
     yielded: bool = field(default=False, compare=False)
     """It waits for a later turn to start more items."""
+    to_stop: Iterator[str] | None = field(default=None, compare=False)
+    """The active items that a later turn has yet to stop."""
     unclaimed: set[int] = field(default_factory=set, compare=False)
     """Items whose jobs this leader has made, and no worker has yet taken."""
 

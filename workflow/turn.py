@@ -28,6 +28,8 @@ class World:
     limits: Limits
     allowance: int = 0
     """How many more fan-out items may start before the next commit, so that no turn is long."""
+    stops: int = 0
+    """How many more may be stopped before then."""
     as_run: Callable[[Job], TaskDeclaration | None] | None = None
     """A job's task as its holder declares it, if that is known. During a deploy, workers differ."""
 
@@ -59,6 +61,14 @@ class Expand:
     """Asks for another turn, once there is allowance."""
 
     index: int
+
+
+@dataclass(slots=True)
+class StopMore:
+    """Asks for another turn in the next batch. No job may be claimed until it has had it."""
+
+    index: int
+    error: str
 
 
 @dataclass(slots=True)
@@ -108,7 +118,17 @@ class ChildEnded:
 
 
 Effect: TypeAlias = (
-    Job | StopJob | HoldJob | Wake | Expand | LookUp | Remember | StartChild | TellChild | ChildEnded
+    Job
+    | StopJob
+    | HoldJob
+    | Wake
+    | Expand
+    | StopMore
+    | LookUp
+    | Remember
+    | StartChild
+    | TellChild
+    | ChildEnded
 )
 """A job stands for putting it on its queue."""
 

@@ -4,8 +4,10 @@ import asyncio
 
 import pytest
 from callboard import App, Engine, Workflow
+from callboard.actors import hub
+from callboard.persistence.store import Deposed
 from callboard.testing import TestEngine
-from callboard.workflow import items
+from callboard.workflow import items, rollback
 from callboard.workflow.packing import is_packed
 
 
@@ -72,6 +74,50 @@ async def test_a_fan_out_runs_only_so_far_ahead_unless_a_limit_could_block_it(
         assert (await run.get()).steps["all"].fan_out.active == queued
         await engine.resume_queue("default")
         assert (await engine.finish(run)).context["all"]["results"] == [factor * n for n in range(30)]
+
+
+@pytest.mark.parametrize("of_workflows", [False, True])
+async def test_a_large_fan_out_is_stopped_over_several_batches_and_nothing_starts_meanwhile(
+    rig, monkeypatch, of_workflows
+):
+    monkeypatch.setattr(hub, "STOPS_PER_BATCH", 4)
+    engine, target = await rig.start(), Workflow("child").step("inner", "t") if of_workflows else "t"
+    run = await engine.submit(Workflow("fan").fan_out("all", target, items_from="n"), {"n": [*range(30)]})
+    await rig.settle()
+    before = len(rig.store.batches)
+    await run.cancel()
+    assert await rig.claim() == []
+    assert (await run.wait()).state == "cancelled"
+    assert len(rig.store.batches) - before >= 7
+    assert (await engine.stats()).jobs == {"cancelled": 30}
+
+
+async def test_a_crash_part_way_through_stopping_a_fan_out_starts_none_of_the_rest(rig, monkeypatch):
+    monkeypatch.setattr(hub, "STOPS_PER_BATCH", 4)
+    engine = await rig.start()
+    run = await engine.submit(Workflow("fan").fan_out("all", "t", items_from="n"), {"n": [*range(30)]})
+    await run.cancel()
+    rig.store.refusal = Deposed("as a crash")
+    assert rig.hub.stopping
+    await engine.close()
+    rig.store.refusal = None
+    engine = await rig.start()
+    assert await rig.claim() == []
+    assert (await engine.run(run.id).wait()).state == "cancelled"
+
+
+async def test_children_are_undone_in_waves(rig, monkeypatch):
+    monkeypatch.setattr(rollback, "CHILDREN_AT_ONCE", 4)
+    engine, child = await rig.start(), Workflow("child").step("inner", "t", compensate="undo")
+    workflow = Workflow("fan").fan_out("all", child, items_from="n").gate("go", after="all")
+    run = await engine.submit(workflow, {"n": [*range(10)]})
+    await rig.report(await rig.claim())
+    await run.cancel()
+    for size in (4, 4, 2):
+        wave = await rig.claim()
+        assert len(wave) == size
+        await rig.report(wave)
+    assert (await run.get()).state == "compensated"
 
 
 async def test_running_ahead_does_not_cap_how_many_items_run_at_once(monkeypatch):

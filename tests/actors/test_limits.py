@@ -9,12 +9,6 @@ from callboard.actors import backlog, limiter
 from tests.actors.leader_rig import leader_rig, payloads
 
 
-@pytest.fixture
-async def rig():
-    async with leader_rig() as rig:
-        yield rig
-
-
 def numbered(count, **same):
     return [{"n": n, **same} for n in range(count)]
 

@@ -8,13 +8,7 @@ import pytest
 from callboard import NotFound, Workflow
 from callboard.actors.requests import NewJob
 
-from tests.actors.leader_rig import leader_rig, payloads, spin
-
-
-@pytest.fixture
-async def rig():
-    async with leader_rig() as rig:
-        yield rig
+from tests.actors.leader_rig import payloads, spin
 
 
 async def test_a_retry_waits_out_its_backoff_across_a_restart(rig):

@@ -2,17 +2,10 @@
 
 import asyncio
 
-import pytest
 from callboard import Workflow
 from callboard.actors.service import Heartbeat
 
-from tests.actors.leader_rig import leader_rig, spin, until
-
-
-@pytest.fixture
-async def rig():
-    async with leader_rig() as rig:
-        yield rig
+from tests.actors.leader_rig import spin, until
 
 
 async def beat(rig, delivery, extend=30, progress=None):
