@@ -40,7 +40,7 @@ from .tracing import new_trace
 from .watchers import Watchers
 
 ITEMS_PER_BATCH: Final = 500
-STOPS_PER_BATCH: Final = 2000
+STOPS_PER_BATCH: Final = 1000
 TIDY_AFTER: Final = 2.0
 """Seconds until finished work leaves memory when there is too little of it to fill a checkpoint."""
 
@@ -257,6 +257,8 @@ class Hub:
         self.read_runs_wanted = False
         self.read_ahead.forget()
         self.journal.tidy()
+        if self.endings.waiting:
+            self.roster.warn_of_unserved()
 
     def _evict(self, covered: Covered, batch: int) -> None:
         self.read_ahead.forget()  # The checkpoint may have deleted jobs.

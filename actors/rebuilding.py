@@ -45,7 +45,8 @@ def rebuilder(annotation: Any) -> Rebuilder:
     if annotation is Any or annotation is object:
         return Rebuilder(decode, lambda value: value)
     validate = _validator(annotation)
-    plain, members = _json_type(annotation), None
+    plain: Any = _json_type(annotation)
+    members = None
     if get_origin(annotation) is list and (member := _json_type(next(iter(get_args(annotation)), None))):
         plain, members = list, {member}
     if plain is None:

@@ -1,7 +1,9 @@
 """Which workers there are, so that a waiting job can say whether any could take it."""
 
+import logging
 from collections import Counter
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import TYPE_CHECKING, Final
 
 from ..workflow.declaration import TaskDeclaration
@@ -11,6 +13,9 @@ from .requests import WorkerProfile
 if TYPE_CHECKING:
     from .hub import Hub
 
+log = logging.getLogger("callboard")
+
+_MOST_WARNINGS: Final = 100
 FORGOTTEN_AFTER: Final = 90.0
 ENGINE_PREFIX: Final = "engine-"
 """Starts the id of the worker in an engine's process, whether that leads or follows."""
@@ -29,6 +34,7 @@ class Roster:
     def __init__(self, hub: "Hub") -> None:
         self._hub = hub
         self.members: dict[str, Member] = {}
+        self._warned_of: set[tuple[str, str]] = set()
 
     def add(self, profile: WorkerProfile, local: bool = False) -> None:
         if profile.id not in self.members:
@@ -76,6 +82,16 @@ class Roster:
             and (profile.tasks is None or any(task.name == job.task for task in profile.tasks))
             for profile in [member.profile for member in self.present()]
         )
+
+    def warn_of_unserved(self) -> None:
+        """Once for each task. A caller who has misspelt one would otherwise wait for ever in silence."""
+        backlogs = [backlog for queue in self._hub.queues.values() for backlog in queue.backlogs.values()]
+        heads = (lane[0][3] for backlog in backlogs for lane in backlog.lanes.values())
+        for job in islice(heads, _MOST_WARNINGS - len(self._warned_of)):
+            place = (job.task, job.options.queue)
+            if job.ended_at is None and place not in self._warned_of and not self.serves(job):
+                self._warned_of.add(place)
+                log.warning("No worker serves task %r on queue %r, so its jobs are waiting", *place)
 
     def running(self, tenant: str) -> Counter[str]:
         """The tenant's running jobs, by worker."""

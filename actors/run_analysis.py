@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from ..workflow.definition import Definition
+from ..workflow.states import CACHE_HIT
 from .views import RunView
 
 
@@ -14,7 +15,7 @@ class RunAnalysis:
     waits: dict[str, float]
     """Seconds that each step spent queued before its first start."""
     critical_path: list[str]
-    """The chain of steps whose durations add up to the most."""
+    """The chain of steps whose durations add up to the most, without those that never started."""
     critical_seconds: float
     bottleneck: str
     """The longest step on that path."""
@@ -37,7 +38,7 @@ def analyze_run(definition: Definition, run: RunView, now: datetime) -> RunAnaly
     return RunAnalysis(
         durations,
         waits,
-        worst.path.steps,
+        [name for name in worst.path.steps if name in durations or states[name] == CACHE_HIT],
         worst.path.cost,
         worst.step,
         worst.share,

@@ -6,6 +6,7 @@ from typing import Any
 
 from ..persistence.schema import SCHEDULES
 from ..workflow.codec import decode
+from ..workflow.errors import Conflict
 from .calls import Calls, not_found, write
 from .cron import DELETED
 from .requests import NewSchedule, Paging
@@ -26,7 +27,18 @@ class ScheduleCalls(Calls):
         return schedule
 
     @write
-    async def create_schedule(self, schedule: NewSchedule, replace: bool = False) -> str:
+    async def create_schedule(
+        self, schedule: NewSchedule, replace: bool = False, marks: Sequence[str] = ()
+    ) -> str:
+        old = self._hub.cron.find(self._tenant, schedule.name) if marks else None
+        foreign = old and old.progress.owner and set(marks).isdisjoint(old.progress.owner)
+        # With the same target, it is taken for the same app under a new name.
+        if old and foreign and (theirs := _target(old.plan)) != _target(schedule):
+            raise Conflict(
+                f"another app declares the schedule {schedule.name!r}, for {theirs}:"
+                " rename one of them, or delete that one first",
+                "name_taken",
+            )
         return self._hub.cron.put(self._tenant, schedule, replace).id
 
     async def get_schedule(self, schedule_id: str) -> ScheduleView:
@@ -68,16 +80,17 @@ class ScheduleCalls(Calls):
         for schedule in [each for each in cron.schedules.values() if each.tenant == self._tenant]:
             if schedule.id in declared:
                 if schedule.progress.owner and ours.isdisjoint(schedule.progress.owner):
-                    log.warning(
-                        "Schedule %r was another app's, and this app's has replaced it: rename one of them",
-                        schedule.plan.name,
-                    )
+                    log.warning("Schedule %r was another app's, and is now this one's", schedule.plan.name)
                 cron.set_owner(schedule, sorted(ours))
             elif not ours.isdisjoint(schedule.progress.owner):
                 log.warning("Deleting schedule %r, which its app no longer declares", schedule.plan.name)
                 cron.remove(schedule)
                 removed = True
         return removed
+
+
+def _target(plan: NewSchedule) -> str:
+    return f"task {plan.job.task!r}" if plan.job else f"workflow {plan.run and plan.run.definition.name!r}"
 
 
 def _view(schedule: Schedule) -> ScheduleView:

@@ -115,8 +115,10 @@ class Service(Protocol):
 
     async def clear_cache(self, task: str | None = None) -> int: ...
 
-    async def create_schedule(self, schedule: NewSchedule, replace: bool = False) -> str:
-        """A name that is taken is a Conflict, unless `replace`."""
+    async def create_schedule(
+        self, schedule: NewSchedule, replace: bool = False, marks: Sequence[str] = ()
+    ) -> str:
+        """A name that is taken is a Conflict, unless `replace`. An app gives its `marks`."""
 
     async def get_schedule(self, schedule_id: str) -> ScheduleView: ...
 

@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from datetime import UTC, datetime
+from functools import partial
 from random import Random
 from socket import gethostname
 from typing import Any, Literal
@@ -36,6 +37,8 @@ from .workflow.limits import DEFAULT_LIMITS, Limits
 from .workflow.options import Duration, check_integer, check_name, check_queue_name, seconds
 
 log = logging.getLogger("callboard.engine")
+
+_QUIET_DRAIN = 2.0
 
 
 class Engine(Operations):
@@ -217,8 +220,16 @@ class Engine(Operations):
                 opened.set_result(None)
                 await self._closing.wait()
                 if crew is not None:
+                    notice = options.clock.call_later(_QUIET_DRAIN, partial(self._note_drain, crew.worker))
                     await crew.finish(self._drain_timeout)
+                    notice.cancel()
                 roles.leave()
+
+    def _note_drain(self, worker: Worker) -> None:
+        """Or else Ctrl-C would look like a hang."""
+        if worker.running:
+            message = "Closing: waiting up to %g s (drain_timeout) for running jobs, of which there are %d"
+            log.warning(message, self._drain_timeout, worker.running)
 
     async def _introduce(self, app: App, profile: WorkerProfile, roles: Roles) -> None:
         """On opening only: a takeover must not undo what a newer release has declared since."""
@@ -226,7 +237,9 @@ class Engine(Operations):
             await roles.host.work.attach(profile)
             if not profile.concurrency:
                 await roles.host.work.detach(profile.id)
-        ids = await store_schedules(roles.service, app.schedules.values(), self._options.clock.now())
+        ids = await store_schedules(
+            roles.service, app.schedules.values(), app.marks, self._options.clock.now()
+        )
         await roles.service.own_schedules(app.marks, ids)
 
     def _disown(self) -> None:

@@ -64,12 +64,14 @@ def declarations_of(target: Target) -> Sequence[TaskDeclaration]:
     return () if isinstance(target, str) else (target.declaration,)
 
 
-async def store_schedules(service: Service, plans: Iterable[NewSchedule], now: float) -> list[str]:
+async def store_schedules(
+    service: Service, plans: Iterable[NewSchedule], marks: Sequence[str], now: float
+) -> list[str]:
     """Gives their ids. Those that the store has already are left exactly as they are."""
     ids = []
     for plan in plans:
         try:
-            ids.append(await service.create_schedule(plan, replace=True))
+            ids.append(await service.create_schedule(plan, True, marks))
         except InvalidInput:
             # Time passing must not turn a good program into one that cannot start.
             if check_schedule(plan).next_after(now) is not None:

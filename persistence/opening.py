@@ -38,7 +38,7 @@ async def open_durable(location: str | os.PathLike[str], *, create: bool = True)
         scheme = re.match(r"[\w+.-]+://", text)
         raise StoreError(f"a store is {_KINDS}{f', not a {scheme[0]} URL' if scheme else ''}")
     if find_spec("asyncpg") is None:
-        raise StoreError("PostgreSQL needs the postgres extra: pip install 'callboard[postgres]'")
+        raise StoreError("PostgreSQL needs Callboard's postgres extra, which is asyncpg: pip install asyncpg")
     from .postgres import PostgresStore
 
     return await PostgresStore.open(text, create=create)

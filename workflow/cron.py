@@ -175,6 +175,8 @@ def _zone(name: str) -> tzinfo:
         return UTC
     if key not in names():
         cities = [known for known in names().values() if known.lower().endswith("/" + key.replace(" ", "_"))]
-        hint = f"; did you mean {show(cities[0])}?" if cities else suggest(name, names().values())
+        # An abbreviation that is spelt alike, as EST is to CEST, may be hours away.
+        places = [known for known in names().values() if "/" in known]
+        hint = f"; did you mean {show(cities[0])}?" if cities else suggest(name, places)
         raise InvalidInput(f"the time zone {show(name)} is not an IANA name such as 'Europe/Paris'{hint}")
     return ZoneInfo(names()[key])

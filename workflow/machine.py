@@ -212,12 +212,15 @@ def parent_orders(turn: Turn, order: Order) -> None:
         return
     elif order in ("pause", "resume"):
         scheduling.set_paused(turn, order == "pause")
-    # A new leader repeats the order, since it cannot know which children were told.
-    elif (
-        run.stop in (None, HALT) or run.state == PAUSED or (order == "abandon" and not run.rollback_declined)
-    ):
+    elif not _has_obeyed(run, order):
         scheduling.stop(turn, CANCEL, scheduling.PARENT_ENDED, rollback_declined=order == "abandon")
         scheduling.advance(turn)
+
+
+def _has_obeyed(run: Run, order: Order) -> bool:
+    """A new leader repeats an order to stop, since it cannot know which children were told."""
+    stopping = run.state == RUNNING and run.stop in (CANCEL, DEADLINE)
+    return stopping and (order == "cancel" or run.rollback_declined)
 
 
 def wake(turn: Turn, index: int, at: float) -> None:

@@ -16,7 +16,7 @@ from .step import CANCEL, CLOSED, HALT, UNDO_BUSY, UNDO_DONE, UNDO_DUE, UNDO_STU
 from .turn import ChildEnded, Remember, TellChild, Turn
 from .wording import past_limit
 
-CHILDREN_AT_ONCE = 1000
+CHILDREN_AT_ONCE = 500
 _NOTHING_OF_ITS_OWN = {CACHE_HIT, COMPENSATING, COMPENSATED, COMPENSATION_FAILED}
 
 

@@ -117,19 +117,9 @@ class ChildEnded:
     any_undone: bool
 
 
-Effect: TypeAlias = (
-    Job
-    | StopJob
-    | HoldJob
-    | Wake
-    | Expand
-    | StopMore
-    | LookUp
-    | Remember
-    | StartChild
-    | TellChild
-    | ChildEnded
-)
+_ForJobs: TypeAlias = Job | StopJob | HoldJob
+_ForOtherRuns: TypeAlias = StartChild | TellChild | ChildEnded
+Effect: TypeAlias = _ForJobs | _ForOtherRuns | Wake | Expand | StopMore | LookUp | Remember
 """A job stands for putting it on its queue."""
 
 

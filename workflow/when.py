@@ -44,7 +44,7 @@ class When:
         return When({form: [*self.tree.get(form, [self.tree]), *other.tree.get(form, [other.tree])]})
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Place:
     """A place in the context, from `at`."""
 
@@ -52,6 +52,11 @@ class Place:
 
     def _test(self, op: Op, value: object) -> When:
         return When({"path": self.path, "op": op, "value": value})
+
+    def _refuse_operator(self, other: object) -> NoReturn:
+        raise TypeError("compare a place with .eq(), .ne(), .gt(), .gte(), .lt() or .lte(), not an operator")
+
+    __eq__ = __ne__ = __gt__ = __ge__ = __lt__ = __le__ = _refuse_operator
 
     def exists(self) -> When:
         """Present and not null."""

@@ -234,7 +234,9 @@ async def test_declaring_again_writes_nothing_and_keeps_the_make_up_firing_and_a
     engine = await rig.start(app, downtime=5 * HOUR + 1)
     await rig.advance(MINUTE)
     before, commits = await engine.list_schedules(), len(rig.store.commits)
-    await asyncio.gather(*(store_schedules(engine.service, app.schedules.values(), START) for _ in range(4)))
+    await asyncio.gather(
+        *(store_schedules(engine.service, app.schedules.values(), app.marks, START) for _ in range(4))
+    )
     engine = await rig.start(app)
     assert len(rig.store.commits) == commits
     assert await engine.list_schedules() == before
@@ -251,11 +253,14 @@ async def test_a_changed_declaration_takes_effect_before_the_make_up_firing(rig)
     assert [job.payload["n"] for job in await jobs(rig)] == [2, 3, 4]
 
 
-async def test_taking_the_name_of_another_apps_schedule_is_logged(rig, caplog):
+async def test_another_apps_schedule_is_not_replaced_but_a_renamed_app_keeps_its_own(rig, caplog):
     for _ in range(2):
         await rig.start(app_with(("nightly", "@daily"), name="billing"))
     assert "another app's" not in caplog.text
-    await rig.start(app_with(("nightly", "@daily"), task="other", name="mail"))
+    with pytest.raises(Conflict, match="another app declares the schedule 'nightly', for task 'report'"):
+        await rig.start(app_with(("nightly", "@daily"), task="other", name="mail"))
+    engine = await rig.start(app_with(("nightly", "@daily"), name="invoicing"))
+    assert (await engine.get_schedule("nightly")).task == "report"
     assert "'nightly' was another app's" in caplog.text
 
 

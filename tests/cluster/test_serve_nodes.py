@@ -77,7 +77,7 @@ def test_a_wrong_url_is_one_line_without_the_password(tmp_path, postgres):
 
 def test_a_missing_extra_is_one_line(tmp_path, postgres):
     without = (sys.executable, "-c", "import sys; sys.modules['asyncpg'] = None; " + CALLBOARD[2])
-    assert "callboard[postgres]" in refusal(tmp_path, postgres.url().replace("throwaway", "hunter2"), without)
+    assert "postgres extra" in refusal(tmp_path, postgres.url().replace("throwaway", "hunter2"), without)
 
 
 def test_a_missing_permission_is_one_line(tmp_path, postgres, postgres_url):

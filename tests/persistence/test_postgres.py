@@ -75,7 +75,7 @@ async def test_what_is_meant_for_a_server_never_becomes_a_file(location, tmp_pat
 
 async def test_a_missing_extra_is_named(url, monkeypatch):
     monkeypatch.setitem(sys.modules, "asyncpg", None)
-    assert "callboard[postgres]" in await refusal(url)
+    assert "postgres extra" in await refusal(url)
 
 
 async def test_a_role_is_told_which_permission_it_lacks_and_needs_no_more(postgres, postgres_url, opened):

@@ -29,8 +29,8 @@ _PATIENCE = 1000
 # Small values bring to a few jobs what otherwise takes thousands.
 _KNOBS = {
     "callboard.actors.hub.ITEMS_PER_BATCH": (1, 2, 500),
-    "callboard.actors.hub.STOPS_PER_BATCH": (1, 1, 2000),
-    "callboard.workflow.rollback.CHILDREN_AT_ONCE": (1, 1000),
+    "callboard.actors.hub.STOPS_PER_BATCH": (1, 1, 1000),
+    "callboard.workflow.rollback.CHILDREN_AT_ONCE": (1, 500),
     "callboard.actors.removal._SMALLEST_SLICE": (2, 128),
     "callboard.persistence.journal.BATCH_RECORDS": (2, 2048, 2048),
     "callboard.persistence.journal.CHECKPOINT_ROWS": (1, 8, 30, 4096),

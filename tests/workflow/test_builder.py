@@ -138,7 +138,7 @@ def test_a_broken_rule_is_named(declare, message):
 
 def test_a_test_combines_only_with_another():
     with pytest.raises(TypeError, match="combines only with another"):
-        at("a").exists() & (at("b") == 1)
+        at("a").exists() & at("b")
 
 
 def test_a_parameter_that_the_context_does_not_fill_may_have_any_name():
