@@ -1,5 +1,6 @@
 """Which workers there are, so that a waiting job can say whether any could take it."""
 
+import asyncio
 import logging
 from collections import Counter
 from dataclasses import dataclass, field
@@ -34,12 +35,14 @@ class Roster:
     def __init__(self, hub: "Hub") -> None:
         self._hub = hub
         self.members: dict[str, Member] = {}
+        self.joined = asyncio.Event()
         self._warned_of: set[tuple[str, str]] = set()
 
     def add(self, profile: WorkerProfile, local: bool = False) -> None:
         if profile.id not in self.members:
             self.present()
         self.members[profile.id] = Member(profile, self._hub.clock.now(), local)
+        self.joined.set()
 
     def seen(self, worker_id: str) -> Member | None:
         member = self.members.get(worker_id)

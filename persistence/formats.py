@@ -15,8 +15,14 @@ class Migration:
 
 
 MIGRATIONS: list[Migration] = [
-    # The tables are the same, but a release that reads format 1 could not replay this journal.
-    Migration(sqlite=(), postgres=()),
+    # The journal may hold compressed entries, and pieces that the tables have in another length.
+    Migration(
+        sqlite=(),
+        postgres=(
+            "CREATE TABLE last_put (epoch bigint NOT NULL, number bigint NOT NULL)",
+            "INSERT INTO last_put VALUES (0, 0)",
+        ),
+    ),
 ]
 """The first turns format 1 into format 2, and so on. A new store is made straight from the schema."""
 

@@ -8,14 +8,19 @@ from .store import Put
 
 class HeadStart:
     def __init__(self) -> None:
-        self.written: list[bytes] = []
+        self._written: list[bytes] = []
 
     def rest_of(self, puts: Sequence[Put]) -> Sequence[Put]:
         """The puts that are left, in order. Those of an earlier leader or checkpoint are other objects."""
-        same = len(self.written)
-        if same and (same > len(puts) or puts[same - 1][1] is not self.written[-1]):
-            self.written, same = [], 0
+        same = len(self._written)
+        if same and (same > len(puts) or puts[same - 1][1] is not self._written[-1]):
+            self._written, same = [], 0
         return puts[same:]
+
+    def for_checkpoint(self, puts: Sequence[Put]) -> Sequence[Put]:
+        """The rest, for the last time. A checkpoint that has to be repeated puts everything."""
+        rest, self._written = self.rest_of(puts), []
+        return rest
 
     def statements(self, puts: Sequence[Put]) -> Iterator[dict[Table, bytes]]:
         """The rest, in groups that one statement can put. Asking for the next says that the last landed."""
@@ -23,9 +28,9 @@ class HeadStart:
         for table, rows in self.rest_of(puts):
             if table in group:
                 yield group
-                self.written += group.values()
+                self._written += group.values()
                 group = {}
             group[table] = rows
         if group:
             yield group
-            self.written += group.values()
+            self._written += group.values()

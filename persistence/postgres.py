@@ -1,17 +1,16 @@
 """The PostgreSQL store. Importing this needs the `postgres` extra."""
 
-import asyncio
 import os
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from typing import Self
 
 from ..workflow.errors import StoreError
 from . import postgres_layout, postgres_rows
 from .damage import damaged
 from .formats import require_current
-from .head_start import HeadStart
-from .postgres_lease import Lease, writer_name
+from .postgres_ahead import Ahead
+from .postgres_lease import Lease, writer_names
 from .postgres_link import BULK_SECONDS, CALL_SECONDS, MAINTENANCE_SECONDS, Connection, Link
 from .postgres_url import Location, parse
 from .schema import TABLES, Row
@@ -36,7 +35,7 @@ _REPLAN = "force_custom_plan"
 
 
 class PostgresStore:
-    """A leader keeps one connection for its lease, one for commits and a few for reads."""
+    """A leader keeps one connection for its lease, two for writes and a few for reads."""
 
     def __init__(self, location: Location) -> None:
         self._location = location
@@ -45,14 +44,15 @@ class PostgresStore:
         holder = self._lease.holder
         # The timeout lets in a successor whose role may not end this connection.
         idle = str(round(max(location.lease, 4) * 1000))
-        self._writer = Link(location, writer_name(holder), idle_in_transaction_session_timeout=idle)
+        self._writer, ahead = (
+            Link(location, name, idle_in_transaction_session_timeout=idle) for name in writer_names(holder)
+        )
+        self._ahead = Ahead(ahead)
         self._readers = [
             Link(location, f"callboard {holder} reader {number}", plan_cache_mode=_REPLAN)
             for number in range(_READERS)
         ]
-        self._links = [self._lease.link, self._writer, *self._readers]
-        self._head_start = HeadStart()
-        self._working_ahead: asyncio.Task[None] | None = None
+        self._links = [self._lease.link, self._writer, ahead, *self._readers]
 
     @classmethod
     async def open(cls, url: str, *, create: bool = True) -> Self:
@@ -89,29 +89,17 @@ class PostgresStore:
         return str(name[0]) if isinstance(name, tuple) else "127.0.0.1"
 
     async def commit(self, batch: Batch) -> None:
-        if self._working_ahead is not None:
-            await asyncio.wait([self._working_ahead])
-            self._working_ahead = None
         self._lease.require()
         try:
             if isinstance(batch.content, Checkpoint):
                 await self._checkpoint(batch, batch.content)
             else:
-                await self._append(batch, batch.content)
+                with self._ahead.after(batch):
+                    await self._append(batch, batch.content)
         except Deposed:
             if batch.epoch == self._lease.epoch:
                 self._lease.lose()
             raise
-        if self._head_start.rest_of(batch.ahead):
-            self._working_ahead = asyncio.create_task(self._work_ahead(batch))
-
-    async def _work_ahead(self, batch: Batch) -> None:
-        """Whatever fails here is left to the checkpoint, which will report the cause."""
-        with suppress(StoreError):
-            for puts in self._head_start.statements(batch.ahead):
-                async with self._writer.use(CALL_SECONDS + sum(map(len, puts.values())) / 1e6) as connection:
-                    if not await postgres_rows.put_ahead(connection, puts, batch.epoch, batch.number):
-                        return
 
     async def _append(self, batch: Batch, entry: bytes) -> None:
         async with self._writer.use(CALL_SECONDS + len(entry) / 1e6) as connection:
@@ -119,6 +107,7 @@ class PostgresStore:
                 await self._require_repeat(connection, batch)
 
     async def _checkpoint(self, batch: Batch, checkpoint: Checkpoint) -> None:
+        await self._ahead.finish()
         size = sum(len(rows) for _, rows in checkpoint.puts)
         async with self._writer.use(BULK_SECONDS + size / 1e6) as connection:
             await connection.execute(f"BEGIN; SET LOCAL plan_cache_mode = {_REPLAN}")
@@ -126,7 +115,7 @@ class PostgresStore:
                 await connection.execute("ROLLBACK")
                 await self._require_repeat(connection, batch)
                 return
-            for table, rows in self._head_start.rest_of(checkpoint.puts):
+            for table, rows in await self._ahead.hand_over(connection, batch, checkpoint.puts):
                 await postgres_rows.put(connection, table, rows)
             for query in checkpoint.deletions:
                 await postgres_rows.delete(connection, query)
@@ -214,9 +203,7 @@ class PostgresStore:
         async with AsyncExitStack() as stack:
             for link in self._links:
                 stack.push_async_callback(link.close)
-            if self._working_ahead is not None:
-                self._working_ahead.cancel()
-                await asyncio.wait([self._working_ahead])
+            await self._ahead.finish(cancel=True)
             await self._lease.release()
 
     def _disown(self) -> None:

@@ -25,8 +25,8 @@ _FREE = "holder IS NULL OR holder = $1 OR expires_at <= clock_timestamp()"
 _EXTEND = "expires_at = clock_timestamp() + make_interval(secs => $2)"
 
 
-def writer_name(holder: str) -> str:
-    return f"callboard {holder} writer"
+def writer_names(holder: str) -> tuple[str, str]:
+    return f"callboard {holder} writer", f"callboard {holder} ahead"
 
 
 class Lease:
@@ -81,8 +81,9 @@ class Lease:
             await connection.execute("ROLLBACK")
             return False
         if free["holder"] not in (None, self.holder):
-            # It may be frozen inside a transaction, with `progress` locked.
-            await connection.execute(END_CONNECTIONS, writer_name(free["holder"]))
+            # It may be frozen inside a transaction, with rows locked.
+            for name in writer_names(free["holder"]):
+                await connection.execute(END_CONNECTIONS, name)
         await connection.execute("UPDATE progress SET epoch = epoch + 1, number = 0")
         return True
 

@@ -36,7 +36,7 @@ WHERE application_name = $1 AND datname = current_database() AND pid != pg_backe
 class Link:
     def __init__(self, location: Location, name: str, **settings: str) -> None:
         self._location = location
-        self._name = name
+        self.name = name
         self._settings = {
             "application_name": name,
             "search_path": f'"{location.schema}"',
@@ -85,7 +85,7 @@ class Link:
                 raise StoreError(self._refusal)
             if self._was_connected:
                 # The server may not have noticed that the last one is gone, and would keep its locks.
-                await connection.execute(END_CONNECTIONS, self._name)
+                await connection.execute(END_CONNECTIONS, self.name)
         except BaseException:
             connection.terminate()
             raise

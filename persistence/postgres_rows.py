@@ -114,16 +114,14 @@ async def put(connection: Connection, table: Table, rows: bytes) -> None:
     await connection.execute(_put_statement(table), *_arrays(table, rows))
 
 
-async def put_ahead(connection: Connection, puts: dict[Table, bytes], epoch: int, number: int) -> bool:
-    """In one statement. It puts nothing, and says so, unless that batch is the last."""
-    # The lock makes a successor wait for this statement, or end it.
-    statement = "WITH latest AS (SELECT FROM progress WHERE epoch = $1 AND number = $2 FOR UPDATE)"
-    values: list[Any] = [epoch, number]
-    is_last = "EXISTS (SELECT FROM latest)"
+def put_if(puts: dict[Table, bytes], guard: str, *guard_values: Any) -> tuple[str, list[Any]]:
+    """One statement, and its values. It puts nothing, and gives false, unless `guard` gives a row."""
+    statement, values = f"WITH guard AS ({guard})", list(guard_values)
+    passed = "EXISTS (SELECT FROM guard)"
     for table, rows in puts.items():
-        statement += f", put_{table.name} AS ({_put_statement(table, len(values) + 1, is_last)})"
+        statement += f", put_{table.name} AS ({_put_statement(table, len(values) + 1, passed)})"
         values += _arrays(table, rows)
-    return bool(await connection.fetchval(f"{statement} SELECT {is_last}", *values))
+    return f"{statement} SELECT {passed}", values
 
 
 async def delete(connection: Connection, query: Query) -> None:

@@ -186,13 +186,13 @@ class FileStore(_SqliteStore):
         return await self._read(self._election.winner)
 
     async def deposed(self) -> None:
-        # Only the loss of the lock's file, to a person or a cleaner of old files, lets a rival in.
         while self._leadership is not None:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_WATCH_SECONDS):
                     await self._ended.wait()
-            with suppress(StoreUnavailable):
-                await self._look_for_successor()
+            if not self._election.keeps_rivals_out():
+                with suppress(StoreUnavailable):
+                    await self._look_for_successor()
 
     async def _look_for_successor(self) -> None:
         if (held := self._leadership) is not None:

@@ -137,11 +137,10 @@ class Database:
             if checkpoint.entry is None:
                 self._cursor.execute("DELETE FROM journal")  # First, so that the rows can reuse its pages.
             self._cursor.execute(_MARK, (batch.epoch, batch.number, checkpoint.entry))
-            for table, rows in self._head_start.rest_of(checkpoint.puts):
+            for table, rows in self._head_start.for_checkpoint(checkpoint.puts):
                 sqlite_rows.put(self.connection, table, rows)
             for query in checkpoint.deletions:
                 sqlite_rows.delete(self.connection, query)
-        self._head_start.written.clear()
 
     def work_ahead(self, batch: Batch) -> None:
         """Whatever fails here is left to the checkpoint, which will report the cause."""

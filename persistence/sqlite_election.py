@@ -17,6 +17,7 @@ class Election:
         self._store = store
         self._notice = Path(f"{store}-leader")
         self._announced: Leadership | None = None
+        self._locked_file: os.stat_result | None = None
         self._lock = filelock.FileLock(
             f"{store}-lock", mode=self._writers_only(), thread_local=False, fallback_to_soft=False
         )
@@ -32,8 +33,19 @@ class Election:
                 self._lock.acquire(timeout=0)
             except filelock.Timeout:
                 return False
+            self._locked_file = self._file_at_the_lock()
             self._give_to_owner(self._lock.lock_file)
         return True
+
+    def _file_at_the_lock(self) -> os.stat_result | None:
+        with suppress(OSError):
+            return os.stat(self._lock.lock_file)
+        return None
+
+    def keeps_rivals_out(self) -> bool:
+        """It does unless the lock's file is lost, to a person or a cleaner of old files."""
+        ours, there = self._locked_file, self._file_at_the_lock()
+        return ours is not None and there is not None and os.path.samestat(ours, there)
 
     def announce(self, leadership: Leadership) -> None:
         descriptor, draft = tempfile.mkstemp(prefix=f"{self._notice.name}.", dir=self._notice.parent)

@@ -78,6 +78,9 @@ async def _await_rival(store: Store) -> None:
 async def _call_the_roll(leader: Leader, is_dead: Callable[[str], bool]) -> None:
     hub = leader.hub
     while True:
+        if not hub.leases.held and all(member.local for member in hub.roster.members.values()):
+            hub.roster.joined.clear()
+            await hub.roster.joined.wait()
         await asyncio.sleep(_ROLL_CALL_EVERY)
         holders = {job.holder for job, _, _ in hub.leases.held.values()}
         for worker_id in filter(is_dead, holders | hub.roster.members.keys()):

@@ -5,6 +5,7 @@ import operator
 import random
 import struct
 from collections import Counter
+from dataclasses import replace
 
 import anyio
 import orjson
@@ -347,7 +348,8 @@ async def test_rows_put_ahead_land_before_their_checkpoint_and_in_order(leader):
     first, second, third = [(SETTINGS, orjson.dumps([["key", [number]]])) for number in (1, 2, 3)]
     await store.commit(Batch(leader.epoch, 1, b"a", (first,)))
     await store.commit(Batch(leader.epoch, 2, b"b", (first, second)))
-    await store.commit(Batch(leader.epoch, 3, b"c", (first, second)))
-    assert await store.select(Query(SETTINGS)) == [["key", [2]]]
-    await store.commit(Batch(leader.epoch, 4, Checkpoint([first, second, third])))
+    leader.number = 2
+    while await store.select(Query(SETTINGS)) != [["key", [2]]]:
+        await store.commit(replace(leader.batch(b"c"), ahead=(first, second)))
+    await leader.commit(Checkpoint([first, second, third]))
     assert await store.select(Query(SETTINGS)) == [["key", [3]]]

@@ -7,7 +7,7 @@ import anyio
 import pytest
 from callboard.persistence.opening import open_store
 from callboard.persistence.schema import JOBS, SETTINGS
-from callboard.persistence.store import Batch, Query, StoreUnavailable
+from callboard.persistence.store import Batch, Checkpoint, Query, StoreUnavailable
 from callboard.workflow.errors import StoreError
 
 from tests.persistence.stores import Leader, hear, job, process, take_over
@@ -212,11 +212,28 @@ async def test_the_same_leader_goes_on_after_the_database_restarts(postgres, url
     deposed.cancel()
 
 
-async def test_a_deposed_leader_puts_nothing_ahead(url, opened):
-    old, new = await opened(url), await opened(url)
+@pytest.mark.parametrize("overtaken_by", ["its own checkpoint", "a successor's"])
+async def test_a_put_that_was_held_up_does_not_land_on_newer_rows(url, opened, overtaken_by):
+    old = new = await opened(url)
     epoch = await old.try_lead()
     await old.commit(Batch(epoch, 1, b"entry"))
-    await old._lease.release()
-    await take_over(new)
-    await old._work_ahead(Batch(epoch, 1, b"entry", ((SETTINGS, b'[["stale", 1]]'),)))
-    assert await new.select(Query(SETTINGS)) == []
+    newer = Checkpoint([(SETTINGS, b'[["key", "newer"]]')])
+    if overtaken_by == "a successor's":
+        await old._lease.release()
+        await (await take_over(new := await opened(url))).commit(newer)
+    else:
+        await old.commit(Batch(epoch, 2, newer))
+    with old._ahead.after(Batch(epoch, 1, b"entry", ((SETTINGS, b'[["key", "stale"]]'),))):
+        pass
+    await old._ahead.finish()
+    assert await new.select(Query(SETTINGS)) == [["key", "newer"]]
+
+
+async def test_format_1_is_migrated_into_what_the_schema_builds(url, opened, postgres):
+    await (await opened(url)).close()
+    database, schema = url.split("?schema=")
+    postgres.sql(f"DROP TABLE {schema}.last_put; UPDATE {schema}.callboard_format SET version = 1", database)
+    leader = await Leader.of(await opened(url))
+    await leader.commit(Checkpoint([(SETTINGS, b'[["key", 1]]')]))
+    assert await leader.store.damage() == []
+    assert await leader.store.select(Query(SETTINGS)) == [["key", 1]]

@@ -1,0 +1,70 @@
+"""Writes the start of the next checkpoint on a connection of its own, so that no commit waits for it.
+
+Whatever fails here is left to the checkpoint, which will report the cause.
+"""
+
+import asyncio
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from ..workflow.errors import StoreError
+from . import postgres_rows
+from .head_start import HeadStart
+from .postgres_link import CALL_SECONDS, END_CONNECTIONS, Connection, Link
+from .store import Batch, Put
+
+# Every write to the tables passes through this row. So a put that was held up on its way, by a leader that
+# has given up on it or been replaced, cannot land on newer rows.
+_FENCE = "UPDATE last_put SET epoch = $1, number = $2 WHERE (epoch, number) <= ($1, $2) RETURNING true"
+
+
+class Ahead:
+    def __init__(self, link: Link) -> None:
+        self.link = link
+        self._head_start = HeadStart()
+        self._task: asyncio.Task[None] | None = None
+        self._may_hold_the_fence = False
+
+    @contextmanager
+    def after(self, batch: Batch) -> Iterator[None]:
+        """Around a commit. If that lands, what the batch offers is put, unless earlier puts are under way."""
+        busy = self._task is not None and not self._task.done()
+        if busy or not self._head_start.rest_of(batch.ahead):
+            yield
+            return
+        landed = asyncio.Event()
+        self._task = asyncio.create_task(self._put(batch, landed))
+        try:
+            yield
+        except BaseException:
+            self._task.cancel()
+            raise
+        landed.set()
+
+    async def _put(self, batch: Batch, landed: asyncio.Event) -> None:
+        with suppress(StoreError):
+            for puts in self._head_start.statements(batch.ahead):
+                # The first is made while the batch is on its way, when the loop has little else to do.
+                statement, values = postgres_rows.put_if(puts, _FENCE, batch.epoch, batch.number)
+                await landed.wait()
+                self._may_hold_the_fence = True
+                async with self.link.use(CALL_SECONDS + sum(map(len, puts.values())) / 1e6) as connection:
+                    passed = await connection.fetchval(statement, *values)
+                self._may_hold_the_fence = False
+                if not passed:
+                    return
+
+    async def finish(self, *, cancel: bool = False) -> None:
+        if self._task is not None:
+            if cancel:
+                self._task.cancel()
+            await asyncio.wait([self._task])
+            self._task = None
+
+    async def hand_over(self, connection: Connection, batch: Batch, puts: Sequence[Put]) -> Sequence[Put]:
+        """In a checkpoint's transaction, after `finish`. Gives the puts that are left for it."""
+        if self._may_hold_the_fence:
+            await connection.execute(END_CONNECTIONS, self.link.name)
+            self._may_hold_the_fence = False
+        await connection.execute(_FENCE, batch.epoch, batch.number)
+        return self._head_start.for_checkpoint(puts)
