@@ -78,6 +78,7 @@ class Credentials:
             raise InvalidInput("the JWT secret must not be blank")
         self.dev = dev
         self.has_tenants = bool(keys) or jwt_secret is not None
+        self.has_several_tenants = len({key.tenant for key in keys}) > 1 or jwt_secret is not None
         self.has_worker = worker_token is not None
         self._jwt_secret = jwt_secret
         self._callers: dict[bytes, Caller] = {}

@@ -13,7 +13,7 @@ from pydantic import BaseModel, ValidationError
 from ..actors.service import Host, Service
 from ..actors.tracing import from_headers
 from ..workflow.codec import parse
-from ..workflow.errors import InvalidInput, Unavailable
+from ..workflow.errors import InvalidInput, NotFound, Unavailable
 from ..workflow.limits import Limits
 from ..workflow.options import check_name
 from ..workflow.shapes import explain
@@ -89,10 +89,7 @@ class Call:
     @property
     def service(self) -> Service:
         """The caller's own. A request with a call id must make only one write through it."""
-        return self.service_for(self.tenant)
-
-    def service_for(self, tenant: str) -> Service:
-        headers = self.request.headers
+        tenant, headers = self.tenant, self.request.headers
         call_id = headers.get(CALL_ID_HEADER)
         if call_id is None:
             return self.host.service(tenant)
@@ -106,7 +103,11 @@ class Call:
 
     @property
     def id(self) -> str:
-        return self.request.match_info["id"]
+        """From the path. Checked here, so that a follower answers a malformed one as its leader would."""
+        try:
+            return check_name(self.request.match_info["id"], "an id")
+        except InvalidInput as error:
+            raise NotFound(f"not found: {error}") from None
 
     def query(self, kind: type[Q]) -> Q:
         """`kind` is the one that the route declares."""

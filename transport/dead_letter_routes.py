@@ -7,12 +7,12 @@ from typing import NotRequired
 from ..actors.requests import DeadLetterFilter
 from ..actors.service import Service
 from ..actors.views import DeadLetterView, Page
-from ..workflow.errors import CallboardError, InvalidInput
+from ..workflow.errors import CallboardError, InvalidInput, NotFound
 from ..workflow.wording import show
 from . import queueflow_views
 from .call import Call
 from .job_requests import BulkFilter
-from .queries import ListQuery
+from .queries import LARGEST_INTEGER, ListQuery
 from .queueflow_shapes import Closed, DeadLetter, JobCreated, Paged
 from .routing import Routes
 
@@ -23,6 +23,8 @@ def _number(call: Call) -> int:
     text = call.request.match_info["number"]
     if not re.fullmatch(r"-?[0-9]{1,100}", text):
         raise InvalidInput(f"a dead letter's id is an integer, not {show(text)}")
+    if abs(int(text)) > LARGEST_INTEGER:
+        raise NotFound(f"dead letter not found: {text}")
     return int(text)
 
 

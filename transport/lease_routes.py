@@ -27,12 +27,12 @@ from . import queueflow_views
 from .call import Call
 from .queries import clamp
 from .queueflow_shapes import Closed, Job
+from .remote.protocol import LONGEST_LEASE
 from .replies import JSON_TYPE, dumps
 from .routing import Routes
 
 routes = Routes("worker", "worker")
 
-_LONGEST_LEASE: Final = 3600
 _NO_DELIVERY: Final = -1
 _SENT_IN_ONE_PIECE: Final = MIB
 
@@ -87,7 +87,7 @@ async def lease_jobs(call: Call) -> object:
     body, queue = call.body(LeaseJobs), check_queue_name(call.request.match_info["queue"])
     # Such a worker has no name of its own.
     worker = WorkerProfile(f"queueflow:{queue}@{call.request.remote}", (queue,), host=call.request.remote)
-    lease = clamp(30 if body.lease_secs is None else body.lease_secs, 1, _LONGEST_LEASE)
+    lease = clamp(30 if body.lease_secs is None else body.lease_secs, 1, LONGEST_LEASE)
     work, deliveries = call.host.work, list[Delivery]()
     with call.waiting():
         deliveries = await work.claim(
@@ -167,7 +167,7 @@ async def heartbeat_job(call: Call) -> object:
     """Extend a lease. Any status but `running` tells the worker to stop."""
     body = call.body(HeartbeatJob)
     beat = Heartbeat(call.id, _delivery_token(call.id, body.lease_token))
-    (standing,) = await call.host.work.heartbeat([beat], clamp(body.extend_secs, 1, _LONGEST_LEASE))
+    (standing,) = await call.host.work.heartbeat([beat], clamp(body.extend_secs, 1, LONGEST_LEASE))
     _refuse_if_lost(call.id, standing, ("stale",))
     return {"status": RUNNING if standing == "held" else standing}
 

@@ -14,7 +14,7 @@ from ..workflow.states import JobState, RunState
 from ..workflow.wording import show, suggest
 
 LONGEST_WAIT: Final = 60.0
-_LARGEST_OFFSET: Final = 2**63 - 1
+LARGEST_INTEGER: Final = 2**63 - 1
 _SPACE_FOR_PLUS: Final = re.compile(r"(?<=:\d\d)(\.\d+)? (?=\d\d:?\d\d$)")
 
 
@@ -87,7 +87,7 @@ class PageQuery(Query):
             "created_after": self.created_after,
             "created_before": self.created_before,
             "limit": clamp(self.limit, 1, limits.page_items),
-            "offset": clamp(self.offset, 0, _LARGEST_OFFSET),
+            "offset": clamp(self.offset, 0, LARGEST_INTEGER),
             "cursor": self.cursor,
             "oldest_first": self.order_by == "created_at ASC",
             "include_total": self.include_total,

@@ -1,18 +1,19 @@
-"""Routes about the engine as one tenant sees it: queues, counts, tasks, workers and the cache."""
+"""Routes about the engine as one tenant sees it: queues, counts, activity, tasks, workers and the cache."""
 
 from datetime import UTC, datetime
 from typing import Literal
 
 from pydantic import Field
 
-from ..actors.views import QueueView, Stats, WorkerView
+from ..actors.views import ActivityView, QueueView, Stats, WorkerView
 from ..workflow.declaration import TaskDeclaration
 from ..workflow.wire import WireModel
 from . import queueflow_views
 from .call import Call
-from .queries import Query
+from .queries import Query, clamp
 from .queueflow_shapes import Closed, QueueControl, QueueStats, StatsSnapshot
 from .routing import Routes
+from .tenancy import visible_workers
 
 routes = Routes("system")
 
@@ -59,6 +60,16 @@ async def get_stats(call: Call) -> object:
     return stats if call.full else queueflow_views.stats(stats)
 
 
+class ActivityQuery(Query):
+    seconds: float = Field(600, description="How far back: rounded up to 600, 3600 or, at most, 86400.")
+
+
+@routes.on("GET", "/activity", query=ActivityQuery, reply=ActivityView)
+async def get_activity(call: Call) -> object:
+    """Read this tenant's throughput, failures, latency and backlog over time, since the engine started."""
+    return await call.service.activity(clamp(call.query(ActivityQuery).seconds, 0, 86_400))
+
+
 class TaskQuery(Query):
     served_here: bool | None = Field(
         None, description="Only the tasks that the server runs itself: the default, except in the full view."
@@ -87,8 +98,11 @@ class Workers(Closed):
 
 @routes.on("GET", "/workers", reply=Workers)
 async def list_workers(call: Call) -> object:
-    """List the workers that were seen lately, each with how many of this tenant's jobs it is running."""
-    return {"workers": await call.service.list_workers()}
+    """List the workers that were seen lately, each with how many of this tenant's jobs it is running.
+
+    Where there may be several tenants, only the queues that this one has used are shown, with their workers.
+    """
+    return {"workers": await visible_workers(call)}
 
 
 class ClearCache(WireModel):

@@ -3,7 +3,6 @@
 from typing import Final
 
 from . import (
-    activity_routes,
     cron_routes,
     dead_letter_routes,
     job_routes,
@@ -22,7 +21,6 @@ ROUTES: Final[tuple[Route, ...]] = (
     *dead_letter_routes.routes,
     *cron_routes.routes,
     *system_routes.routes,
-    *activity_routes.routes,
     *open_routes.routes,
     *remote_routes.routes,
 )

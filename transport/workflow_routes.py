@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from typing import Any, Literal
 
 from orjson import Fragment
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict, Field, field_validator
 
 from ..actors.requests import Decision, NewRun, Paging, RunFilter
 from ..actors.run_analysis import RunAnalysis, analyze_run
@@ -18,7 +18,7 @@ from ..workflow.wire import WireModel, WireWorkflow, envelope_depth, from_wire
 from ..workflow.wording import show
 from . import queueflow_views
 from .call import IDEMPOTENCY_HEADER, Call, validate
-from .queries import PageQuery, Query, RunListQuery, WaitQuery, clamp
+from .queries import LARGEST_INTEGER, PageQuery, Query, RunListQuery, WaitQuery, clamp
 from .queueflow_shapes import Closed, Paged, Workflow, WorkflowEvent, WorkflowStepState
 from .routing import Routes
 from .streams import EVENT_STREAM, run_history, run_snapshots, send_events
@@ -160,6 +160,11 @@ async def analyze_workflow(call: Call) -> object:
 
 class AfterQuery(Query):
     after: int = Field(0, description="The number of the last event that the caller has.")
+
+    @field_validator("after")
+    @classmethod
+    def _in_range(cls, after: int) -> int:
+        return min(max(after, 0), LARGEST_INTEGER)
 
 
 class HistoryQuery(AfterQuery, WaitQuery):

@@ -7,6 +7,7 @@ import sys
 import aiohttp
 import apsw
 from callboard import Client, Engine, RemoteWorker, Workflow
+from callboard.server import Credentials, Server
 
 from tests.cluster.rig import PATIENCE, Holder, endings, until
 from tests.serving import API_KEY, CALLBOARD, WORKER_TOKEN, private_environment
@@ -50,6 +51,21 @@ async def test_a_following_node_serves_every_kind_of_caller_through_a_takeover(s
             assert text.count("\nid: ") + text.startswith("id: ") == len(await run.history())
             holder.released.set()
             assert endings(await held.wait(PATIENCE)) == ["completed"]
+
+
+async def test_far_fetched_requests_get_the_same_answer_from_a_leader_and_a_follower(tmp_path):
+    leader, follower = Engine(tmp_path / "store.db"), Engine(tmp_path / "store.db")
+    async with (
+        Server(leader, Credentials(API_KEY), port=0) as first,
+        Server(follower, Credentials(API_KEY), port=0) as second,
+        aiohttp.ClientSession(headers={"Authorization": f"Bearer {API_KEY}"}) as http,
+    ):
+        history = f"workflows/{(await leader.submit(Workflow('w').gate('go'))).id}/history"
+        missing = [f"dlq/{10**30}", "jobs/%20", "workflows/a%00", "cron/" + "x" * 3000]
+        clamped = ["activity?seconds=-5", "activity?seconds=1e30", f"{history}?after={10**30}"]
+        for server in (first, second):
+            replies = [await http.get(f"{server.url}/api/v1/{path}") for path in missing + clamped]
+            assert [reply.status for reply in replies] == [404] * len(missing) + [200] * len(clamped)
 
 
 async def test_the_servers_own_tasks_are_the_same_whichever_process_leads(tmp_path):

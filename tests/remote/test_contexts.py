@@ -76,6 +76,17 @@ async def test_a_chain_is_sent_only_what_is_new_and_only_what_its_handlers_read(
     assert size < 10_000
 
 
+async def test_what_a_chain_adds_to_its_context_comes_with_the_next_job(rig):
+    rig.relay.records = True
+    await rig.worker(app)
+    workflow = Workflow("w")
+    for number in range(20):
+        workflow.step(f"s{number}", everything, after=[f"s{number - 1}"] if number else [])
+    _, context = await moved(rig, workflow, {"shared": LARGE})
+    assert [context[f"s{number}"] for number in range(20)] == list(range(1, 21))
+    assert rig.relay.sent.count(b'"read_context"') == 1
+
+
 async def test_a_context_past_the_limit_fails_only_the_jobs_that_can_read_it(unstarted):
     rig = await unstarted.start(limits=Limits(remote_context_bytes=100_000))
     await rig.worker(app)

@@ -62,7 +62,7 @@ async def test_reports_ride_on_claims_in_batches_within_the_concurrency(rig):
 
 async def test_a_lost_delivery_comes_back_at_once_and_a_lost_acknowledgement_repeats_nothing(rig, stage):
     await rig.worker(stage.app, lease=3600, concurrency=1)
-    lost = rig.lose_one_reply("take", holding=b"first")
+    lost = rig.lose_one_reply("collect", holding=b"first")
     assert endings(await finish_job(rig.engine, "work", {"name": "first"})) == ["released", "completed"]
 
     def loses_request(request, reply):

@@ -3,7 +3,7 @@ import time
 
 import jwt
 import pytest
-from callboard import InvalidInput
+from callboard import App, Client, InvalidInput
 from callboard.server import ApiKey, Credentials
 from callboard.transport.auth import parse_api_keys
 from callboard.transport.table import ROUTES
@@ -130,6 +130,24 @@ async def test_each_tenant_has_its_own_cache(api):
     assert await api.post("cache/clear", {"task_name": "b"}) == {"cleared": 0}
     assert await state(api) == "cache_hit"
     assert (await api.post("cache/clear", {"task_name": "a"}), await state(api)) == ({"cleared": 1}, "ready")
+
+
+@pytest.mark.parametrize(
+    ("credentials", "seen"),
+    [
+        ({"api_keys": "ours,theirs:other"}, [["both"]]),
+        ({"api_keys": "ours", "jwt_secret": SECRET}, [["both"]]),
+        ({"api_keys": "ours,reader:default:ro"}, [["acme", "both"], ["acme"]]),
+    ],
+)
+async def test_the_worker_list_names_no_queue_that_may_be_another_tenants(credentials, seen):
+    (app := App()).task(name="work")(lambda: None)
+    async with served(app, Credentials(**credentials, worker_token=WORKER), queues=["acme", "both"]) as api:
+        await api.lease("acme")
+        await api.enqueue(config={"queue": "both"})
+        assert [worker["queues"] for worker in (await api.get("workers"))["workers"]] == seen
+        async with Client(api.url, "ours") as client:
+            assert [worker.queues for worker in await client.list_workers()] == seen
 
 
 async def test_dev_mode_takes_any_token_but_keeps_those_that_are_configured():

@@ -20,8 +20,10 @@ from ...workflow.wording import show, suggest
 from ..call import Call
 from ..failures import log
 from ..streams import LONGEST_STREAM
+from ..tenancy import visible_workers
 from .checks import Checker
-from .protocol import ANSWERS_TYPE, KEEP_ALIVE_EVERY, Operation, sent_error
+from .courier import Courier, Haul
+from .protocol import ANSWERS_TYPE, CLAIMS, COURIER, KEEP_ALIVE_EVERY, Operation, sent_error
 
 _WRITTEN_AT_ONCE: Final = 256 * KIB
 _LINE: Final = orjson.OPT_UTC_Z | orjson.OPT_APPEND_NEWLINE
@@ -73,26 +75,29 @@ class Answering:
         find = partial(call.api.definitions.find, tenant, sent=self._sent, limits=call.limits)
         arguments = Checker(call.limits, find).arguments(operation, sent.get("args", {}))
         waits = operation.waits_for(arguments) != 0
-        if waits or name == "take":
+        if waits or name in CLAIMS:
             call.api.refuse_if_stopping()
-        service: object
-        if operation.for_workers:
-            service = self._host.work
-        elif (call_id := sent.get("id")) is not None and operation.writes:
-            # With the method in it, an id that is used twice cannot bring back another kind of reply.
-            # A peer's is left alone, because that peer may next repeat the call on itself.
-            if call.caller.tenant is not None:
-                call_id = f"calls.{name}:{check_name(call_id, 'the id of a call')}"
-            service = self._host.service(tenant, call_id, sent.get("repeated", False))
-        else:
-            service = self._host.service(tenant)
-        task = asyncio.create_task(getattr(service, name)(**arguments))
+        task = asyncio.create_task(self._method(operation, tenant, sent)(**arguments))
         task.add_done_callback(self._ended)
         self._running[task] = number
         if waits:
             self._waits.add(task)
-        if name == "take":
+        if name in CLAIMS:
             self._claims.append(task)
+
+    def _method(self, operation: Operation, tenant: str, sent: dict[str, Any]) -> Any:
+        host, name, from_tenant = self._host, operation.name, self._call.caller.tenant is not None
+        if operation.for_workers:
+            return getattr(Courier(host.work) if name in COURIER else host.work, name)
+        if name == "list_workers" and from_tenant:
+            return partial(visible_workers, self._call)
+        if not operation.writes or (call_id := sent.get("id")) is None:
+            return getattr(host.service(tenant), name)
+        # With the method in it, an id that is used twice cannot bring back another kind of reply.
+        # A peer's is left alone, because that peer may next repeat the call on itself.
+        if from_tenant:
+            call_id = f"calls.{name}:{check_name(call_id, 'the id of a call')}"
+        return getattr(host.service(tenant, call_id, sent.get("repeated", False)), name)
 
     def _ended(self, task: asyncio.Task[Any]) -> None:
         number = self._running.pop(task)
@@ -157,13 +162,9 @@ class Answering:
         """Jobs that were claimed just as their worker left."""
         unsent = {id(value) for _, _, value in self._answers}
         for claim in self._claims:
-            if (
-                claim.done()
-                and not claim.cancelled()
-                and not claim.exception()
-                and id(claim.result()) in unsent
-            ):
+            if not claim.cancelled() and not claim.exception() and id(claimed := claim.result()) in unsent:
+                parcels = claimed.parcels if isinstance(claimed, Haul) else claimed
                 with suppress(Unavailable):
                     await self._host.work.report(
-                        [Outcome(id, token, "released") for id, token, *_ in claim.result()]
+                        [Outcome(job, token, "released") for job, token, *_ in parcels]
                     )

@@ -18,6 +18,7 @@ from ...workflow.wording import past_limit
 from .endpoint import NETWORK_ERRORS, Endpoint, short_body
 from .protocol import (
     ANSWERS_TYPE,
+    CLAIMS,
     MOST_CALLS,
     UNKNOWN_DEFINITION,
     CallError,
@@ -155,7 +156,7 @@ class Connection:
     def _queue(self, call: _Call) -> None:
         if self._closed:
             raise Unavailable("the connection is closed")
-        if call.operation.name == "take":
+        if call.operation.name in CLAIMS:
             # It goes alone, so that withdrawing it closes its connection, and the server claims nothing.
             self._launch([call], {})
         else:
@@ -218,7 +219,7 @@ class Connection:
             flight
             for flight in self._flights - self._busy
             if 0 < len(flight.calls) < MOST_CALLS // 2
-            and next(iter(flight.calls.values())).operation.name not in ("take", "wait_revoked")
+            and next(iter(flight.calls.values())).operation.name not in (*CLAIMS, "wait_revoked")
         ]
         if len(parked) > _MOST_PARKED:
             for flight in sorted(parked, key=lambda flight: len(flight.calls))[

@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from typing import Any, Final
+from itertools import islice
+from typing import Any, Final, cast
 
 from ...actors.delivery import Delivery
 from ...actors.parcels import CONTEXT_FIELD, Layer, Parcel
@@ -10,10 +11,13 @@ from ...actors.service import WorkService
 from ...workflow.codec import Json
 from ...workflow.context import ContextView, RunContext, Values
 from ...workflow.limits import MIB
+from .courier import Changes, bytes_of
 
 _MOST_BYTES: Final = 256 * MIB
 _KEPT_FOR: Final = 60.0
 _BYTES_PER_RUN: Final = 1024
+_MOST_NAMED: Final = 100
+"""Copies that a claim tells the server of."""
 
 
 class _Copy:
@@ -39,20 +43,36 @@ class Mirror:
     def forget(self) -> None:
         self._copies, self._size = {}, 0
 
+    def latest_copies(self) -> list[tuple[str, int]]:
+        """The runs whose next jobs are likely to come soon, and how far the copy of each goes."""
+        latest = islice(reversed(self._copies.items()), _MOST_NAMED)
+        return [(run_id, copy.whole.position) for run_id, copy in latest if copy.whole is not None]
+
+    def catch_up(self, copies: list[tuple[str, int]], changes: dict[str, Changes]) -> None:
+        """`changes` follow the positions in `copies`."""
+        for run_id, after in copies:
+            if run_id in changes and run_id in self._copies:
+                self._extend(run_id, self._copies[run_id], after, changes[run_id])
+
+    def _extend(self, run_id: str, copy: _Copy, after: int, changes: Changes) -> None:
+        # While they were on their way, another answer may have extended the copy, or it may have begun again.
+        if copy.whole is not None and copy.whole.position >= after:
+            new = changes[copy.whole.position - after :]
+            for name, result in new:
+                copy.whole.put(name, result)
+            self._grow(run_id, copy, bytes_of(new))
+
     async def unpack(self, parcels: list[Parcel]) -> list[Delivery]:
         """Leaves out a job that was cancelled before its context was fetched."""
-        deliveries, incomplete = [], []
+        began, deliveries, incomplete = time.monotonic(), [], []
         for parcel in parcels:
             fields: tuple[Any, ...] = parcel
             delivery, layers = Delivery(*fields), fields[CONTEXT_FIELD]
             if layers is not None:
-                values = layers[0][2]
-                if len(layers) == 1 and values is not None and int not in map(type, values.values()):
-                    delivery.context = values
-                else:
+                delivery.context = self._at_hand(layers)
+                if delivery.context is None:
                     incomplete.append((delivery, layers))
             deliveries.append(delivery)
-        began = time.monotonic()
         if incomplete:
             fetches = [asyncio.ensure_future(self._context(*each)) for each in incomplete]
             try:
@@ -68,6 +88,16 @@ class Mirror:
             deliveries = [delivery for delivery in deliveries if delivery.job_id not in gone]
         self._trim(began)
         return deliveries
+
+    def _at_hand(self, layers: list[Layer]) -> Values | None:
+        """The context, in the common cases where nothing need be fetched and so no task started."""
+        run_id, position, values = layers[0]
+        if values is None:
+            whole = self._copy(run_id).whole
+            return ContextView(whole, position) if whole is not None and whole.position >= position else None
+        if len(layers) == 1 and int not in map(type, values.values()):
+            return cast(dict[str, Json], values)
+        return None
 
     async def _context(self, delivery: Delivery, layers: list[Layer]) -> Values | None:
         view: ContextView | None = None
@@ -94,10 +124,8 @@ class Mirror:
                 if excerpt is None:
                     return None
                 copy.whole = copy.whole or RunContext(excerpt.values, parent)
-                for name, result in excerpt.changes:
-                    copy.whole.put(name, result)
-                texts = [*excerpt.values.values(), *(result or "" for _, result in excerpt.changes)]
-                self._grow(run_id, copy, sum(map(len, texts)))
+                self._grow(run_id, copy, sum(map(len, excerpt.values.values())))
+                self._extend(run_id, copy, after or 0, excerpt.changes)
         return copy.whole
 
     async def _values(

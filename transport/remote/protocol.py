@@ -19,6 +19,7 @@ from ...workflow.definition import EMPTY_OBJECT, Definition
 from ...workflow.errors import CallboardError, Conflict, Unavailable
 from ...workflow.limits import Limits
 from ...workflow.wire import from_graph
+from .courier import Courier
 
 VERSION: Final = 1
 ANSWERS_TYPE: Final = "application/x-ndjson"
@@ -42,8 +43,10 @@ _WAITS: Final = {
     "history": "wait",
     "claim": "wait",
     "take": "wait",
+    "collect": "wait",
     "wait_revoked": "wait",
 }
+CLAIMS: Final = frozenset({"claim", "take", "collect"})
 
 
 class Regrouped(Unavailable):
@@ -86,7 +89,7 @@ class Operation:
 
 def _operations(service: type) -> dict[str, Operation]:
     return {
-        name: Operation(name, function, service is WorkService, not name.startswith(_READS), _WAITS.get(name))
+        name: Operation(name, function, service is not Service, not name.startswith(_READS), _WAITS.get(name))
         for name, function in vars(service).items()
         if inspect.iscoroutinefunction(function)
     }
@@ -94,6 +97,7 @@ def _operations(service: type) -> dict[str, Operation]:
 
 SERVICE: Final = _operations(Service)
 WORK: Final = _operations(WorkService)
+COURIER: Final = _operations(Courier)
 
 
 def with_methods(operations: dict[str, Operation]) -> Callable[[type], Any]:

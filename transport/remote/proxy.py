@@ -9,8 +9,9 @@ from ...actors.service import DEFAULT_TENANT, Service, WorkService
 from ...workflow.errors import Unavailable
 from ...workflow.outcome import Outcome
 from .connection import Connection
+from .courier import Courier
 from .mirror import Mirror
-from .protocol import SERVICE, WORK, Operation, with_methods
+from .protocol import COURIER, SERVICE, WORK, Operation, with_methods
 
 
 @with_methods(SERVICE)
@@ -25,7 +26,7 @@ class _RemoteService:
         return self._connection.call(operation, arguments, self._marks)
 
 
-@with_methods(WORK)
+@with_methods(WORK | COURIER)
 class _RemoteWork:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
@@ -43,8 +44,10 @@ class _RemoteWork:
         outcomes: Sequence[Outcome] = (),
     ) -> list[Delivery]:
         try:
-            parcels = await cast(WorkService, self).take(worker, max_jobs, lease, wait, outcomes)
-            return await self._mirror.unpack(parcels)
+            copies = self._mirror.latest_copies()
+            haul = await cast(Courier, self).collect(worker, max_jobs, lease, wait, outcomes, copies)
+            self._mirror.catch_up(copies, haul.changes)
+            return await self._mirror.unpack(haul.parcels)
         except Unavailable:
             # The server may come back from a backup, in which the same runs went another way.
             self._mirror.forget()

@@ -13,7 +13,7 @@ from typing import Any, Final, cast
 from ...actors.calls import CALL_REMEMBERED_FOR
 from ...actors.service import DEFAULT_TENANT, Host, Service, WorkService
 from ...workflow.errors import AccessDenied, OutcomeUnknown, Unavailable
-from .protocol import SERVICE, WORK, Operation, Regrouped, with_methods
+from .protocol import CLAIMS, SERVICE, WORK, Operation, Regrouped, with_methods
 
 log = logging.getLogger("callboard.client")
 
@@ -172,6 +172,6 @@ class _RepeatingWork:
         self._host = host
 
     async def _call(self, operation: Operation, arguments: dict[str, Any]) -> Any:
-        if operation.name in ("claim", "take") and isinstance(arguments["worker"], str):
+        if operation.name in CLAIMS and isinstance(arguments["worker"], str):
             return await getattr(self._host._current().work, operation.name)(**arguments)
         return await self._host._repeat(operation, arguments, lambda host, _: host.work)

@@ -14,10 +14,21 @@ from ..openapi import version
 from ..routing import Routes
 from .answering import Answering
 from .checks import arguments_model, title
-from .protocol import ANSWERS_TYPE, MOST_CALLS, PATHS, SERVICE, VERSION, WORK, CallError, Greeting, Operation
+from .protocol import (
+    ANSWERS_TYPE,
+    COURIER,
+    MOST_CALLS,
+    PATHS,
+    SERVICE,
+    VERSION,
+    WORK,
+    CallError,
+    Greeting,
+    Operation,
+)
 
-# A claim crosses the network as `take`.
-_WORK: Final = {name: operation for name, operation in WORK.items() if name != "claim"}
+# A claim crosses the network as `take` or `collect`.
+_WORK: Final = {name: operation for name, operation in WORK.items() if name != "claim"} | COURIER
 # Only an engine that is opening speaks for an app.
 _TENANTS: Final = {name: operation for name, operation in SERVICE.items() if name != "own_schedules"}
 _EVERYTHING: Final = SERVICE | _WORK
