@@ -1,13 +1,12 @@
 """An engine's one worker, and its link: straight to the queues while it leads, and remote while it follows.
 
-Running attempts and unacknowledged outcomes pass from each link to the next, so a change of role costs a
-job nothing.
+Running attempts, their progress and unacknowledged outcomes pass from each link to the next, so a change of
+role costs a job nothing.
 """
 
 import asyncio
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import TYPE_CHECKING, Any, Final
 
 import anyio
@@ -28,6 +27,7 @@ if TYPE_CHECKING:
     from ..transport.remote.pulse import Opener
 
 _LOOK_EVERY: Final = 0.005
+_LEAST_PRUNED: Final = 16
 _TIME_TO_REPORT: Final = 10.0
 """Enough for a takeover."""
 
@@ -49,6 +49,9 @@ class Crew:
         self._link: LocalLink | RemoteLink | None = None
         self._remote: RemoteLink | None = None
         self._unsent: list[Outcome] = []
+        self._progress: dict[tuple[str, int], Json] = {}
+        """The latest, by job and token. No link says whether its leader stored it."""
+        self._prunes_past = _LEAST_PRUNED
         self._claiming = True
         self.worker = Worker(
             tasks, self, concurrency=profile.concurrency or 0, clock=options.clock, limits=options.limits
@@ -63,13 +66,35 @@ class Crew:
     def progress(self, job_id: str, token: int, value: Json) -> None:
         if self._link is not None:
             self._link.progress(job_id, token, value)
+        if len(self._progress) > self._prunes_past:
+            self._prune_progress()
+        self._progress[job_id, token] = value
+
+    def _prune_progress(self) -> None:
+        """Keeps that of the jobs which are running, or whose outcomes may not be stored yet."""
+        if self._remote is not None:
+            held = set(self._remote.holdings.due_by)
+        else:
+            outcomes = self._unsent if self._link is None else self._link.unacknowledged()
+            held = {(each.job_id, each.token) for each in self.worker.deliveries}
+            held.update((each.job_id, each.token) for each in outcomes)
+        self._progress = {key: value for key, value in self._progress.items() if key in held}
+        self._prunes_past = 2 * len(self._progress) + _LEAST_PRUNED
+
+    def _take_up(self, link: "LocalLink | RemoteLink") -> None:
+        """Before the link reports anything, because a job that has ended takes no progress."""
+        self._prune_progress()
+        for (job_id, token), value in self._progress.items():
+            link.progress(job_id, token, value)
+        self._link = link
 
     async def enqueue(self, tenant: str, jobs: Sequence[NewJob]) -> list[str]:
         return await self._host().service(tenant).enqueue(jobs)
 
     @contextmanager
     def working_for(self, hub: Hub) -> Iterator[None]:
-        link = self._link = LocalLink(hub, self.profile, self._lease)
+        link = LocalLink(hub, self.profile, self._lease)
+        self._take_up(link)
         outcomes, self._unsent = self._unsent, []
         try:
             link.connect(self.worker, self.worker.deliveries, outcomes)
@@ -83,26 +108,16 @@ class Crew:
     async def work_through(self, work: WorkService, open_for_thread: "Opener") -> None:
         """Until it is cancelled. `work` goes to whichever other process leads."""
         from ..transport.remote.link import RemoteLink
-        from ..transport.remote.pulse import Pulse
+        from ..transport.remote.pulse import run_with_pulse
 
         link, worker = RemoteLink(work, self.profile, self._lease), self.worker
         link.inherit(worker.deliveries, self._unsent)
         if not self._claiming:
             link.stop_claiming()
-        pulse = Pulse(
-            open_for_thread,
-            self.profile.id,
-            link.holdings,
-            self._lease,
-            overdue_blocker=worker.overdue_blocker,
-            revoke=partial(link.revoke, worker),
-            thawed=link.resynchronise,
-        )
-        self._link = self._remote = link
+        self._take_up(link)
+        self._remote = link
         try:
-            async with asyncio.TaskGroup() as group:
-                group.create_task(link.run(worker, pulse.beat_soon))
-                group.create_task(pulse.run())
+            await run_with_pulse(link, worker, open_for_thread)
         finally:
             self._link = self._remote = None
             self._unsent = link.unacknowledged()

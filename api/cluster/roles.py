@@ -15,6 +15,7 @@ from ..actors.service import Host, Service
 from ..persistence.store import Deposed, StoreUnavailable
 from ..transport.peers.route import Route
 from ..transport.remote.repeating import RepeatingHost
+from ..transport.task_groups import first_cause as first_cause
 from ..workflow.errors import StoreError, Unavailable
 from .crew import Crew
 from .following import Following
@@ -34,12 +35,6 @@ _WARNED_AFTER: Final = 6.0
 _PATIENCE_FOR_RECOVERY: Final = 10
 """A leader that has no address yet may be reading a large store, and is given this many times as long."""
 _LAST_WORDS: Final = 2.0
-
-
-def first_cause(fault: Exception) -> Exception:
-    while isinstance(fault, ExceptionGroup):
-        fault = fault.exceptions[0]
-    return fault
 
 
 class _AnyLeader(RepeatingHost):

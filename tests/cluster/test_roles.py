@@ -6,7 +6,7 @@ import sys
 from contextlib import AsyncExitStack
 
 import pytest
-from callboard import App, Engine, NotFound, Peers, Unavailable, Workflow
+from callboard import App, Context, Engine, NotFound, Peers, Unavailable, Workflow
 from callboard.persistence.postgres import PostgresStore
 from callboard.persistence.store import StoreUnavailable
 
@@ -62,6 +62,31 @@ async def test_a_new_leader_keeps_count_of_its_slots_and_can_cancel_what_it_was_
     assert (await second.get()).state == "pending"
     await first.cancel()
     await until(lambda: holder.running == {second.id})
+
+
+@pytest.mark.parametrize("next_role", ["leader", "follower"])
+async def test_progress_made_between_two_leaders_reaches_the_next_attempt(next_role, postgres, postgres_url):
+    app, started = App(), asyncio.Event()
+
+    @app.task(max_retries=1, retry_delay=0)
+    async def resumable(ctx: Context):
+        if ctx.attempt > 1:
+            return ctx.last_progress
+        started.set()
+        await until(lambda: working.role is None, every=0)
+        ctx.progress("half way")
+        raise ConnectionError
+
+    working, other = Engine(postgres_url, app), Engine(postgres_url)
+    first, second = (other, working) if next_role == "leader" else (working, other)
+    async with first, second:
+        job = await working.enqueue(resumable)
+        await started.wait()
+        if next_role == "leader":
+            await other.close()
+        else:
+            working._roles._term_over.set()
+        assert ((await job.wait(PATIENCE)).result, working.role) == ("half way", next_role)
 
 
 async def test_a_leader_goes_on_leading_while_it_drains(open_engine):

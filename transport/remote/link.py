@@ -39,11 +39,10 @@ class RemoteLink:
 
     def __init__(self, work: WorkService, profile: WorkerProfile, lease: float) -> None:
         self.holdings = Holdings()
-        self.attached = asyncio.Event()
         self.backoff = Backoff()
+        self.profile = profile
+        self.lease = lease
         self._work = work
-        self._profile = profile
-        self._lease = lease
         self._slots = profile.concurrency or 0
         """Those that no handler, unsent outcome or claim under way has."""
         self._unsent: list[Outcome] = []
@@ -54,6 +53,7 @@ class RemoteLink:
         self._claiming = True
         self._in_step = False
         self._setback: Exception | None = None
+        self._attached = asyncio.Event()
         self._stirred = asyncio.Event()
         self._settled = asyncio.Event()
         self._revoked: dict[Key, None] = {}
@@ -74,7 +74,7 @@ class RemoteLink:
         self._progress_due.set()
 
     async def enqueue(self, tenant: str, jobs: Sequence[NewJob]) -> list[str]:
-        return await self._work.enqueue_for(self._profile.id, tenant, jobs, secrets.token_hex(12))
+        return await self._work.enqueue_for(self.profile.id, tenant, jobs, secrets.token_hex(12))
 
     # What its owner calls
 
@@ -124,7 +124,7 @@ class RemoteLink:
     # Claims and reports
 
     async def _get_in_step(self) -> None:
-        work, profile = self._work, self._profile
+        work, profile = self._work, self.profile
         while not self._in_step:
             for exchange in self._exchanges:
                 exchange.cancel()
@@ -146,7 +146,7 @@ class RemoteLink:
                 raise
             except CallboardError as error:
                 self._in_step, self._setback = False, error
-        self.attached.set()
+        self._attached.set()
 
     async def _report(self, outcomes: list[Outcome]) -> None:
         try:
@@ -190,7 +190,7 @@ class RemoteLink:
             await self._send_progress_of(claim.outcomes)
             if claim.slots:
                 deliveries = await self._work.claim(
-                    self._profile.id, claim.slots, self._lease, claim.wait, claim.outcomes
+                    self.profile.id, claim.slots, self.lease, claim.wait, claim.outcomes
                 )
             else:
                 deliveries = []
@@ -222,12 +222,12 @@ class RemoteLink:
 
     async def _hear_of_cancels(self, worker: Receiver) -> None:
         while True:
-            await self.attached.wait()
+            await self._attached.wait()
             try:
-                keys = await self._work.wait_revoked(self._profile.id, _LONG_POLL)
+                keys = await self._work.wait_revoked(self.profile.id, _LONG_POLL)
             except CallboardError as error:
                 self._setback = error
-                self.attached.clear()
+                self._attached.clear()
                 self.resynchronise()
                 continue
             # News of a cancel can overtake the delivery that it is about.
@@ -260,7 +260,7 @@ class RemoteLink:
             beats = [Heartbeat(*key, self._progress[key]) for key in keys if key in self._progress]
             for batch in batches(beats, lambda beat: len(beat.progress or "")):
                 try:
-                    await self._work.heartbeat(batch, self._lease)
+                    await self._work.heartbeat(batch, self.lease)
                 except InvalidInput as error:
                     logger.warning("Progress could not be stored: %r", str(error))
 

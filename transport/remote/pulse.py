@@ -10,10 +10,12 @@ from math import inf
 from typing import Final, TypeAlias
 
 from ...actors.service import Heartbeat, WorkService
+from ...actors.worker import Worker
 from ...actors.worker_log import logger
 from ...workflow.errors import CallboardError
 from ...workflow.outcome import Outcome
-from .holdings import Holdings, Key, batches
+from .holdings import batches
+from .link import RemoteLink
 
 Opener: TypeAlias = Callable[[], AbstractAsyncContextManager[WorkService]]
 """Called in the thread, and gives a service that can be used on that thread's loop."""
@@ -23,29 +25,23 @@ _LONGEST_TICK: Final = 0.25
 _STALLED_AFTER_TICKS: Final = 4
 
 
-class Pulse:
-    """Create it on the worker's loop, on which `revoke` and `thawed` are called."""
+async def run_with_pulse(link: RemoteLink, worker: Worker, opener: Opener) -> None:
+    """Runs the link, and keeps its leases, until it is cancelled."""
+    pulse = _Pulse(link, worker, opener)
+    async with asyncio.TaskGroup() as group:
+        group.create_task(link.run(worker, pulse.beat_soon))
+        group.create_task(pulse.run())
 
-    def __init__(
-        self,
-        opener: Opener,
-        worker_id: str,
-        holdings: Holdings,
-        lease: float,
-        *,
-        overdue_blocker: Callable[[], Outcome | None],
-        revoke: Callable[[list[Key]], None],
-        thawed: Callable[[], None],
-    ) -> None:
+
+class _Pulse:
+    def __init__(self, link: RemoteLink, worker: Worker, opener: Opener) -> None:
+        self._link = link
+        self._worker = worker
         self._opener = opener
-        self._worker_id = worker_id
-        self._holdings = holdings
-        self._lease = lease
-        self._overdue_blocker = overdue_blocker
-        self._revoke = revoke
-        self._thawed = thawed
+        self._holdings = link.holdings
+        self._lease = link.lease
         self._main = asyncio.get_running_loop()
-        self._tick = min(_LONGEST_TICK, lease / _BEATS_PER_LEASE / 2)
+        self._tick = min(_LONGEST_TICK, link.lease / _BEATS_PER_LEASE / 2)
         self._next_beat_at = 0.0
         self._hurried = False
         self._answered = threading.Event()
@@ -108,12 +104,12 @@ class Pulse:
             return
         self._hurried, self._next_beat_at = False, now
         # A loop that is blocked past its blocker's timeout may stay so, and must not keep jobs for ever.
-        hung_at = now if self._ticks_unanswered and self._overdue_blocker() is not None else -inf
+        hung_at = now if self._ticks_unanswered and self._worker.overdue_blocker() is not None else -inf
         keys = [key for key, due_by in self._holdings.due_by.copy().items() if due_by > hung_at]
         for batch in batches(keys, len):
             standings = await work.heartbeat([Heartbeat(*key) for key in batch], self._lease)
             if gone := [key for key, standing in zip(batch, standings, strict=True) if standing != "held"]:
-                self._on_main(partial(self._revoke, gone))
+                self._on_main(partial(self._link.revoke, self._worker, gone))
         self._next_beat_at = now + self._lease / _BEATS_PER_LEASE
 
     async def _watch_loop(self, work: WorkService) -> None:
@@ -122,14 +118,14 @@ class Pulse:
             self._ticks_unanswered, self._reconciled = 0, False
             return self._on_main(self._answered.set)
         self._ticks_unanswered += 1
-        blocker = self._overdue_blocker()
+        blocker = self._worker.overdue_blocker()
         if not self._reconciled and (blocker is not None or self._ticks_unanswered >= _STALLED_AFTER_TICKS):
             # A claim that is waiting would take jobs which nothing here can start, or even hear of.
             try:
-                await work.reconcile(self._worker_id, self._holdings.freeze())
+                await work.reconcile(self._link.profile.id, self._holdings.freeze())
             finally:
                 self._holdings.frozen = False
-                self._on_main(self._thawed)
+                self._on_main(self._link.resynchronise)
             self._reconciled = True
         if blocker is not None and blocker != self._timed_out:
             await work.report([blocker])

@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import partial
 from math import inf
 from typing import Any, Final
 
@@ -17,8 +16,9 @@ from ...actors.task import Task
 from ...actors.worker import Worker
 from ...workflow.errors import Unavailable
 from ...workflow.limits import Limits
+from ..task_groups import first_cause
 from .link import RemoteLink
-from .pulse import Opener, Pulse
+from .pulse import Opener, run_with_pulse
 
 _LAST_WORDS: Final = 2.0
 """Seconds past the drain's end for which outcomes are still offered to a server that does not answer."""
@@ -37,20 +37,11 @@ class LinkedWorker:
         limits: Limits,
         lease: float = 30,
     ) -> None:
-        self._id = profile.id
         self._work = work
-        self.link = link = RemoteLink(work, profile, lease)
-        self._worker = worker = Worker(
-            tasks, link, concurrency=profile.concurrency or 0, clock=SystemClock(), limits=limits
-        )
-        self._pulse = Pulse(
-            open_for_thread,
-            profile.id,
-            link.holdings,
-            lease,
-            overdue_blocker=worker.overdue_blocker,
-            revoke=partial(link.revoke, worker),
-            thawed=link.resynchronise,
+        self._open_for_thread = open_for_thread
+        self._link = RemoteLink(work, profile, lease)
+        self._worker = Worker(
+            tasks, self._link, concurrency=profile.concurrency or 0, clock=SystemClock(), limits=limits
         )
         self._leaves_by = inf
         self._leaving: anyio.CancelScope | None = None
@@ -59,36 +50,30 @@ class LinkedWorker:
         """Returns after `drain`. Raises Unavailable if it leaves jobs to their leases, and AccessDenied."""
         try:
             async with asyncio.TaskGroup() as group:
-                helpers = [
-                    group.create_task(self.link.run(self._worker, self._pulse.beat_soon)),
-                    group.create_task(self._pulse.run()),
-                ]
+                linked = group.create_task(run_with_pulse(self._link, self._worker, self._open_for_thread))
                 await self._worker.run()
                 with self._time_to_leave():
-                    if self.link.holdings.due_by:
-                        await self.link.settled()
-                for helper in helpers:
-                    helper.cancel()
-        except ExceptionGroup as group_of_faults:
-            fault: Exception = group_of_faults
-            while isinstance(fault, ExceptionGroup):
-                fault = fault.exceptions[0]
+                    if self._link.holdings.due_by:
+                        await self._link.settled()
+                linked.cancel()
+        except ExceptionGroup as faults:
+            fault = first_cause(faults)
             raise fault from fault.__cause__
-        if left := len(self.link.holdings.due_by):
+        if left := len(self._link.holdings.due_by):
             raise Unavailable(
                 f"the worker stopped without reaching the server; {left:,} job(s) will run again "
                 "when their leases end"
             )
         # It holds nothing, so a server that is not told only lists it for a while longer.
         with anyio.move_on_after(_LAST_WORDS), suppress(Unavailable):
-            await self._work.detach(self._id)
+            await self._work.detach(self._link.profile.id)
 
     async def drain(self, timeout: float) -> None:
         """Takes no more jobs, and hands back those that outlast `timeout`. A second call can shorten it."""
         self._leaves_by = min(self._leaves_by, time.monotonic() + timeout + _LAST_WORDS)
         if self._leaving is not None:
             self._leaving.deadline = anyio.current_time() + self._leaves_by - time.monotonic()
-        self.link.stop_claiming()
+        self._link.stop_claiming()
         await self._worker.drain(timeout)
 
     def _time_to_leave(self) -> anyio.CancelScope:
