@@ -89,6 +89,8 @@ class Server:
         self.url = ""
 
     async def start(self) -> None:
+        if self._runner.sites:
+            raise InvalidInput("this server is already running")
         # The port is taken first, so that a server which cannot listen starts no job.
         listener = listen(*self._address)
         try:
@@ -108,6 +110,7 @@ class Server:
         self.app[API_KEY].stop()
         if self._opened_engine:
             await self._engine.close()
+            self._opened_engine = False
         if self._runner.server is not None:
             await self._runner.cleanup()
 

@@ -82,9 +82,13 @@ def add_api(
     add_dashboard(app, prefix)
     app.router.add_route("*", prefix + API + _ANYTHING, _guarded(api, _no_such_route))
 
+    async def start(_: web.Application) -> None:
+        api.stopping = False
+
     async def stop(_: web.Application) -> None:
         api.stop()
 
+    app.on_startup.append(start)
     app.on_shutdown.append(stop)
     return api
 

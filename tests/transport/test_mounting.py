@@ -4,7 +4,7 @@ from contextlib import asynccontextmanager
 import aiohttp
 import pytest
 from aiohttp import web
-from callboard import Engine, InvalidInput, Limits
+from callboard import Engine, InvalidInput, Limits, StoreError
 from callboard.server import Credentials, Server, mount
 
 from tests.transport.rig import KEYS, Http, next_event
@@ -58,6 +58,25 @@ async def test_a_sub_application_keeps_our_limits_and_leaves_an_open_engine_open
                 reply = await api.send("POST", "jobs", data=data, headers={"Content-Encoding": "gzip"})
                 assert reply.status == status
         assert engine.is_open
+
+
+async def test_a_server_starts_again_after_a_failure_or_a_close(tmp_path):
+    (store := tmp_path / "store.db").write_text("not a database")
+    engine = Engine(store)
+    server = Server(engine, Credentials(KEYS), port=0)
+    with pytest.raises(StoreError):
+        await server.start()
+    store.unlink()
+
+    async def readiness():
+        async with server, aiohttp.ClientSession() as session:
+            with pytest.raises(InvalidInput, match="already"):
+                await server.start()
+            return await Http(session, server.url, engine).get("/ready")
+
+    assert await readiness() == {"status": "ready"}
+    async with engine:
+        assert (await readiness(), engine.is_open) == ({"status": "ready"}, True)
 
 
 def test_a_setup_that_is_unsafe_or_useless_is_refused():
