@@ -4,7 +4,9 @@ import re
 
 from aiohttp import web
 from callboard import Workflow
+from callboard.actors.requests import WorkerProfile
 from callboard.server import mount
+from callboard.workflow.outcome import Outcome
 
 SECTIONS = {
     "": "Overview",
@@ -308,6 +310,34 @@ async def test_another_tenant_sees_empty_pages_and_no_run_of_ours(page, visit, e
     await expect(page.get_by_text("Run not found")).to_be_visible()
     await page.close()
     errors[:] = [error for error in errors if "404" not in error]
+
+
+async def test_nothing_of_one_tenant_is_left_on_the_page_for_the_next(page, visit, engine, server, expect):
+    await engine.submit(REVIEWED)
+    await visit("queues")
+    await engine.enqueue("unserved", queue="private")
+    await button(page, "Pause").click()
+    await expect(page.get_by_text("Paused private.")).to_be_visible()
+    await visit("gates")
+    await button(page, "Approve").click()
+    await page.goto(f"{server.url}/dashboard/#token=stranger")
+    await expect(page.get_by_title("Tenant other")).to_be_attached()
+    assert not re.search("private|Ship it", await page.locator("body").inner_text())
+
+
+async def test_a_worker_that_gives_no_pid_is_shown_without_one(page, visit, engine, expect):
+    await engine.host.work.attach(WorkerProfile("plain", host="10.1.2.3"))
+    await visit("workers")
+    await expect(page.get_by_role("cell", name="10.1.2.3")).to_have_text("10.1.2.3")
+
+
+async def test_an_error_is_shown_beside_a_traceback_that_lacks_it(page, visit, engine, expect):
+    job, work = await engine.enqueue("unserved", retry_delay=3600), engine.host.work
+    await work.claim(WorkerProfile("plain"), 1, 30, 0)
+    await work.report([Outcome(job.id, 1, "failed", error="card declined", traceback="at pay (pay.js:7)")])
+    await visit(f"jobs/{job.id}")
+    await expect(page.get_by_role("group", name="Traceback")).to_have_text("at pay (pay.js:7)")
+    await expect(page.get_by_role("group", name="Error")).to_have_text("card declined")
 
 
 async def test_updates_wait_for_a_selection_and_stop_in_a_hidden_tab(page, visit, engine, expect):

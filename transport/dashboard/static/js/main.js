@@ -9,7 +9,7 @@ import { applyTheme } from "./core/theme.js";
 import { frame } from "./frame.js";
 import { onKey } from "./keys.js";
 import { signInView } from "./pages/sign-in.js";
-import { overlays } from "./parts/notices.js";
+import { clearOverlays, overlays } from "./parts/notices.js";
 import { callout, empty } from "./parts/pieces.js";
 import { pageFor } from "./sections.js";
 
@@ -23,6 +23,7 @@ function leave() {
     watched[name] = null;
   }
   route = page = null;
+  clearOverlays();
 }
 
 async function enter(token) {
@@ -32,6 +33,8 @@ async function enter(token) {
   } catch (error) {
     forgetToken(error.message);
   }
+  // Another sign-in may have ended meanwhile, and its loads would go on for ever.
+  leave();
   entering = false;
   if (session.tenant) {
     const load = async () => ({

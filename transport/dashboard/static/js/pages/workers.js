@@ -9,13 +9,14 @@ function load({ running, concurrency }) {
   return h("span.load", h("span.meter", fill), `${number(running)} of ${number(concurrency)}`);
 }
 
+function where({ local, host, pid }) {
+  if (local) return "In the server";
+  return [host, pid && `pid ${pid}`].filter(Boolean).join(", ") || dash();
+}
+
 const COLUMNS = [
   ["Worker", (worker) => h("strong", worker.id)],
-  [
-    "Where",
-    (worker) => (worker.local ? "In the server" : worker.host ? `${worker.host}, pid ${worker.pid}` : dash()),
-    "name optional",
-  ],
+  ["Where", where, "name optional"],
   ["Running", load],
   ["Queues", (worker) => worker.queues?.join(", ") ?? "All", "name optional"],
   ["Tasks", (worker) => oneLine(worker.tasks?.join(", ") ?? "Any"), "wide optional"],

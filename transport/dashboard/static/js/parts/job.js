@@ -22,9 +22,11 @@ export function attempts(job) {
       ),
     ];
     if (!attempt.error) return h("li", { key: index }, h("div.summary", summary));
-    const detail = attempt.traceback
-      ? textBlock("Traceback", attempt.traceback)
-      : textBlock("Error", attempt.error);
+    // Python's tracebacks end with the error, but a worker in another language may send only the stack.
+    const detail = [
+      !attempt.traceback?.includes(attempt.error) && textBlock("Error", attempt.error),
+      attempt.traceback && textBlock("Traceback", attempt.traceback),
+    ];
     return h(
       "li",
       { key: index },

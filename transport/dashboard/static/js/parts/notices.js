@@ -26,6 +26,11 @@ export function openDialog({ title, body, confirm, danger = false, submit }) {
   redraw();
 }
 
+/** They are about one tenant's work, and the next to sign in may be another. */
+export function clearOverlays() {
+  [notices, dialog] = [[], null];
+}
+
 function dialogView(shown) {
   const close = (event) => event.target.closest("dialog").close();
   async function onsubmit(event) {
