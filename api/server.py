@@ -10,7 +10,7 @@ from typing import Final, Self
 from aiohttp import web
 
 from .engine import Engine
-from .transport.app import API_KEY, add_api, create_app
+from .transport.app import API_STATE, add_api, create_app
 from .transport.auth import ApiKey, Credentials
 from .transport.browsers import is_loopback
 from .transport.peers.address import BACKLOG, listen_on
@@ -107,7 +107,7 @@ class Server:
 
     async def close(self) -> None:
         """Streams and long polls end at once. While the engine drains, workers can still report."""
-        self.app[API_KEY].stop()
+        self.app[API_STATE].stop()
         if self._opened_engine:
             await self._engine.close()
             self._opened_engine = False

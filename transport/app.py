@@ -23,7 +23,7 @@ from .replies import json_reply
 from .routing import API, Route
 from .table import ROUTES
 
-API_KEY: Final = web.AppKey("callboard.api", Api)
+API_STATE: Final = web.AppKey("callboard.api", Api)
 """Where `create_app` leaves its Api."""
 
 _Answer: TypeAlias = Callable[[web.Request], Awaitable[web.StreamResponse]]
@@ -42,7 +42,7 @@ def create_app(
     """An application that is only the API."""
     app = web.Application(handler_args={"auto_decompress": False, "logger": PROTOCOL_LOG})
     app[RAW_BODIES] = True
-    api = app[API_KEY] = add_api(
+    api = app[API_STATE] = add_api(
         app, host, credentials, limits=limits, cors_origins=cors_origins, routes=routes
     )
     lead_to_dashboard(app)

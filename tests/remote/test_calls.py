@@ -1,12 +1,16 @@
 """The routes as any HTTP client may call them."""
 
+import asyncio
 import json
 
 import aiohttp
 import pytest
 from callboard import Workflow
+from callboard.actors.local_service import LocalService
+from callboard.transport.remote import answering
 from callboard.transport.remote.protocol import SERVICE
 
+from tests.behaviour.stage import PATIENCE
 from tests.remote.rig import KEY, READER, STRANGER, WORKER
 
 ONE = Workflow("w").step("a", "work").build()
@@ -96,6 +100,20 @@ async def test_a_request_of_the_wrong_shape_or_token_is_refused_whole(post):
     assert await post(token=WORKER) == await post(path="/worker/calls") == 403
     assert await post(token=WORKER, path="/peer/calls") == 404
     assert "no call 'stats'" in (await post(("stats", {}), token=WORKER, path="/worker/calls"))[0]["message"]
+
+
+async def test_a_slow_call_is_kept_alive_as_a_wait_is(rig, monkeypatch):
+    counted = asyncio.Event()
+    monkeypatch.setattr(answering, "KEEP_ALIVE_EVERY", 0.01)
+    monkeypatch.setattr(LocalService, "stats", lambda _: counted.wait())
+    body, headers = {"calls": [{"method": "stats"}]}, {"Authorization": f"Bearer {KEY}"}
+    async with (
+        asyncio.timeout(PATIENCE),
+        aiohttp.request("POST", f"{rig.server.url}/api/v1/calls", json=body, headers=headers) as reply,
+    ):
+        assert await reply.content.readexactly(2) == b"\n\n"
+        counted.set()
+        assert json.loads(await reply.content.read()) == {"call": 0, "value": True}
 
 
 async def test_a_read_only_key_is_refused_every_call_that_changes_anything(post):

@@ -5,7 +5,7 @@ import callboard
 import pytest
 from callboard import Limits
 from callboard.transport import bodies
-from callboard.transport.app import API_KEY
+from callboard.transport.app import API_STATE
 from callboard.transport.failures import failure_reply, rebuild_error
 from callboard.transport.table import ROUTES
 from multidict import CIMultiDict
@@ -17,7 +17,7 @@ SMALL = Limits(request_bytes=100_000)
 
 
 def held(api):
-    return api.server.app[API_KEY].bodies.held
+    return api.server.app[API_STATE].bodies.held
 
 
 @pytest.mark.parametrize(

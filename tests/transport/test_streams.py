@@ -3,13 +3,13 @@ import socket
 
 import anyio
 from callboard.transport import streams
-from callboard.transport.app import API_KEY
+from callboard.transport.app import API_STATE
 
 from tests.transport.rig import next_event, remaining_events, step, until
 
 
 def waits(api):
-    return api.server.app[API_KEY].waits
+    return api.server.app[API_STATE].waits
 
 
 async def test_a_jobs_stream_sends_each_status_and_closes(api):
@@ -96,7 +96,7 @@ async def test_a_stalled_reader_holds_little_memory_and_does_not_delay_shutdown(
         await api.get("whoami")
     # The whole history is over 4 MB.
     assert transport.get_write_buffer_size() < 500_000
-    api.server.app[API_KEY].stop()
+    api.server.app[API_STATE].stop()
     await until(transport.is_closing)
     writer.close()
 

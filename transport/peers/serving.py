@@ -10,7 +10,7 @@ from aiohttp import web
 
 from ...actors.service import Host
 from ...workflow.limits import MIB, Limits
-from ..app import API_KEY, create_app
+from ..app import API_STATE, create_app
 from ..auth import Credentials
 from ..remote.routes import PEER_ROUTES
 
@@ -36,7 +36,7 @@ class PeerServer:
         await asyncio.get_running_loop().connect_accepted_socket(self._runner.server, line, ssl=tls)
 
     def end_waits(self) -> None:
-        self._runner.app[API_KEY].stop()
+        self._runner.app[API_STATE].stop()
 
     async def close(self) -> None:
         await self._runner.cleanup()

@@ -50,7 +50,7 @@ class Answering:
                 self._begin(number, sent)
             except Exception as fault:
                 self._failed(number, fault)
-        watcher = asyncio.create_task(self._watch()) if self._waits else None
+        watcher = asyncio.create_task(self._limit_waits()) if self._waits else None
         try:
             return await self._reply()
         finally:
@@ -118,11 +118,9 @@ class Answering:
             fault = CallboardError("internal server error")
         self._answers.append((number, "error", sent_error(fault)))
 
-    async def _watch(self) -> None:
+    async def _limit_waits(self) -> None:
         with suppress(Unavailable), self._call.waiting():
-            for _ in range(int(LONGEST_STREAM / KEEP_ALIVE_EVERY)):
-                await asyncio.sleep(KEEP_ALIVE_EVERY)
-                self._stirred.set()
+            await asyncio.sleep(LONGEST_STREAM)
         for wait in self._waits:
             wait.cancel()
 
@@ -131,7 +129,9 @@ class Answering:
         with suppress(ConnectionError):
             while self._running or self._answers or not reply.prepared:
                 if self._running and not self._answers:
+                    keep_alive = asyncio.get_running_loop().call_later(KEEP_ALIVE_EVERY, self._stirred.set)
                     await self._stirred.wait()
+                    keep_alive.cancel()
                 self._stirred.clear()
                 if call.client_gone:
                     break

@@ -238,7 +238,7 @@ class Connection:
 
     def _landed(self, flight: _Flight) -> None:
         if flight.calls:
-            flight.abort(OutcomeUnknown(f"the reply from {self.endpoint.url} ended too soon"))
+            flight.abort(OutcomeUnknown(f"the reply from {self.endpoint.name} ended too soon"))
         self._flights.discard(flight)
         self._busy.discard(flight)
         self._flush_soon()
@@ -259,7 +259,7 @@ class Connection:
         except NETWORK_ERRORS as fault:
             error = self.endpoint.failure(fault)
         except (orjson.JSONDecodeError, KeyError, TypeError):
-            error = OutcomeUnknown(f"the reply from {self.endpoint.url} cannot be read")
+            error = OutcomeUnknown(f"the reply from {self.endpoint.name} cannot be read")
         if isinstance(error, Unavailable):
             self._failure = (str(error), time.monotonic())
         flight.abort(error)

@@ -39,6 +39,11 @@ class Endpoint:
     """Makes the connections, in place of TCP to the URL's host."""
 
     @property
+    def name(self) -> str:
+        """For messages. A peer's URL is only a placeholder, since its connector knows the way."""
+        return "the leader" if self.role == "peer" else self.url
+
+    @property
     def calls_url(self) -> URL:
         return URL(self.url + API + PATHS[self.role])
 
@@ -60,11 +65,11 @@ class Endpoint:
                 body = await short_body(reply)
         except aiohttp.ClientConnectorCertificateError as error:
             cause = getattr(error.certificate_error, "verify_message", error.certificate_error)
-            raise InvalidInput(f"the certificate of {self.url} is not trusted: {cause}") from None
+            raise InvalidInput(f"the certificate of {self.name} is not trusted: {cause}") from None
         except aiohttp.ClientSSLError as error:
-            raise InvalidInput(f"cannot speak TLS with {self.url}: {error.strerror}") from None
+            raise InvalidInput(f"cannot speak TLS with {self.name}: {error.strerror}") from None
         except aiohttp.ClientResponseError:
-            raise InvalidInput(f"{self.url} is not a Callboard server: it does not speak HTTP") from None
+            raise InvalidInput(f"{self.name} is not a Callboard server: it does not speak HTTP") from None
         except NETWORK_ERRORS as error:
             raise Unavailable(str(self.failure(error))) from None
         if reply.status in (401, 403, 408, 429) or reply.status >= 500:
@@ -72,18 +77,18 @@ class Endpoint:
             raise Unavailable(str(refusal)) if isinstance(refusal, Unavailable) else refusal
         if 300 <= reply.status < 400:
             raise InvalidInput(
-                f"{self.url} redirects to {reply.headers.get('Location', '')[:200]!r}; give that"
+                f"{self.name} redirects to {reply.headers.get('Location', '')[:200]!r}; give that"
             )
         if reply.status == 404 and ERROR_HEADER in reply.headers:
-            raise InvalidInput(f"the server has no API under {self.url}: check the URL's path")
+            raise InvalidInput(f"the server has no API under {self.name}: check the URL's path")
         try:
             sent = orjson.loads(body)
             if (theirs := sent["protocol"]) != VERSION:
-                raise InvalidInput(f"{self.url} speaks protocol {theirs!r}, and this Callboard {VERSION}")
+                raise InvalidInput(f"{self.name} speaks protocol {theirs!r}, and this Callboard {VERSION}")
             return TypeAdapter(Greeting).validate_python(sent)
         except (orjson.JSONDecodeError, KeyError, TypeError, ValidationError):
             raise InvalidInput(
-                f"{self.url} is not a Callboard server, or its path is wrong: {_answered(reply, body)}"
+                f"{self.name} is not a Callboard server, or its path is wrong: {_answered(reply, body)}"
             ) from None
 
     def failure(self, error: BaseException) -> Unavailable:
@@ -91,19 +96,19 @@ class Endpoint:
         if isinstance(error, aiohttp.ClientConnectorError):
             number = error.errno or 0
             ordinary = number > 0 and not isinstance(error, aiohttp.ClientSSLError)
-            return Unavailable(f"cannot reach {self.url}: {os.strerror(number) if ordinary else error}")
+            return Unavailable(f"cannot reach {self.name}: {os.strerror(number) if ordinary else error}")
         if isinstance(error, aiohttp.ConnectionTimeoutError):
-            return Unavailable(f"cannot reach {self.url}: no connection within {_CONNECT_TIMEOUT:g} s")
-        return OutcomeUnknown(f"the connection to {self.url} was lost: {str(error) or type(error).__name__}")
+            return Unavailable(f"cannot reach {self.name}: no connection within {_CONNECT_TIMEOUT:g} s")
+        return OutcomeUnknown(f"the connection to {self.name} was lost: {str(error) or type(error).__name__}")
 
     def refusal(self, reply: aiohttp.ClientResponse, body: bytes) -> CallboardError:
         if ERROR_HEADER in reply.headers:
             error = rebuild_error(reply.status, reply.headers, body)
             if isinstance(error, AccessDenied):
-                return AccessDenied(f"{self.url} refused the token: {error}")
+                return AccessDenied(f"{self.name} refused the token: {error}")
             return Unavailable(str(error)) if reply.status == 408 else error
         # Something stands between us and the server, and may say anything while that restarts.
-        message = f"something other than Callboard is at {self.url}: {_answered(reply, body)}"
+        message = f"something other than Callboard is at {self.name}: {_answered(reply, body)}"
         if reply.status in (401, 403):
             return AccessDenied(message)
         if reply.status == 413:
