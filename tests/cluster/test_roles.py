@@ -89,6 +89,25 @@ async def test_progress_made_between_two_leaders_reaches_the_next_attempt(next_r
         assert ((await job.wait(PATIENCE)).result, working.role) == ("half way", next_role)
 
 
+async def test_the_progress_of_finished_jobs_is_let_go(tmp_path):
+    app, store = App(), tmp_path / "store.db"
+
+    @app.task
+    async def note(ctx: Context):
+        ctx.progress(1)
+
+    async with (
+        Engine(store, app, concurrency=2) as leader,
+        Engine(store, app, concurrency=2, queues="q") as other,
+    ):
+        jobs = [
+            *await leader.enqueue_many(note, [{}] * 60),
+            *await other.enqueue_many(note, [{}] * 200, queue="q"),
+        ]
+        assert {(await job.wait(PATIENCE)).progress for job in jobs} == {1}
+        assert max(len(engine._roles.crew._progress) for engine in (leader, other)) < 40
+
+
 async def test_a_leader_goes_on_leading_while_it_drains(open_engine):
     holder = Holder()
     leader, follower = await open_engine(holder.app, drain_timeout=PATIENCE), await open_engine()

@@ -1,5 +1,6 @@
 """A remote handler sees what a local one would, and what several jobs share crosses the network once."""
 
+import asyncio
 from hashlib import sha256
 
 import pytest
@@ -85,6 +86,23 @@ async def test_what_a_chain_adds_to_its_context_comes_with_the_next_job(rig):
     _, context = await moved(rig, workflow, {"shared": LARGE})
     assert [context[f"s{number}"] for number in range(20)] == list(range(1, 21))
     assert rig.relay.sent.count(b'"read_context"') == 1
+
+
+async def test_claims_that_overlap_each_extend_a_context_once(rig):
+    @(local := App()).task
+    async def follow(before: str, turns: int, ctx: Context):
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        return ctx.context[before] + 1
+
+    await rig.worker(local)
+    workflow = Workflow("w")
+    for number in range(200):
+        before = f"s{number - 10}" if number >= 10 else "start"
+        payload = {"before": before, "turns": number % 10 * 3}
+        workflow.step(f"s{number}", follow, after=[before] if number >= 10 else [], payload=payload)
+    _, context = await moved(rig, workflow, {"start": 0, "shared": LARGE})
+    assert [context[f"s{number}"] for number in range(200)] == [number // 10 + 1 for number in range(200)]
 
 
 async def test_a_context_past_the_limit_fails_only_the_jobs_that_can_read_it(unstarted):
