@@ -10,7 +10,7 @@ from typing import Final, Self
 from aiohttp import web
 
 from .engine import Engine
-from .transport.app import API_KEY, add_api, create_app
+from .transport.app import API_STATE, add_api, create_app
 from .transport.auth import ApiKey, Credentials
 from .transport.browsers import is_loopback
 from .transport.peers.address import BACKLOG, listen_on
@@ -89,6 +89,8 @@ class Server:
         self.url = ""
 
     async def start(self) -> None:
+        if self._runner.sites:
+            raise InvalidInput("this server is already running")
         # The port is taken first, so that a server which cannot listen starts no job.
         listener = listen(*self._address)
         try:
@@ -105,9 +107,10 @@ class Server:
 
     async def close(self) -> None:
         """Streams and long polls end at once. While the engine drains, workers can still report."""
-        self.app[API_KEY].stop()
+        self.app[API_STATE].stop()
         if self._opened_engine:
             await self._engine.close()
+            self._opened_engine = False
         if self._runner.server is not None:
             await self._runner.cleanup()
 
