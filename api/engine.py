@@ -26,11 +26,12 @@ from .cluster.crew import Crew
 from .cluster.forks import disowned_in_children
 from .cluster.peers import Peers
 from .cluster.presence import new_engine_id, present
-from .cluster.roles import Roles, first_cause
+from .cluster.roles import Roles
 from .cluster.site import Site
 from .operations import Operations
 from .persistence.store import Store
 from .schedules import store_schedules
+from .transport.task_groups import first_cause
 from .workflow.codec import error_text
 from .workflow.errors import InvalidInput, Unavailable
 from .workflow.limits import DEFAULT_LIMITS, Limits

@@ -15,7 +15,7 @@ from ..actors.service import Host, Service
 from ..persistence.store import Deposed, StoreUnavailable
 from ..transport.peers.route import Route
 from ..transport.remote.repeating import RepeatingHost
-from ..transport.task_groups import first_cause as first_cause
+from ..transport.task_groups import first_cause
 from ..workflow.errors import StoreError, Unavailable
 from .crew import Crew
 from .following import Following
