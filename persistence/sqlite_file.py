@@ -23,9 +23,11 @@ _BUSY_SECONDS = 10
 _VERIFY_UP_TO_BYTES = 4 << 20
 """A small file is checked whole on opening. Damage deep in a large one shows when that page is read."""
 
-_LOG_PAGES = 1000
+_PAGE_BYTES = 8192
+"""Of a new file. It writes large values faster than SQLite's default does, and small commits as fast."""
+_LOG_PAGES = 500
 """SQLite folds the log into the file, and starts it again, once it is this long."""
-_LOG_BYTES = (_LOG_PAGES + 32) * (4096 + 24)
+_LOG_BYTES = (_LOG_PAGES + 32) * (_PAGE_BYTES + 24)
 
 _creating = threading.Lock()
 
@@ -141,6 +143,7 @@ def _has_log(path: Path) -> bool:
 def _prepare(database: Database, path: Path) -> None:
     connection = database.connection
     connection.execute(
+        f"PRAGMA page_size = {_PAGE_BYTES};"
         "PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA cache_size = -16384;"
         f"PRAGMA wal_autocheckpoint = {_LOG_PAGES}; PRAGMA journal_size_limit = {16 * _LOG_BYTES}"
     ).fetchall()
