@@ -50,7 +50,8 @@ def _against_peers(results: Results) -> Iterator[Target]:
 
     rate, latency = "steps_per_second", row("latency")
     for case in HEADLINE:
-        yield Target(f"{case}: times the fastest peer", ratio(case), least=20)
+        yield Target(f"{case}: times the fastest peer", row(case, index=0).get("ratio"), least=20)
+        yield Target(f"{case}, long size: times the fastest peer", ratio(case), least=20)
     yield Target("order: share of plain asyncio's rate", against("callboard", "asyncio"), least=0.2)
     yield Target("One order run at a time: the peer's p50 over ours", ratio("latency"), least=6)
     yield Target("One at a time: p99 over p50", _over(latency.get("p99_ms"), latency.get("p50_ms")), most=5)

@@ -1,4 +1,6 @@
-"""One interface on one store: python -m bench.features.measure FACE SCALE SEED FEATURE,... FOLDER [URL]
+"""One interface on one store.
+
+python -m bench.features.measure FACE SCALE SEED ROUNDS NAMES FOLDER [URL]
 
 Starting servers takes longer than most features do, so the features share a process and a store.
 """
@@ -17,7 +19,7 @@ from . import workloads
 from .faces import open_face
 from .table import FACES, FEATURES, GROWTH
 
-USUAL_SECONDS = 0.3
+USUAL_SECONDS = 0.2
 
 
 async def _sample(name: str, lap: workloads.Lap) -> dict[str, Any]:
@@ -28,28 +30,35 @@ async def _sample(name: str, lap: workloads.Lap) -> dict[str, Any]:
     return {"feature": name, "size": lap.size, **figures}
 
 
-async def measure(face_name: str, scale: float, seed: int, names: list[str], store: str) -> list[Any]:
+async def measure(
+    face_name: str, scale: float, seed: int, rounds: int, names: list[str], store: str
+) -> list[Any]:
     samples = []
     async with open_face(face_name, store) as face:
         await workloads.order(workloads.Lap(face, 3, seed))
         # Everything is compared with order, so that is measured again at the end.
         for name in [*names, "order"]:
             usual = max(2, round(FEATURES[name].size * FACES[face_name] * scale))
-            # The usual size is over too soon to time once, or to have its share of checkpoints.
-            until = time.monotonic() + (0 if FEATURES[name].same_work else USUAL_SECONDS)
+            # Where the size is the store's, any repeat would add to it.
+            repeats, seconds = (1, 0) if FEATURES[name].same_work else (rounds, USUAL_SECONDS)
             try:
-                samples.append(await _sample(name, workloads.Lap(face, usual, seed)))
-                while time.monotonic() < until:
+                for _ in range(repeats):
+                    # The usual size is over too soon to time once, or to have its share of checkpoints.
+                    until = time.monotonic() + seconds
                     samples.append(await _sample(name, workloads.Lap(face, usual, seed)))
-                samples.append(await _sample(name, workloads.Lap(face, usual * GROWTH, seed)))
+                    while time.monotonic() < until:
+                        samples.append(await _sample(name, workloads.Lap(face, usual, seed)))
+                    samples.append(await _sample(name, workloads.Lap(face, usual * GROWTH, seed)))
             except Exception as error:
                 samples.append({"feature": name, "failure": f"{error!r:.500}"})
     return samples
 
 
-def main(face: str, scale: str, seed: str, names: str, folder: str, postgres_url: str | None = None) -> None:
+def main(
+    face: str, scale: str, seed: str, rounds: str, names: str, folder: str, postgres_url: str | None = None
+) -> None:
     store = postgres_url or str(Path(folder, "callboard.db"))
-    samples = asyncio.run(measure(face, float(scale), int(seed), names.split(","), store))
+    samples = asyncio.run(measure(face, float(scale), int(seed), int(rounds), names.split(","), store))
     Path(folder, SAMPLE_FILE).write_text(json.dumps(samples))
 
 

@@ -12,7 +12,7 @@ from ..tables import Table
 from ..trials import empty_place, run_module
 from .table import FACES, FEATURES, GROWTH, STORES
 
-_LIMITS_PER_FACE = 4
+_LIMITS_PER_FACE = 2
 
 
 def measure_features(names: list[str], options: argparse.Namespace, failures: list[str]) -> list[Row]:
@@ -20,10 +20,11 @@ def measure_features(names: list[str], options: argparse.Namespace, failures: li
     for store, face in product(options.stores, options.faces):
         if not (chosen := [name for name in names if face in FEATURES[name].faces]):
             continue
-        arguments = ["bench.features.measure", face, str(options.scale), str(options.seed), ",".join(chosen)]
+        numbers = map(str, (options.scale, options.seed, options.rounds))
+        arguments = ["bench.features.measure", face, *numbers, ",".join(chosen)]
         start = time.monotonic()
         with empty_place(options.dir, postgres=store == "postgres") as place:
-            samples = run_module(arguments, place, options.time_limit * _LIMITS_PER_FACE)
+            samples = run_module(arguments, place, options.time_limit * _LIMITS_PER_FACE * options.rounds)
         print(f"features, {face} on {store}: {time.monotonic() - start:.0f} s", file=sys.stderr)
         if isinstance(samples, str):
             failures.append(f"features, {face} on {store}: {samples}")

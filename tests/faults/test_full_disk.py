@@ -6,6 +6,7 @@ import subprocess
 import time
 from contextlib import suppress
 from pathlib import Path
+from random import Random
 
 import pytest
 from callboard import OutcomeUnknown, Unavailable
@@ -79,7 +80,8 @@ def test_a_full_disk_is_reported_to_everyone_and_loses_nothing(disk, serve, tmp_
 
     disk.fill(server)
     for number in range(100):  # The log has some room of its own.
-        body = {"task_name": "later", "payload": {"text": "x" * 500_000}, "idempotency_key": str(number)}
+        text = Random(number).randbytes(250_000).hex()  # The journal would compress a repeated letter.
+        body = {"task_name": "later", "payload": {"text": text}, "idempotency_key": str(number)}
         status, reply = server.call("POST", "/api/v1/jobs", body)
         if status != 201:
             break

@@ -49,7 +49,7 @@ SPOILED = {
     "cut in its header": (lambda path: os.truncate(path, 50), "truncated"),
     "cut by a byte": (lambda path: os.truncate(path, path.stat().st_size - 1), "truncated"),
     "corrupt schema": (lambda path: overwrite(path, 100, b"\xff" * 500), "corrupt"),
-    "corrupt page": (lambda path: overwrite(path, 5 * 4096, b"\xff" * 500), "corrupt"),
+    "corrupt page": (lambda path: overwrite(path, 5 * 8192, b"\xff" * 500), "corrupt"),
     "newer": (lambda path: execute(path, "PRAGMA user_version = 99"), "format 99.*upgrade"),
 }
 
