@@ -64,7 +64,7 @@ class Calls:
         job = self._hub.jobs.get(job_id)
         if job is None and ID_PATTERN.fullmatch(job_id):
             job = await self._as_leader(self._hub.read_ahead.job(job_id))
-            self._hub.tidy_later()
+            self._hub.memory.tidy_later()
         if job is None or job.tenant != self._tenant:
             raise not_found("job", job_id)
         return job
@@ -84,8 +84,8 @@ class Calls:
         return run
 
     async def _finished_run(self, run_id: str) -> Run:
-        hub, read_runs = self._hub, self._hub.read_runs
-        hub.read_runs_wanted = True
+        hub, read_runs = self._hub, self._hub.memory.read_runs
+        hub.memory.read_runs_wanted = True
         run = read_runs.get(run_id)
         if run is None and run_id not in hub.supervisors:
             with hub.journal.pinned():
@@ -98,7 +98,7 @@ class Calls:
             read_runs[run_id] = run
             if len(read_runs) > _MOST_READ_RUNS:
                 del read_runs[next(iter(read_runs))]
-            hub.tidy_later()
+            hub.memory.tidy_later()
         return run or hub.supervisors[run_id].run
 
     def _page_size(self, paging: Paging) -> int:

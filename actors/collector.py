@@ -39,3 +39,4 @@ def relaxed_collector() -> Iterator[None]:
             # An incremental collector has no third threshold, and gives 0 for it.
             if not _users and _replaced is not None and gc.get_threshold()[:2] == THRESHOLDS[:2]:
                 gc.set_threshold(*_replaced)
+                _replaced = None

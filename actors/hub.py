@@ -1,4 +1,4 @@
-"""What a leader's actors share: how they find each other, when turns end, and what stays in memory."""
+"""What a leader's actors share: how they find each other, and when turns end."""
 
 import asyncio
 from collections import deque
@@ -6,7 +6,6 @@ from random import Random
 from typing import Final
 
 from ..persistence.archive import Archive
-from ..persistence.changes import Covered
 from ..persistence.journal import Journal, Waiter, release
 from ..persistence.read_ahead import ReadAhead
 from ..persistence.store import Store
@@ -16,18 +15,17 @@ from ..workflow.ids import Ids
 from ..workflow.job import Job
 from ..workflow.limits import Limits
 from ..workflow.outcome import Outcome
-from ..workflow.packing import is_parked, pack
 from ..workflow.run import Run
-from ..workflow.states import COMPLETED
 from ..workflow.turn import World
 from .activity import Activity
-from .clock import Alarm, Clock
+from .clock import Clock
 from .cron import Cron
 from .dead_letters import DeadLetters
 from .delivery import Delivery
 from .dispatcher import Dispatcher
 from .leases import Leases
 from .limiter import Limiter
+from .memory import Memory
 from .queue import Queue
 from .requests import NewJob, NewRun
 from .retention import Retention
@@ -53,8 +51,13 @@ class Hub:
         self.random = random
         self.world = World(Ids(random), Catalog(default_queue), limits, ITEMS_PER_BATCH, STOPS_PER_BATCH)
         self.runtime = Runtime(clock)
+        self.memory = Memory(self, TIDY_AFTER)
         self.journal = Journal(
-            store, epoch, before_seal=self._before_seal, after_commit=self._after_commit, evict=self._evict
+            store,
+            epoch,
+            before_seal=self._before_seal,
+            after_commit=self._after_commit,
+            evict=self.memory.evict,
         )
         self.journal.on_stall = self._fail_claims
         self.archive = Archive(self.journal)
@@ -78,11 +81,8 @@ class Hub:
         self.jobs: dict[str, Job] = {}
         self.expansions: deque[tuple[Supervisor, int]] = deque()
         """Fan-outs that wait for allowance."""
-        self.stopping: deque[tuple[Supervisor, int, str]] = deque()
+        self.stopping: deque[tuple[Supervisor, int]] = deque()
         """Fan-outs that have items left to stop."""
-        self.read_runs: dict[str, Run] = {}
-        """A few finished runs that were lately read back. Replaced whenever a stored run may change."""
-        self.read_runs_wanted = False
         self.calls: dict[str, asyncio.Event] = {}
         """Calls with an id, and reads of finished runs, that are under way."""
         self.claims: dict[Waiter, None] = {}
@@ -93,7 +93,6 @@ class Hub:
         self._loop = asyncio.get_running_loop()
         self._tick_due = False
         self._fault: Exception | None = None
-        self._tidy_alarm: Alarm | None = None
 
     # Finding and making actors
 
@@ -106,18 +105,9 @@ class Hub:
     def supervise(self, run: Run) -> Supervisor:
         supervisor = self.supervisors[run.id] = Supervisor(self, run)
         if run.parent is not None and (root := self.supervisors.get(run.parent.root_id)) is not None:
-            root.family = root.family or set()
-            root.family.add(run.id)
+            root.family = root.family or {}
+            root.family[run.id] = supervisor
         return supervisor
-
-    def adopt(self, family: list[Run]) -> None:
-        """Gives stored runs, each after its parent, supervisors again."""
-        self.read_runs = {}
-        if family:
-            self.retention.removal.check_not_going(family[0].id)
-        for run in family:
-            if run.id not in self.supervisors and not _never_needed_again(run):
-                self.supervise(run)
 
     # Inputs. Each joins the turn that the next `drain` ends.
 
@@ -205,8 +195,8 @@ class Hub:
             supervisor.tell(machine.expand, index)
             self.drain()
         while self.stopping and self.world.stops > 0:
-            supervisor, index, error = self.stopping.popleft()
-            supervisor.tell(machine.stop_more, index, error)
+            supervisor, index = self.stopping.popleft()
+            supervisor.tell(machine.stop_more, index)
             self.drain()
         self.world.allowance, self.world.stops = ITEMS_PER_BATCH, STOPS_PER_BATCH
         if not self.stopping:
@@ -217,7 +207,7 @@ class Hub:
         self.activity.committed()
         if self.expansions or self.stopping:
             self.soon()
-        self.tidy_later()
+        self.memory.tidy_later()
 
     def _fail_claims(self) -> None:
         for claim in self.claims:
@@ -235,59 +225,8 @@ class Hub:
         self.timers.stop()
         self.activity.stop()
         self.leases.stop()
-        if self._tidy_alarm is not None:
-            self._tidy_alarm.cancel()
+        self.memory.stop()
         self.endings.release_all()
         self.changes.release_all()
         for claim in self.claims:
             release(claim)
-
-    # Memory
-
-    def tidy_later(self) -> None:
-        if self._tidy_alarm is None and (
-            self.read_runs or self.read_ahead.jobs or self.journal.holds_anything
-        ):
-            self._tidy_alarm = self.clock.call_later(TIDY_AFTER, self._tidy)
-
-    def _tidy(self) -> None:
-        self._tidy_alarm = None
-        if not self.read_runs_wanted:
-            self.read_runs = {}
-        self.read_runs_wanted = False
-        self.read_ahead.forget()
-        self.journal.tidy()
-        if self.endings.waiting:
-            self.roster.warn_of_unserved()
-
-    def _evict(self, covered: Covered, batch: int) -> None:
-        self.read_ahead.forget()  # The checkpoint may have deleted jobs.
-        self.retention.note(covered)
-        for job in covered.jobs:
-            if job.ended_at is not None and job.batch <= batch:
-                self.jobs.pop(job.id, None)
-        for run in covered.runs:
-            if run.batch > batch:
-                continue
-            if run.live:
-                if is_parked(run):
-                    pack(run)
-                continue
-            root = self.supervisors.get(run.parent.root_id) if run.parent else None
-            if root is None:
-                self._forget(run.id, batch)
-            elif _never_needed_again(run) and root.family is not None:
-                root.family.discard(run.id)
-                self._forget(run.id, batch)
-
-    def _forget(self, run_id: str, batch: int) -> None:
-        supervisor = self.supervisors.get(run_id)
-        if supervisor is not None and not supervisor.run.live and supervisor.run.batch <= batch:
-            del self.supervisors[run_id]
-            for member_id in supervisor.family or ():
-                self._forget(member_id, batch)
-
-
-def _never_needed_again(run: Run) -> bool:
-    """Any other child stays with its top-level run, which may yet retry it or roll it back."""
-    return run.parent is not None and run.state == COMPLETED and not run.definition.can_undo

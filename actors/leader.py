@@ -139,12 +139,12 @@ async def _recover(hub: Hub, options: LeaderOptions) -> None:
     hub.settings.declare(options.declarations)
     runs: list[Run] = []
     async for page in archive.live_families():
-        hub.adopt(page)
+        hub.memory.adopt(page)
         runs += _put_parked_to_rest(hub, page)
     # A run that was aborted may have ended before its jobs.
     if ended := {job.run_id for job in jobs if job.run_id} - hub.supervisors.keys():
         rows = await archive.select(Query(RUNS, [("id", "in", sorted(ended))], columns=["id", "root_id"]))
-        hub.adopt(await archive.families(sorted({root_id or id for id, root_id in rows})))
+        hub.memory.adopt(await archive.families(sorted({root_id or id for id, root_id in rows})))
     check_live_work([supervisor.run for supervisor in hub.supervisors.values()], jobs)
     for job in sorted(jobs, key=lambda job: job.due_at):
         _restore_job(hub, job)

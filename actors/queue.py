@@ -108,11 +108,12 @@ class Queue(Actor["Queue"]):
             self._keep(job, attempt)
         self._changed(job)
 
-    def hold(self, job: Job, held: bool) -> None:
-        job.held = held
-        if job.parked and not held and job.state in LIVE_JOB:
-            job.parked = False
-            self.backlogs[job.tenant].add(job)
+    def hold(self, jobs: list[Job], held: bool) -> None:
+        for job in jobs:
+            job.held = held
+            if job.parked and not held and job.state in LIVE_JOB:
+                job.parked = False
+                self.backlogs[job.tenant].add(job)
 
     def set_paused(self, tenant: str, paused: bool) -> None:
         self.backlog(tenant).paused = paused

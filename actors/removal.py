@@ -146,7 +146,7 @@ class Removal:
         await self._commit(
             len(ids), Query(RUNS, [("id", "in", ids)]), Query(RECEIPTS, [("subject", "in", ids)])
         )
-        self._going, hub.read_runs = frozenset(), {}
+        self._going, hub.memory.read_runs = frozenset(), {}
 
     async def _finish(self, roots: list[str], hidden: list[str]) -> None:
         await self._clear(hidden)

@@ -90,9 +90,9 @@ class Roster:
         """Once for each task. A caller who has misspelt one would otherwise wait for ever in silence."""
         backlogs = [backlog for queue in self._hub.queues.values() for backlog in queue.backlogs.values()]
         heads = (lane[0][3] for backlog in backlogs for lane in backlog.lanes.values())
-        for job in islice(heads, _MOST_WARNINGS - len(self._warned_of)):
-            place = (job.task, job.options.queue)
-            if job.ended_at is None and place not in self._warned_of and not self.serves(job):
+        places = {(job.task, job.options.queue): job for job in heads if job.ended_at is None}
+        for place in islice((each for each in places if each not in self._warned_of), _MOST_WARNINGS):
+            if len(self._warned_of) < _MOST_WARNINGS and not self.serves(places[place]):
                 self._warned_of.add(place)
                 log.warning("No worker serves task %r on queue %r, so its jobs are waiting", *place)
 

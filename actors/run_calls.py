@@ -121,7 +121,7 @@ class RunCalls(Calls):
                 if not family:
                     raise not_found("workflow", run_id)
                 if run_id not in hub.supervisors:
-                    hub.adopt(family)
+                    hub.memory.adopt(family)
                 # Inside the pin, so that the run cannot be evicted between the check and the turn.
                 return hub.supervisors[run_id].ask(machine.retry)
         hub.supervisors[run_id].ask(machine.retry)

@@ -3,6 +3,8 @@
 import logging
 from collections.abc import Callable
 from functools import partial
+from itertools import groupby
+from operator import attrgetter
 from typing import TYPE_CHECKING, TypeVarTuple
 
 from ..persistence.schema import CACHE, Row
@@ -16,7 +18,7 @@ from ..workflow.turn import (
     ChildEnded,
     Effect,
     Expand,
-    HoldJob,
+    HoldJobs,
     LookUp,
     Remember,
     StartChild,
@@ -49,7 +51,7 @@ class Supervisor(Actor[Turn]):
         self._ending = None if run.state in LIVE_RUN else (run.retries, run.state)
         """The last one that was counted. A run that has ended can still gain facts."""
         self._timers: dict[int, Timer] | None = None
-        self.family: set[str] | None = None
+        self.family: dict[str, Supervisor] | None = None
         """For a top-level run, its descendants that are in memory."""
 
     def receive(self, mail: Mail) -> None:
@@ -126,15 +128,15 @@ class Supervisor(Actor[Turn]):
             case StopJob(job_id, error, let_finish):
                 job = hub.jobs[job_id]
                 hub.queue_of(job).tell(Queue.stop, job, error, let_finish)
-            case HoldJob(job_id, held):
-                job = hub.jobs[job_id]
-                hub.queue_of(job).tell(Queue.hold, job, held)
-            case TellChild(child_id, order):
-                hub.supervisors[child_id].tell(machine.parent_orders, order)
+            case HoldJobs(job_ids, held):
+                for queue, jobs in groupby(map(hub.jobs.__getitem__, job_ids), attrgetter("options.queue")):
+                    hub.queues[queue].tell(Queue.hold, list(jobs), held)
+            case TellChild(child_id, order, repeated):
+                hub.supervisors[child_id].tell(machine.parent_orders, order, repeated)
             case Expand(index):
                 hub.expansions.append((self, index))
-            case StopMore(index, error):
-                hub.stopping.append((self, index, error))
+            case StopMore(index):
+                hub.stopping.append((self, index))
 
     def _wake(self, index: int, at: float) -> None:
         self.tell(machine.wake, index, at)

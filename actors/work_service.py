@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from functools import partial
 from typing import cast
 
 from ..persistence.journal import release
@@ -177,6 +178,9 @@ class LocalWorkService:
         await hub.journal.admit()
         for claimant in [claimant for claimant in hub.dispatcher.claimants if claimant.id == worker_id]:
             del hub.dispatcher.claimants[claimant]
+            # After the commit, because an answer acknowledges the outcomes that came with the claim.
+            hub.journal.after(partial(claimant.deliver, []))
+            hub.journal.wake()
         for job, _, _ in hub.leases.held.values():
             if job.holder == worker_id and (job.id, job.deliveries) not in kept:
                 error = "the worker died" if died else None

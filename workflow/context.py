@@ -53,7 +53,10 @@ class RunContext:
 
     def results(self, position: int) -> dict[str, Json]:
         if position == self.position:
-            return {name: entry[1] for name, entry in self._entries.items() if entry[1] is not None}
+            latest = self._entries.copy()
+            # A handler's thread may be reading while the loop puts, which moves the position first.
+            if position == self.position:
+                return {name: entry[1] for name, entry in latest.items() if entry[1] is not None}
         found = ((name, self.result(name, position)) for name in self._names[:position])
         return {name: result for name, result in found if result is not None}
 

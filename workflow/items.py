@@ -13,7 +13,7 @@ from .run import Parentage, Run
 from .scanning import deeper_than
 from .states import PAUSED, PENDING, READY
 from .step import Step
-from .turn import Expand, StartChild, StopJob, StopMore, TellChild, Turn
+from .turn import Effect, Expand, Order, StartChild, StopJob, StopMore, TellChild, Turn
 from .wording import past_limit
 
 MOST_UNCLAIMED = 4000
@@ -170,28 +170,29 @@ def active_ids(step: Step) -> Iterator[str]:
     return (id for state, id in zip(items.states, items.ids, strict=True) if state == READY and id)
 
 
-def stop_active(turn: Turn, step: Step, error: str) -> None:
-    step.fan.to_stop = active_ids(step)
-    stop_more(turn, step, error)
+def stops(run: Run, step: Step, error: str, repeated: bool = False) -> Iterator[Effect]:
+    """One for each item that is still active when the iterator reaches it."""
+    if step.spec.child is None:
+        return (StopJob(id, error, let_finish=False) for id in active_ids(step))
+    order: Order = "abandon" if run.rollback_declined else "cancel"
+    return (TellChild(id, order, repeated) for id in active_ids(step))
 
 
-def stop_more(turn: Turn, step: Step, error: str) -> None:
+def stop_active(turn: Turn, step: Step, error: str, repeated: bool = False) -> None:
+    step.fan.to_stop = stops(turn.run, step, error, repeated)
+    stop_more(turn, step)
+
+
+def stop_more(turn: Turn, step: Step) -> None:
     items, world = step.fan, turn.world
     while items.to_stop is not None:
         if world.stops <= 0:
-            return turn.effects.append(StopMore(step.spec.index, error))
-        if (id := next(items.to_stop, None)) is None:
+            return turn.effects.append(StopMore(step.spec.index))
+        if (stop := next(items.to_stop, None)) is None:
             items.to_stop = None
         else:
             world.stops -= 1 if step.spec.child is None else _CHILD_ALLOWANCE
-            stop_item(turn, step, id, error)
-
-
-def stop_item(turn: Turn, step: Step, id: str, error: str) -> None:
-    if step.spec.child is None:
-        turn.effects.append(StopJob(id, error, let_finish=False))
-    else:
-        turn.effects.append(TellChild(id, "abandon" if turn.run.rollback_declined else "cancel"))
+            turn.effects.append(stop)
 
 
 def doomed(turn: Turn, step: Step) -> bool:

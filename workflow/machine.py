@@ -70,9 +70,9 @@ def recover(turn: Turn) -> None:
             turn.effects.append(Wake(step.spec.index, step.due_at))
         elif step.state == RUNNING and step.items is not None:
             if scheduling.is_stopping(run, step):
-                items.stop_active(turn, step, scheduling.stop_error(run))
+                items.stop_active(turn, step, scheduling.stop_error(run), repeated=True)
             elif items.doomed(turn, step):
-                items.stop_active(turn, step, _DOOMED)
+                items.stop_active(turn, step, _DOOMED, repeated=True)
             scheduling.advance_items(turn, step)
     scheduling.advance(turn)
 
@@ -189,7 +189,7 @@ def child_ended(turn: Turn, child: ChildEnded) -> None:
     if step.children is not None and step.children.standing.get(child.run_id) == UNDO_BUSY:
         run.child_stood(turn.now, step.spec.index, child.run_id, child.standing, child.any_undone)
         if run.state == COMPENSATING:
-            rollback.advance(turn, [] if step.children.busy else [step])
+            rollback.advance(turn, [step])
     elif step.state == RUNNING and step.fan.ids[item : item + 1] == [child.run_id]:
         error = f"child workflow {child.run_id} {child.state}" + (f": {child.error}" if child.error else "")
         cancelled = child.by_cancel and child.state != COMPENSATION_FAILED
@@ -199,7 +199,7 @@ def child_ended(turn: Turn, child: ChildEnded) -> None:
         scheduling.advance(turn)
 
 
-def parent_orders(turn: Turn, order: Order) -> None:
+def parent_orders(turn: Turn, order: Order, repeated: bool) -> None:
     run = turn.run
     if order in ("retry", "retry_paused"):
         _retry(turn, paused=order == "retry_paused")
@@ -212,15 +212,13 @@ def parent_orders(turn: Turn, order: Order) -> None:
         return
     elif order in ("pause", "resume"):
         scheduling.set_paused(turn, order == "pause")
-    elif not _has_obeyed(run, order):
+    elif not (repeated and _has_obeyed(run, order)):
         scheduling.stop(turn, CANCEL, scheduling.PARENT_ENDED, rollback_declined=order == "abandon")
         scheduling.advance(turn)
 
 
 def _has_obeyed(run: Run, order: Order) -> bool:
-    """A new leader repeats an order to stop, since it cannot know which children were told."""
-    stopping = run.state == RUNNING and run.stop in (CANCEL, DEADLINE)
-    return stopping and (order == "cancel" or run.rollback_declined)
+    return run.stop in (CANCEL, DEADLINE) and (order == "cancel" or run.rollback_declined)
 
 
 def wake(turn: Turn, index: int, at: float) -> None:
@@ -247,10 +245,10 @@ def expand(turn: Turn, index: int) -> None:
         scheduling.advance(turn)
 
 
-def stop_more(turn: Turn, index: int, error: str) -> None:
+def stop_more(turn: Turn, index: int) -> None:
     step = turn.run.steps[index]
     if step.state == RUNNING and step.items is not None:
-        items.stop_more(turn, step, error)
+        items.stop_more(turn, step)
 
 
 def cache_answered(turn: Turn, index: int, retries: int, key: str, result: Json | None) -> None:
@@ -279,8 +277,7 @@ def abort(turn: Turn, error: str) -> None:
             if step.job_id is not None:
                 turn.effects.append(StopJob(step.job_id, error, let_finish=False))
             elif step.items is not None:
-                for id in items.active_ids(step):
-                    items.stop_item(turn, step, id, error)
+                turn.effects += items.stops(run, step, error)
             run.step_ended(turn.now, step.spec.index, CANCELLED, FAILURE, error, False)
     rollback.end(turn, COMPENSATION_FAILED if run.state == COMPENSATING else FAILED)
 

@@ -1,6 +1,9 @@
 """The rules for ending a run, which may mean undoing it first."""
 
+from itertools import islice
+
 from .codec import Json, byte_length, error_text, join_object
+from .definition import Definition
 from .run import Run
 from .states import (
     CACHE_HIT,
@@ -17,13 +20,14 @@ from .turn import ChildEnded, Remember, TellChild, Turn
 from .wording import past_limit
 
 CHILDREN_AT_ONCE = 500
+"""How many of a step's child runs are undone together, so that no turn is long."""
 _NOTHING_OF_ITS_OWN = {CACHE_HIT, COMPENSATING, COMPENSATED, COMPENSATION_FAILED}
 
 
 def can_be_undone(step: Step) -> bool:
     """Whether it has something to undo that no rollback has begun on."""
     if step.children is not None:
-        return UNDO_DUE in step.children.standing.values()
+        return step.children.due > 0
     if step.spec.compensate is None or step.state in _NOTHING_OF_ITS_OWN:
         return False
     return step.state == COMPLETED or (step.spec.compensate_failed and step.touched)
@@ -103,13 +107,21 @@ def keep(turn: Turn) -> None:
     for step in turn.run.steps:
         spec = step.spec
         if step.children is not None:
-            turn.effects += (TellChild(child, "keep") for child in _standing(step.children, UNDO_DUE))
+            if _defers_caching(spec.child):
+                turn.effects += (TellChild(child, "keep") for child in _standing(step.children, UNDO_DUE))
         elif spec.compensate is not None and step.state == COMPLETED and step.cache_key and step.result:
             turn.effects.append(Remember(step.cache_key, spec.task, step.result, spec.cache_ttl))
 
 
-def _standing(children: Children, wanted: str) -> list[str]:
-    return [child for child, standing in children.standing.items() if standing == wanted]
+def _defers_caching(definition: Definition | None) -> bool:
+    return definition is not None and any(
+        (spec.cache and spec.compensate is not None) or _defers_caching(spec.child)
+        for spec in definition.steps
+    )
+
+
+def _standing(children: Children, wanted: str, most: int | None = None) -> list[str]:
+    return list(islice((child for child, at in children.standing.items() if at == wanted), most))
 
 
 def begin(turn: Turn) -> None:
@@ -156,16 +168,17 @@ def _undo(turn: Turn, step: Step) -> bool:
     if not run.rollback_declined and can_be_undone(step):
         if children is None:
             _compensate(turn, step)
-        else:
-            # The step comes here again when these are done, so that no turn is long.
-            _recall_children(turn, step, _standing(children, UNDO_DUE)[:CHILDREN_AT_ONCE], "undo")
+        elif children.busy <= CHILDREN_AT_ONCE // 2:
+            # Not one for each that ends, since finding the next may mean passing over many.
+            room = min(CHILDREN_AT_ONCE - children.busy, children.due)
+            _recall_children(turn, step, _standing(children, UNDO_DUE, room), "undo")
     if children is None:
         return step.state not in (COMPENSATING, COMPENSATION_FAILED)
     if children.busy:
         return False
     if step.state == COMPENSATING:
         if children.stuck:
-            error = f"child workflow {_standing(children, UNDO_STUCK)[0]} could not be undone"
+            error = f"child workflow {_standing(children, UNDO_STUCK, 1)[0]} could not be undone"
             run.undo_ended(turn.now, step.spec.index, COMPENSATION_FAILED, error)
         else:
             run.undo_ended(turn.now, step.spec.index, COMPENSATED, None)

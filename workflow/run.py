@@ -24,7 +24,7 @@ from .states import (
     RUNNING,
     WAITING_APPROVAL,
 )
-from .step import HALT, UNDO_BUSY, UNDO_DONE, UNDO_STUCK, Children, GateDecision, Items, Step
+from .step import HALT, UNDO_BUSY, UNDO_DONE, UNDO_DUE, UNDO_STUCK, Children, GateDecision, Items, Step
 
 Fact: TypeAlias = Sequence[Any]
 """(name, time, *values)."""
@@ -286,7 +286,8 @@ class Run:
         if old.items is not None and not afresh:
             step.items = _unfinished_reset(old.items, standing)
         if old.children is not None:
-            step.children = Children({child: at for child, at in standing.items() if at != UNDO_DONE})
+            left = {child: at for child, at in standing.items() if at != UNDO_DONE}
+            step.children = Children(left, old.children.due)
         self.log.append(("reset", at, index, undone, afresh))
 
     # Items
@@ -368,6 +369,7 @@ class Run:
         busier = (standing == UNDO_BUSY) - (before == UNDO_BUSY)
         children.busy += busier
         self.undoing += busier
+        children.due += (standing == UNDO_DUE) - (before == UNDO_DUE)
         children.stuck += (standing == UNDO_STUCK) - (before == UNDO_STUCK)
         children.any_undone |= any_undone
         self.log.append(("child_stood", at, index, child_id, standing, any_undone))

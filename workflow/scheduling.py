@@ -23,7 +23,7 @@ from .states import (
     WAITING_APPROVAL,
 )
 from .step import CANCEL, CLOSED, CONDITION, DEADLINE, FAILURE, HALT, NO_RESULTS, WHEN, Step
-from .turn import HoldJob, LookUp, StopJob, TellChild, Turn, Wake
+from .turn import HoldJobs, LookUp, Order, StopJob, TellChild, Turn, Wake
 
 _STOP_ERRORS: Final = {
     HALT: "workflow halted by an upstream failure",
@@ -216,6 +216,7 @@ def stop(turn: Turn, cause: str, error: str, rollback_declined: bool = False) ->
     """A step with a job or items settles when they report back; the others are cancelled here."""
     run = turn.run
     run.stopped(turn.now, cause, error, rollback_declined)
+    resumes = cause != HALT and run.state == PAUSED
     for step in run.steps:
         if step.state not in UNSETTLED_STEP or not is_stopping(run, step):
             continue
@@ -223,11 +224,13 @@ def stop(turn: Turn, cause: str, error: str, rollback_declined: bool = False) ->
             cancel(turn, step)
         elif step.job_id is not None:
             turn.effects.append(StopJob(step.job_id, stop_error(run), step.spec.compensate is not None))
+            if resumes:
+                turn.effects.append(HoldJobs([step.job_id], held=False))
         else:
             items.stop_active(turn, step, stop_error(run))
             advance_items(turn, step)
-    if cause != HALT and run.state == PAUSED:
-        set_paused(turn, False)
+    if resumes:  # Its children resume in the same way, as each is told to stop.
+        run.moved(turn.now, RUNNING)
 
 
 def set_paused(turn: Turn, paused: bool) -> None:
@@ -238,8 +241,9 @@ def set_paused(turn: Turn, paused: bool) -> None:
     for step in run.steps:
         if step.state not in (READY, RUNNING):
             continue
-        for id in (step.job_id,) if step.job_id is not None else items.active_ids(step):
-            if step.spec.child is None:
-                turn.effects.append(HoldJob(id, paused))
-            else:
-                turn.effects.append(TellChild(id, "pause" if paused else "resume"))
+        ids = [step.job_id] if step.job_id is not None else list(items.active_ids(step))
+        if step.spec.child is None:
+            turn.effects.append(HoldJobs(ids, paused))
+        else:
+            order: Order = "pause" if paused else "resume"
+            turn.effects += (TellChild(id, order) for id in ids)

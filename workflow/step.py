@@ -2,12 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, Final
+from typing import TYPE_CHECKING, Any, Final
 
 from .codec import Json
 from .definition import StepSpec
 from .errors import IllegalTransition
 from .states import FAILED, PENDING, SKIPPED, STEP_MOVES
+
+if TYPE_CHECKING:
+    from .turn import Effect
 
 # Why a step did not complete. The last three are also why a run stops.
 FAILURE: Final = "failure"
@@ -60,8 +63,8 @@ class Items:
     elements: list[Any] | None = field(default=None, compare=False)
     yielded: bool = field(default=False, compare=False)
     """It waits for a later turn to start more items."""
-    to_stop: Iterator[str] | None = field(default=None, compare=False)
-    """The active items that a later turn has yet to stop."""
+    to_stop: "Iterator[Effect] | None" = field(default=None, compare=False)
+    """What stops each of the active items that no turn has reached yet."""
     unclaimed: set[int] = field(default_factory=set, compare=False)
     """Items whose jobs this leader has made, and no worker has yet taken."""
 
@@ -74,6 +77,7 @@ class Children:
     """What is left to undo in a step's ended child runs, those from before a retry included."""
 
     standing: dict[str, str] = field(default_factory=dict)
+    due: int = 0
     busy: int = 0
     stuck: int = 0
     any_undone: bool = False

@@ -43,8 +43,8 @@ class StopJob:
 
 
 @dataclass(slots=True)
-class HoldJob:
-    job_id: str
+class HoldJobs:
+    job_ids: list[str]
     held: bool
 
 
@@ -68,7 +68,6 @@ class StopMore:
     """Asks for another turn in the next batch. No job may be claimed until it has had it."""
 
     index: int
-    error: str
 
 
 @dataclass(slots=True)
@@ -101,6 +100,8 @@ Order: TypeAlias = Literal[
 class TellChild:
     run_id: str
     order: Order
+    repeated: bool = False
+    """From a new leader, which cannot know whether the child was told to stop already."""
 
 
 @dataclass(slots=True)
@@ -117,7 +118,7 @@ class ChildEnded:
     any_undone: bool
 
 
-_ForJobs: TypeAlias = Job | StopJob | HoldJob
+_ForJobs: TypeAlias = Job | StopJob | HoldJobs
 _ForOtherRuns: TypeAlias = StartChild | TellChild | ChildEnded
 Effect: TypeAlias = _ForJobs | _ForOtherRuns | Wake | Expand | StopMore | LookUp | Remember
 """A job stands for putting it on its queue."""

@@ -10,6 +10,8 @@ from callboard.testing import TestEngine
 from callboard.workflow import items, rollback
 from callboard.workflow.packing import is_packed
 
+from tests.actors.leader_rig import until
+
 
 @pytest.fixture
 def app():
@@ -106,7 +108,7 @@ async def test_a_crash_part_way_through_stopping_a_fan_out_starts_none_of_the_re
     assert (await engine.run(run.id).wait()).state == "cancelled"
 
 
-async def test_children_are_undone_in_waves(rig, monkeypatch):
+async def test_only_so_many_children_are_undone_at_once(rig, monkeypatch):
     monkeypatch.setattr(rollback, "CHILDREN_AT_ONCE", 4)
     engine, child = await rig.start(), Workflow("child").step("inner", "t", compensate="undo")
     workflow = Workflow("fan").fan_out("all", child, items_from="n").gate("go", after="all")
@@ -131,3 +133,81 @@ async def test_running_ahead_does_not_cap_how_many_items_run_at_once(monkeypatch
     async with Engine(":memory:", app) as engine:
         run = await engine.submit(Workflow("fan").fan_out("all", meet, items_from="n"), {"n": [*range(30)]})
         assert (await run.wait(timeout=30)).state == "completed"
+
+
+async def test_a_child_that_is_slow_to_undo_does_not_hold_up_the_others(rig, monkeypatch):
+    monkeypatch.setattr(rollback, "CHILDREN_AT_ONCE", 4)
+    engine, child = await rig.start(), Workflow("child").step("inner", "t", compensate="undo")
+    workflow = Workflow("fan").fan_out("all", child, items_from="n").gate("go", after="all")
+    run = await engine.submit(workflow, {"n": [*range(20)]})
+    await rig.report(await rig.claim())
+    await run.cancel()
+    slow, undone = await rig.claim(1), 0
+    while others := await rig.claim():
+        assert len(others) <= 3
+        undone += len(others)
+        await rig.report(others)
+    assert undone == 19
+    await rig.report(slow)
+    assert (await run.get()).state == "compensated"
+
+
+async def nested_and_mid_attempt(rig):
+    """A run, its child and its grandchild, whose one job a cancel must let finish."""
+    engine, workflow = await rig.start(), Workflow("low").step("inner", "t", compensate="undo")
+    for name in ("middle", "top"):
+        workflow = Workflow(name).sub_workflow("below", workflow)
+    ids = [(await engine.submit(workflow)).id]
+    for _ in range(2):
+        ids.append((await engine.run(ids[-1]).get()).steps["below"].child_id)
+    await rig.report(await rig.claim(), "released")
+    return [engine.run(id) for id in ids]
+
+
+async def test_a_restart_does_not_resume_the_children_of_a_run_that_was_paused_while_stopping(rig):
+    runs = await nested_and_mid_attempt(rig)
+    await runs[0].cancel()
+    await runs[0].pause()
+    before = [await run.history() for run in runs]
+    engine = await rig.start()
+    assert [await engine.run(run.id).history() for run in runs] == before
+    assert await rig.claim() == []
+
+
+async def test_a_cancel_reaches_a_paused_run_beneath_one_that_is_already_stopping(rig):
+    top, middle, low = await nested_and_mid_attempt(rig)
+    await middle.cancel()
+    await low.pause()
+    await top.cancel()
+    assert len(await rig.claim()) == 1
+
+
+async def test_cancelling_a_paused_fan_out_reaches_its_children_a_few_at_a_time(rig, monkeypatch):
+    monkeypatch.setattr(hub, "STOPS_PER_BATCH", 4)
+    engine, child = await rig.start(), Workflow("child").step("inner", "t")
+    run = await engine.submit(Workflow("fan").fan_out("all", child, items_from="n"), {"n": [*range(10)]})
+    await run.pause()
+    await run.cancel()
+    assert (await run.wait()).state == "cancelled"
+    for child in (await engine.list_runs(parent_id=run.id)).items:
+        states = [event.state for event in await engine.run(child.id).history() if event.subject == "run"]
+        assert states == ["running", "paused", "stopping", "running", "cancelled"]
+
+
+@pytest.mark.parametrize("call", ["detach", "reconcile"])
+async def test_taking_back_a_workers_jobs_answers_its_waiting_claim(rig, call):
+    await rig.start()
+    claim = asyncio.ensure_future(rig.claim(wait=3600))
+    await until(lambda: rig.hub.claims)
+    await (rig.work.detach("w") if call == "detach" else rig.work.reconcile("w", []))
+    assert await asyncio.wait_for(claim, 5) == []
+
+
+async def test_a_task_that_no_worker_serves_is_named_however_many_were_before_it(rig, caplog):
+    engine = await rig.start()
+    for number in range(60):
+        await engine.enqueue(f"task{number}")
+    rig.hub.roster.warn_of_unserved()
+    await engine.enqueue("misspelt")
+    rig.hub.roster.warn_of_unserved()
+    assert caplog.text.count("No worker serves") == 61
