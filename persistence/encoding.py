@@ -12,8 +12,8 @@ from .compression import entry_text
 from .damage import reading
 from .schema import JOBS, RUN_FACTS, RUNS, TABLES, Row, Table
 from .snapshots import (
-    CHECKPOINTED,
     JOURNALED,
+    TABLED,
     job_changes,
     job_row,
     piece_id,
@@ -22,12 +22,14 @@ from .snapshots import (
     run_changes,
     run_row,
 )
-from .store import Checkpoint, Put
+from .store import Put
 
 Rows: TypeAlias = dict[Table, dict[Any, Row]]
 
 PART_BYTES: Final = 64 * MIB
 """Both databases refuse a value of a gigabyte, and one turn can copy a result any number of times."""
+_STRETCH_BYTES: Final = MIB
+"""Of journal, folded at once. Decoded rows are many times their text, and decoding them holds the loop."""
 
 
 def journal_entry(rows: Rows, jobs: list[Job], runs: list[Run], journal_bytes: int) -> bytes | None:
@@ -63,19 +65,22 @@ def table_puts(rows: Rows, jobs: list[Job], runs: dict[Run, bool]) -> tuple[Put,
     """`runs` says whether each one's row changed. What a row refers to is put before it."""
     job_rows, gap = [], [None] * len(JOBS.fixed)
     for job in jobs:
-        job_rows.append(job_changes(job) + gap if job.stored == CHECKPOINTED else job_row(job))
-        job.stored = CHECKPOINTED
+        job_rows.append(job_changes(job) + gap if job.stored == TABLED else job_row(job))
+        job.stored = TABLED
     run_rows, gap = [], [None] * len(RUNS.fixed)
     pieces = []
     for run, row_changed in runs.items():
         if row_changed:
-            run_rows.append(run_changes(run) + gap if run.stored == CHECKPOINTED else run_row(run))
-            run.stored = CHECKPOINTED
+            run_rows.append(run_changes(run) + gap if run.stored == TABLED else run_row(run))
+            run.stored = TABLED
             run.row_changed = False
         pieces.append((piece_id(run.id, run.tabled), run.log[run.tabled - run.log_start :]))
         run.journaled = run.tabled = run.log_start + len(run.log)
-    tables: dict[Table, list[Any]] = {table: list(by_key.values()) for table, by_key in rows.items()}
-    return _puts(tables | {JOBS: job_rows, RUN_FACTS: pieces, RUNS: run_rows})
+    return _puts(_listed(rows) | {JOBS: job_rows, RUN_FACTS: pieces, RUNS: run_rows})
+
+
+def _listed(rows: Rows) -> dict[Table, list[Any]]:
+    return {table: list(by_key.values()) for table, by_key in rows.items()}
 
 
 def _puts(tables: dict[Table, list[Any]]) -> tuple[Put, ...]:
@@ -98,17 +103,23 @@ def _parts(table: Table, rows: list[Any]) -> Iterator[bytes]:
         yield from _parts(table, part)
 
 
-def fold(entries: Iterable[bytes]) -> Checkpoint:
-    """The checkpoint that a journal amounts to. It takes no rule of the engine's to work out.
+def fold(entries: Iterable[bytes]) -> Iterator[tuple[Put, ...]]:
+    """The puts of the checkpoint that a journal amounts to, a stretch at a time. It calls no rule.
 
     A piece that the tables already have is replaced by the journal's shorter one, so none overlap.
     """
     latest: Rows = {}
+    size = 0
     for number, entry in enumerate(entries, 1):
         with reading(f"entry {number} of the journal"):
-            for name, rows in orjson.loads(entry_text(entry)).items():
+            text = entry_text(entry)
+            for name, rows in orjson.loads(text).items():
                 table = TABLES[name]
                 by_key, width = latest.setdefault(table, {}), len(table.columns)
                 for row in rows:
                     by_key.setdefault(row[0], [None] * width)[: len(row)] = row
-    return Checkpoint(_puts({table: list(by_key.values()) for table, by_key in latest.items()}))
+        size += len(text)
+        if size >= _STRETCH_BYTES:
+            yield _puts(_listed(latest))
+            latest, size = {}, 0
+    yield _puts(_listed(latest))

@@ -9,6 +9,8 @@ from .store import Put
 class HeadStart:
     def __init__(self) -> None:
         self._written: list[bytes] = []
+        self.failed = False
+        """If so, the rest is left to the checkpoint: trying again after every commit would slow them all."""
 
     def rest_of(self, puts: Sequence[Put]) -> Sequence[Put]:
         """The puts that are left, in order. Those of an earlier leader or checkpoint are other objects."""
@@ -19,7 +21,8 @@ class HeadStart:
 
     def for_checkpoint(self, puts: Sequence[Put]) -> Sequence[Put]:
         """The rest, for the last time. A checkpoint that has to be repeated puts everything."""
-        rest, self._written = self.rest_of(puts), []
+        rest = self.rest_of(puts)
+        self._written, self.failed = [], False
         return rest
 
     def statements(self, puts: Sequence[Put]) -> Iterator[dict[Table, bytes]]:

@@ -1,4 +1,4 @@
-"""The store's only writer: group commit, checkpoints, and the order in which the world may hear of them.
+"""The store's only writer: group commit, who waits for which commit, and when memory may forget one.
 
 Changes join the open batch. As soon as the last commit returns, that batch is sealed and committed, and
 only then is anyone who waits on it released.
@@ -18,29 +18,18 @@ from ..workflow.job import Job
 from ..workflow.limits import MIB
 from ..workflow.run import Run
 from .changes import Changes, Covered
-from .compression import Compressor
-from .encoding import Rows, fold, journal_entry
+from .checkpoints import CHECKPOINT_ROWS, CheckpointPolicy
+from .encoding import Rows, fold
 from .schema import Row, Table
-from .store import Batch, Checkpoint, Query, Store, StoreUnavailable
+from .stall import StallAlarm
+from .store import Batch, Checkpoint, Put, Query, Store, StoreUnavailable
 
 log = logging.getLogger("callboard.journal")
 
-# Past either of these comes a checkpoint, which lets finished work leave memory.
-CHECKPOINT_ROWS: Final = 8192
-CHECKPOINT_BYTES: Final = 16 * MIB
-LIVE_ROWS_PER_BATCH: Final = 1024
-"""Rows are encoded on the loop, so more live work than this goes to the tables over several batches."""
-JOURNAL_BYTES: Final = 48 * MIB
-"""However much live work there is, the journal is emptied at this length: a crash replays all of it."""
 # Past either of these, new writes wait for the next batch.
 BATCH_RECORDS: Final = 2048
 BATCH_BYTES: Final = 8 * MIB
 
-STALL_SECONDS: Final = 30.0
-"""After one commit has taken about this long, its callers are told that their outcome is unknown."""
-
-_STALL_TICKS: Final = 3
-"""The time is counted in parts, so that a blocked loop does not pass for a stalled store."""
 _ADMITTED_PER_BATCH: Final = 1024
 _FIRST_RETRY_DELAY: Final = 0.02
 _LONGEST_RETRY_DELAY: Final = 1.0
@@ -84,15 +73,12 @@ class Journal:
         self.on_commit: Callable[[float], None] | None = None
         """Is told how many seconds each commit took."""
         self.on_stall: Callable[[], None] | None = None
-        self._stalled = False
-        self._stall_alarm: asyncio.TimerHandle | None = None
+        self._alarm = StallAlarm(self._stalled)
 
         self._jobs: list[Job] = []
         self._runs: list[Run] = []
         self._rows: Rows = {}
         self._deletions: list[Query] = []
-        self._checkpoint_wanted = False
-        """A full one."""
         self._callbacks: list[Callable[[], None]] = []
         self._waiters: list[Waiter] = []
         self._sealed_waiters: list[Waiter] = []
@@ -102,22 +88,30 @@ class Journal:
         self._wanted = False
 
         self._changes = Changes()
-        self._compressor = Compressor()
+        self._policy = CheckpointPolicy(self._changes)
         self._kept: deque[tuple[Covered, int]] = deque()
         """Checkpoints, committed or about to be, whose contents memory still has."""
         self._checkpointed = 0
+        """The batch of the last checkpoint, full or partial, that was committed."""
         self._emptied = 0
         """The batch of the last full checkpoint that was sealed."""
         self._last_tidied = 0
+        """What `_checkpointed` was at the last `tidy`."""
         self._evictable = 0
+        """The batch of the last checkpoint that memory may forget, if no read has pinned it."""
         self._pins: Counter[int] = Counter()
+        """Reads in flight, by what `_checkpointed` was when each began."""
         self._waiting_for_eviction: list[tuple[int, Waiter]] = []
 
     async def recover(self) -> None:
         """Brings the tables up to date with what the last leader journaled."""
         entries = await self.store.read_journal()
         if entries:
-            await self.store.commit(Batch(self._epoch, self.number, fold(entries)))
+            puts: list[Put] = []
+            for stretch in fold(entries):
+                puts += stretch
+                await asyncio.sleep(0)  # A lease on the store is renewed by this loop.
+            await self.store.commit(Batch(self._epoch, self.number, Checkpoint(puts)))
             self.committed = self.number
             self.number += 1
 
@@ -146,7 +140,7 @@ class Journal:
     def delete(self, *queries: Query) -> Waiter:
         """Joins the open batch at once. Is done when the rows are gone from the store and from memory."""
         self._deletions += queries
-        self._checkpoint_wanted = True
+        self._policy.full_wanted = True
         waiter = self._new_waiter()
         self._waiting_for_eviction.append((self.number, waiter))
         self.wake()
@@ -154,7 +148,8 @@ class Journal:
 
     @property
     def full(self) -> bool:
-        return self.weight >= BATCH_BYTES or len(self._jobs) + len(self._runs) >= BATCH_RECORDS
+        records = len(self._jobs) + len(self._runs)
+        return self.weight >= BATCH_BYTES or records >= BATCH_RECORDS or self._policy.falling_behind
 
     async def admit(self) -> None:
         """Waits for room in the open batch, so callers cannot outrun the disk. Refuses if it is down."""
@@ -191,7 +186,7 @@ class Journal:
         if batch < self.number and (self.stopped or not self.store.is_leading()):
             raise Unavailable(self.problem or "this process no longer leads the store")
         if batch > self.committed:
-            if self._stalled and not self.stopped:
+            if self._alarm.stalled and not self.stopped:
                 raise self.unknown_outcome()
             waiter = self._new_waiter()
             if batch == self.number:
@@ -207,7 +202,7 @@ class Journal:
             return await self.flushed(self._emptied)
         if self.problem is not None:
             raise Unavailable(self.problem)
-        self._checkpoint_wanted = True
+        self._policy.full_wanted = True
         self._waiting_for_tables.append(waiter := self._new_waiter())
         self.wake()
         await waiter
@@ -216,7 +211,7 @@ class Journal:
         """Frees what it can, and has the rest checkpointed unless partial checkpoints are coming anyway."""
         self.evict_all()
         if self._checkpointed <= max(self._emptied, self._last_tidied):
-            self._checkpoint_wanted |= self._tables_lag
+            self._policy.full_wanted |= self._tables_lag
         self._last_tidied = self._checkpointed
         self.wake()
 
@@ -226,7 +221,7 @@ class Journal:
 
     @property
     def _dirty(self) -> bool:
-        return bool(self._jobs or self._runs or self._rows or self._checkpoint_wanted)
+        return bool(self._jobs or self._runs or self._rows or self._policy.full_wanted)
 
     @property
     def idle(self) -> bool:
@@ -291,7 +286,7 @@ class Journal:
         callbacks, self._callbacks = self._callbacks, []
         self._sealed_waiters, self._waiters = self._waiters, []
         batch = self._seal() if self._dirty else None
-        self._wanted = self._checkpoint_wanted
+        self._wanted = self._policy.full_wanted
         self.weight = 0
         for _ in range(min(len(self._waiting_for_room), _ADMITTED_PER_BATCH)):
             release(self._waiting_for_room.popleft())
@@ -310,49 +305,23 @@ class Journal:
 
     def _seal(self) -> Batch:
         changes = self._changes
-        changes.add(self._jobs, self._runs, self._rows)
-        content = self._content()
+        content = self._policy.content(
+            self._jobs, self._runs, self._rows, self._deletions, self.checkpoint_rows
+        )
         if isinstance(content, Checkpoint):
             self._kept.append((changes.next, self.number))
             changes.next = Covered()
             if content.entry is None:
-                self._emptied, self._deletions, self._checkpoint_wanted = self.number, [], False
+                self._emptied, self._deletions = self.number, []
                 self._sealed_waiters += self._waiting_for_tables
                 self._waiting_for_tables = []
         self._jobs, self._runs, self._rows = [], [], {}
         self.number += 1
         return Batch(self._epoch, self.number - 1, content, changes.next.puts)
 
-    def _content(self) -> bytes | Checkpoint:
-        changes = self._changes
-        covered, waiting = len(changes.next), changes.waiting
-        heavy = changes.next.journal_bytes >= CHECKPOINT_BYTES
-        # Live work that is written will be written again, so it may add only a quarter to the rows.
-        little_live = waiting <= max(LIVE_ROWS_PER_BATCH, changes.rows_since_emptied // 4)
-        if changes.journal_bytes >= JOURNAL_BYTES or (
-            little_live and (heavy or covered + waiting >= self.checkpoint_rows)
-        ):
-            self._checkpoint_wanted = True
-
-        most_live = LIVE_ROWS_PER_BATCH + len(self._jobs) + len(self._runs)
-        entry = None
-        if not (self._deletions or (self._checkpoint_wanted and waiting <= most_live)):
-            entry = journal_entry(self._rows, self._jobs, self._runs, changes.journal_bytes)
-        if entry is None:
-            return changes.full_checkpoint(self._deletions)
-        changes.journaled(entry)
-        entry = self._compressor.stored(entry)
-        if self._checkpoint_wanted:
-            changes.drain(most_live)
-        if heavy or covered >= self.checkpoint_rows:
-            return changes.partial_checkpoint(entry)
-        changes.work_ahead()
-        return entry
-
     async def _commit(self, batch: Batch) -> None:
         began, delay = self._loop.time(), _FIRST_RETRY_DELAY
-        if self._stall_alarm is None:
-            self._watch(batch.number, _STALL_TICKS)
+        self._alarm.commit_began(batch.number)
         while True:
             try:
                 await self.store.commit(batch)
@@ -365,7 +334,7 @@ class Journal:
                     release(self._waiting_for_room.popleft())
             await anyio.sleep(delay)
             delay = min(2 * delay, _LONGEST_RETRY_DELAY)
-        self._stalled = False
+        self._alarm.commit_ended()
         if self.problem is not None and not self.stopped:
             log.warning("The store takes commits again")
             self.problem = None
@@ -379,21 +348,10 @@ class Journal:
             self._checkpointed = batch.number
             self._evict_what_may_go()
 
-    def _watch(self, batch: int, ticks_left: int) -> None:
-        """One alarm serves many commits: when it rings, it turns to whichever is in flight."""
-        self._stall_alarm = None
-        if self.committed >= batch:
-            batch, ticks_left = self.number - 1, _STALL_TICKS
-        if self.committed >= batch:
-            return
-        if ticks_left:
-            tick = STALL_SECONDS / _STALL_TICKS
-            self._stall_alarm = self._loop.call_later(tick, self._watch, batch, ticks_left - 1)
-            return
-        # The batch is not given up: memory already holds its changes.
-        self._stalled = True
+    def _stalled(self, problem: str) -> None:
+        """The batch is not given up: memory already holds its changes."""
         if self.problem is None:
-            self.problem = f"the store has not answered a commit for {STALL_SECONDS:g} seconds"
+            self.problem = problem
             log.error("Still waiting: %s", self.problem)
         self._turn_away()
         if self.on_stall is not None:
@@ -407,8 +365,7 @@ class Journal:
             return
         self.stopped = True
         self.problem = why
-        if self._stall_alarm is not None:
-            self._stall_alarm.cancel()
+        self._alarm.stop()
         self._turn_away(*[waiter for _, waiter in self._waiting_for_eviction])
 
     def _turn_away(self, *others: Waiter) -> None:

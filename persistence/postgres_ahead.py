@@ -5,7 +5,7 @@ Whatever fails here is left to the checkpoint, which will report the cause.
 
 import asyncio
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 from ..workflow.errors import StoreError
 from . import postgres_rows
@@ -29,7 +29,7 @@ class Ahead:
     def after(self, batch: Batch) -> Iterator[None]:
         """Around a commit. If that lands, what the batch offers is put, unless earlier puts are under way."""
         busy = self._task is not None and not self._task.done()
-        if busy or not self._head_start.rest_of(batch.ahead):
+        if busy or self._head_start.failed or not self._head_start.rest_of(batch.ahead):
             yield
             return
         landed = asyncio.Event()
@@ -42,7 +42,7 @@ class Ahead:
         landed.set()
 
     async def _put(self, batch: Batch, landed: asyncio.Event) -> None:
-        with suppress(StoreError):
+        try:
             for puts in self._head_start.statements(batch.ahead):
                 # The first is made while the batch is on its way, when the loop has little else to do.
                 statement, values = postgres_rows.put_if(puts, _FENCE, batch.epoch, batch.number)
@@ -53,6 +53,8 @@ class Ahead:
                 self._may_hold_the_fence = False
                 if not passed:
                     return
+        except StoreError:
+            self._head_start.failed = True
 
     async def finish(self, *, cancel: bool = False) -> None:
         if self._task is not None:

@@ -1,5 +1,7 @@
 """The tables and indexes of a PostgreSQL store, and their creation and migration."""
 
+import asyncpg  # type: ignore[import-untyped,unused-ignore]
+
 from ..workflow.errors import StoreError
 from .formats import current_format, migrations_from
 from .indexes import GROUPINGS, create_lookups
@@ -45,6 +47,16 @@ SELECT relname, has_table_privilege(c.oid, 'SELECT') AND has_table_privilege(c.o
 FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE nspname = $1 AND relkind IN ('r', 'p', 'v')
 """
 
+# The statements that give a table the owner and the grants of one that every format has.
+_SAME_ACCESS = """
+SELECT format('ALTER TABLE %I OWNER TO %s', $1::text, relowner::regrole)
+FROM pg_class WHERE oid = 'progress'::regclass
+UNION ALL
+SELECT format('GRANT %s ON %I TO %s', privilege_type, $1::text,
+    coalesce(nullif(grantee, 0)::regrole::text, 'PUBLIC'))
+FROM pg_class, aclexplode(relacl) WHERE oid = 'progress'::regclass
+"""
+
 
 def layout() -> list[str]:
     statements = [
@@ -68,14 +80,19 @@ def ungrouped(columns: tuple[str, ...]) -> str:
     return f"({' OR '.join(f'{name} IS NULL' for name in columns)})"
 
 
+async def _tables(connection: Connection, location: Location) -> dict[str, bool]:
+    """Those in the schema, with whether this role may read and write each."""
+    return dict(await connection.fetch(_RELATIONS, location.schema))
+
+
 async def prepare(connection: Connection, location: Location, *, create: bool) -> None:
     """Makes sure that the schema is a store which this role and this release can use."""
     if (encoding := connection.get_settings().server_encoding) != "UTF8":
         raise StoreError(f"{location.name} is in a database whose encoding is {encoding}: it must be UTF8")
-    tables = dict(await connection.fetch(_RELATIONS, location.schema))
+    tables = await _tables(connection, location)
     if not tables and create:
         await _create(connection, location)
-        tables = dict(await connection.fetch(_RELATIONS, location.schema))
+        tables = await _tables(connection, location)
     if not tables:
         raise StoreError(f"there is no store in {location.name}")
     if "callboard_format" not in tables:
@@ -98,7 +115,7 @@ async def _create(connection: Connection, location: Location) -> None:
     await connection.execute(
         "SELECT pg_advisory_xact_lock(hashtext('callboard'), hashtext($1))", location.schema
     )
-    if not await connection.fetch(_RELATIONS, location.schema):
+    if not await _tables(connection, location):
         # IF NOT EXISTS would need the right to create schemas even when an administrator has made this one.
         if not await connection.fetch("SELECT 1 FROM pg_namespace WHERE nspname = $1", location.schema):
             await connection.execute(f'CREATE SCHEMA "{location.schema}"')
@@ -118,9 +135,21 @@ async def read_format(connection: Connection) -> int:
 
 
 async def migrate(connection: Connection, location: Location) -> None:
-    """Inside the caller's transaction."""
-    if migrations := migrations_from(await read_format(connection), location.name):
+    """Inside the caller's transaction. Whoever could use the store can use its new tables too."""
+    found = await read_format(connection)
+    if not (migrations := migrations_from(found, location.name)):
+        return
+    old_tables = await _tables(connection, location)
+    try:
         for migration in migrations:
             for statement in migration.postgres:
                 await connection.execute(statement)
+        for name in (await _tables(connection, location)).keys() - old_tables.keys():
+            for (statement,) in await connection.fetch(_SAME_ACCESS, name):
+                await connection.execute(statement)
         await connection.execute("UPDATE callboard_format SET version = $1", current_format())
+    except asyncpg.InsufficientPrivilegeError as error:
+        raise StoreError(
+            f"{location.name} is in the older format {found}, and this role may not migrate it ({error}):"
+            " start an engine on it once as a role that owns its tables and has CREATE on its schema"
+        ) from None

@@ -15,10 +15,9 @@ from .damage import reading
 from .schema import Row
 from .store import Test
 
-# How far a record's fixed columns have got.
-UNSTORED: Final = 0
+# `stored`, of a job or a run, says how far its fixed columns have got. It starts at 0.
 JOURNALED: Final = 1
-CHECKPOINTED: Final = 2
+TABLED: Final = 2
 
 
 def job_changes(job: Job) -> Row:
@@ -87,7 +86,7 @@ def restore_job(row: Row, known_options: dict[tuple[object, ...], JobOptions]) -
     job.state, job.retries, job.ended_at, job.idempotency_key = state, retries, ended_at, key
     job.due_at, job.deliveries, job.losses, job.attempt, job.claimed_at, job.holder = progress[:6]
     job.lease, job.watched, job.result, job.error, job.progress, job.finishing = progress[6:]
-    job.stored = CHECKPOINTED
+    job.stored = TABLED
     return job
 
 
@@ -166,5 +165,5 @@ class StoredRun:
             parent_context,
             self._trace,
         )
-        run.stored = CHECKPOINTED
+        run.stored = TABLED
         return run

@@ -1,7 +1,7 @@
 """The transactions of a SQLite store. Each method blocks, and leaves no transaction open."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import apsw
@@ -66,7 +66,7 @@ class Database:
         self.name = name
         self._cursor = connection.cursor()
         self._head_start = HeadStart()
-        self._can_put_ahead = False
+        self._has_ahead_view = False
 
     def run(self, function: Callable[..., T], *arguments: Any) -> T:
         """Calls a function, turning SQLite's and the system's errors into ours."""
@@ -144,21 +144,25 @@ class Database:
 
     def work_ahead(self, batch: Batch) -> None:
         """Whatever fails here is left to the checkpoint, which will report the cause."""
-        with suppress(apsw.Error):
+        if self._head_start.failed:
+            return
+        try:
             for group in self._head_start.statements(batch.ahead):
-                if not self._can_put_ahead:
+                if not self._has_ahead_view:
                     self._cursor.execute(_ahead_view())
-                    self._can_put_ahead = True
+                    self._has_ahead_view = True
                 self._cursor.execute(
                     f"INSERT INTO ahead VALUES (?, ?{', ?' * len(TABLES)})",
                     (batch.epoch, batch.number, *map(group.get, TABLES.values())),
                 )
+        except apsw.Error:
+            self._head_start.failed = True
 
     def entries(self) -> Iterator[bytes]:
         last = None
         rows = self.connection.execute("SELECT epoch, number, entry FROM journal ORDER BY position")
         for epoch, number, entry in rows:
-            # Only the first row can be a checkpoint's, and number 0 starts an epoch.
+            # Only the first row can be a full checkpoint's, and number 0 starts an epoch.
             follows = number == 0 or (last == (epoch, number - 1) and entry is not None)
             if not (entry is None if last is None else follows):
                 raise damaged(f"the journal of {self.name} has lost an entry at or before batch {number}")

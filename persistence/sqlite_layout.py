@@ -7,8 +7,8 @@ from .sql import create_table
 # INT, because a key of type INTEGER would become the rowid: it would have no index, and would accept a null.
 _TYPES: dict[ColumnType, str] = {"text": "TEXT", "integer": "INT", "real": "REAL", "json": "TEXT"}
 
-# The newest row says which batch was stored last, so an ordinary commit touches no other table. A checkpoint
-# and the start of an epoch each leave a row with no entry.
+# The newest row says which batch was stored last, so an ordinary commit touches no other table. A full
+# checkpoint and the start of an epoch each leave a row with no entry.
 _JOURNAL = (
     "CREATE TABLE journal"
     " (position INTEGER PRIMARY KEY, epoch INTEGER NOT NULL, number INTEGER NOT NULL, entry BLOB)"

@@ -103,7 +103,7 @@ class Store(Protocol):
         """Returns once the batch is flushed to disk. Repeating the last batch changes nothing."""
 
     async def read_journal(self) -> list[bytes]:
-        """The entries since the last checkpoint, oldest first."""
+        """The entries since the last full checkpoint, oldest first."""
 
     async def select(self, query: Query) -> list[Row]:
         """Sees every checkpoint committed before the call, and does not hold up commits."""

@@ -10,7 +10,7 @@ from random import Random
 
 import pytest
 from callboard import OutcomeUnknown, Unavailable
-from callboard.persistence import journal
+from callboard.persistence import stall
 
 from tests.faults.server import ARGUMENTS, ENVIRONMENT, ended, enqueue, job, launch_under, until
 
@@ -70,7 +70,7 @@ def disk(request, tmp_path):
 
 
 def test_a_full_disk_is_reported_to_everyone_and_loses_nothing(disk, serve, tmp_path, monkeypatch):
-    launch_under(monkeypatch, disk.wrapper, "import callboard.persistence.journal as j; j.STALL_SECONDS = 1")
+    launch_under(monkeypatch, disk.wrapper, "import callboard.persistence.stall as s; s.STALL_SECONDS = 1")
     server = serve(*ARGUMENTS, "--db", tmp_path / "disk" / "store.db", **ENVIRONMENT)
     release = tmp_path / "release"
     running = enqueue(server, "held", {"until": str(release)})
@@ -111,7 +111,7 @@ async def test_a_commit_that_never_returns_shows_in_health_and_keeps_no_caller(r
     waiting = await engine.enqueue("claimed")
     await rig.settle()
     rig.store.before_commit.shut()
-    monkeypatch.setattr(journal, "STALL_SECONDS", 0.06)
+    monkeypatch.setattr(stall, "STALL_SECONDS", 0.06)
     calls = asyncio.gather(rig.claim(), engine.enqueue("a", idempotency_key="a"), return_exceptions=True)
     assert [type(answer) for answer in await calls] == [OutcomeUnknown] * 2
     assert "has not answered a commit" in rig.leader.problem() and rig.leader.problem() in caplog.text
@@ -129,7 +129,7 @@ async def test_a_commit_that_never_returns_shows_in_health_and_keeps_no_caller(r
 async def test_a_blocked_loop_does_not_pass_for_a_stalled_store(rig, monkeypatch):
     engine = await rig.start()
     rig.store.before_commit.shut()
-    monkeypatch.setattr(journal, "STALL_SECONDS", 0.3)
+    monkeypatch.setattr(stall, "STALL_SECONDS", 0.3)
     call = asyncio.create_task(engine.enqueue("a"))
     await rig.store.before_commit.entered()
     monkeypatch.undo()

@@ -14,7 +14,7 @@ def entry(rows):
 def test_an_entry_of_any_size_is_read_back(rows):
     stored = Compressor().stored(entry(rows))
     assert len(stored) <= max(len(entry(rows)) // 3, 100)
-    assert fold([stored]).puts == ((SETTINGS, entry(rows)[len('{"settings":') : -1]),)
+    assert list(fold([stored])) == [((SETTINGS, entry(rows)[len('{"settings":') : -1]),)]
 
 
 def test_no_damage_to_a_compressed_entry_changes_what_is_read():
@@ -23,4 +23,4 @@ def test_no_damage_to_a_compressed_entry_changes_what_is_read():
     flipped = [stored[:at] + bytes([stored[at] ^ 0x81]) + stored[at + 1 :] for at in range(len(stored))]
     for damaged in cut + flipped:
         with pytest.raises(StoreError, match="entry 1 of the journal"):
-            fold([damaged])
+            list(fold([damaged]))

@@ -237,3 +237,33 @@ async def test_format_1_is_migrated_into_what_the_schema_builds(url, opened, pos
     await leader.commit(Checkpoint([(SETTINGS, b'[["key", 1]]')]))
     assert await leader.store.damage() == []
     assert await leader.store.select(Query(SETTINGS)) == [["key", 1]]
+
+
+async def test_a_migration_needs_the_owner_and_shuts_no_role_out(postgres, postgres_url, opened):
+    postgres.sql("CREATE ROLE keeper LOGIN PASSWORD 'hunter'; CREATE ROLE member LOGIN PASSWORD 'hunter'")
+    postgres.sql("CREATE SCHEMA callboard AUTHORIZATION keeper", postgres_url)
+    as_keeper, as_member = (
+        postgres_url.replace(f"{postgres.user}:{postgres.password}", f"{role}:hunter")
+        for role in ("keeper", "member")
+    )
+    await (await opened(as_keeper)).close()
+    postgres.sql(
+        "GRANT USAGE ON SCHEMA callboard TO member;"
+        "GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA callboard TO member",
+        postgres_url,
+    )
+    for migrator in (as_keeper, postgres_url):
+        postgres.sql(
+            "DROP TABLE callboard.last_put; UPDATE callboard.callboard_format SET version = 1", as_keeper
+        )
+        await (await Leader.of(await opened(migrator))).store.close()
+        for role in (as_keeper, as_member):
+            leader = await Leader.of(await opened(role))
+            await leader.put(JOBS, [job(1)])
+            await leader.store.close()
+
+    postgres.sql(
+        "DROP TABLE callboard.last_put; UPDATE callboard.callboard_format SET version = 1", as_keeper
+    )
+    with pytest.raises(StoreError, match=r"older format 1.*owns its tables"):
+        await (await opened(as_member)).try_lead()

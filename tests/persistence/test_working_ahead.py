@@ -1,16 +1,18 @@
 """Rows that reach the tables before their checkpoint."""
 
+import asyncio
 from collections import Counter
 
+import apsw
 import orjson
 import pytest
 from callboard import App, Engine, Workflow
 from callboard.actors import hub
-from callboard.persistence import changes, journal, sqlite_rows
+from callboard.persistence import changes, checkpoints, encoding, journal, sqlite_database, sqlite_rows
 from callboard.persistence.opening import open_store
 from callboard.persistence.schema import JOBS, RUNS, SETTINGS
 from callboard.persistence.sqlite import memory_store
-from callboard.persistence.store import Batch, Checkpoint, Query
+from callboard.persistence.store import Batch, Checkpoint, Query, StoreUnavailable
 
 
 def put(value):
@@ -70,7 +72,7 @@ class Watched:
 @pytest.fixture
 def small_checkpoints(monkeypatch):
     monkeypatch.setattr(journal, "CHECKPOINT_ROWS", 60)
-    monkeypatch.setattr(journal, "LIVE_ROWS_PER_BATCH", 10)
+    monkeypatch.setattr(checkpoints, "LIVE_ROWS_PER_BATCH", 10)
     monkeypatch.setattr(changes, "_LEAST_AHEAD", 8)
     monkeypatch.setattr(hub, "TIDY_AFTER", 3600)
 
@@ -126,3 +128,66 @@ async def test_a_crash_after_partial_checkpoints_loses_and_repeats_no_fact(locat
             await engine.run(run.id).approve("go")
         assert {(await engine.run(run.id).wait(30)).state for run in runs} == {"completed"}
         assert (await engine.stats()).jobs == {"completed": 60, "pending": 2000}
+
+
+@pytest.mark.usefixtures("small_checkpoints")
+async def test_callers_cannot_fill_the_journal_faster_than_a_deep_backlog_leaves_it(monkeypatch):
+    monkeypatch.setattr(checkpoints, "JOURNAL_BYTES", 480_000)
+    monkeypatch.setattr(encoding, "PART_BYTES", 640_000)
+    store = Watched(memory_store())
+    async with Engine(store) as engine:
+        for _ in range(60):
+            await engine.enqueue_many("echo", [None] * 50)
+        assert (await engine.stats()).jobs == {"pending": 3000}
+    assert store.most_in_a_batch <= 70
+
+
+async def test_recovery_reads_a_long_journal_in_stretches_and_lets_the_loop_run(location, monkeypatch):
+    monkeypatch.setattr(hub, "TIDY_AFTER", 3600)
+    monkeypatch.setattr(encoding, "_STRETCH_BYTES", 5000)
+    store = await open_store(location)
+    async with Engine(store) as engine:
+        jobs = [job for _ in range(10) for job in await engine.enqueue_many("echo", [None] * 20)]
+        for job in jobs[::10]:
+            await job.cancel()
+        before = [await job.get() for job in jobs]
+        await store.close()
+
+    bytes_by_turn, real = Counter(), encoding.entry_text
+    turn = [0]
+
+    def entry_text(stored):
+        bytes_by_turn[turn[0]] += len(text := real(stored))
+        asyncio.get_running_loop().call_soon(turn.__setitem__, 0, turn[0] + 1)
+        return text
+
+    monkeypatch.setattr(encoding, "entry_text", entry_text)
+    async with Engine(location) as engine:
+        assert [await engine.job(job.id).get() for job in jobs] == before
+    assert max(bytes_by_turn.values()) < 15_000 < bytes_by_turn.total() / 3
+
+
+async def test_a_store_that_cannot_put_ahead_leaves_it_all_to_the_checkpoint(location, opened, monkeypatch):
+    store, tries = await opened(location), []
+    epoch = await store.try_lead()
+
+    def refuse(error):
+        tries.append(error)
+        raise error
+
+    async def commit_three(first_number, value):
+        ahead = (put(value),)
+        for number in range(first_number, first_number + 3):
+            await store.commit(Batch(epoch, number, b"{}", ahead))
+            await (store._ahead.finish() if "://" in location else store._write(int))
+        return ahead
+
+    with monkeypatch.context() as patch:
+        if "://" in location:
+            patch.setattr(store._ahead.link, "use", lambda _: refuse(StoreUnavailable("too many clients")))
+        else:
+            patch.setattr(sqlite_database, "_ahead_view", lambda: refuse(apsw.FullError()))
+        await store.commit(Batch(epoch, 4, Checkpoint(await commit_three(1, "first"))))
+    assert (len(tries), await store.select(Query(SETTINGS))) == (1, [["key", ["first"]]])
+    await commit_three(5, "second")
+    assert await store.select(Query(SETTINGS)) == [["key", ["second"]]]

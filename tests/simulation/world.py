@@ -34,10 +34,11 @@ _KNOBS = {
     "callboard.actors.removal._SMALLEST_SLICE": (2, 128),
     "callboard.persistence.journal.BATCH_RECORDS": (2, 2048, 2048),
     "callboard.persistence.journal.CHECKPOINT_ROWS": (1, 8, 30, 4096),
-    "callboard.persistence.journal.JOURNAL_BYTES": (5000, 2**20, 2**20),
-    "callboard.persistence.journal.LIVE_ROWS_PER_BATCH": (1, 1, 3, 1024),
+    "callboard.persistence.checkpoints.JOURNAL_BYTES": (5000, 2**20, 2**20),
+    "callboard.persistence.checkpoints.LIVE_ROWS_PER_BATCH": (1, 1, 3, 1024),
     "callboard.persistence.changes._LEAST_AHEAD": (1, 3, 192),
     "callboard.persistence.changes._PIECE_FACTS": (4, 2048),
+    "callboard.persistence.encoding._STRETCH_BYTES": (1, 3000, 2**20),
 }
 
 

@@ -1,0 +1,64 @@
+"""Decides what each batch is stored as: a journal entry, a partial checkpoint or a full one."""
+
+from collections.abc import Sequence
+from typing import Final
+
+from ..workflow.job import Job
+from ..workflow.limits import MIB
+from ..workflow.run import Run
+from .changes import Changes
+from .compression import Compressor
+from .encoding import Rows, journal_entry
+from .store import Checkpoint, Query
+
+# Past either of these comes a checkpoint, which lets finished work leave memory.
+CHECKPOINT_ROWS: Final = 8192
+CHECKPOINT_BYTES: Final = 16 * MIB
+LIVE_ROWS_PER_BATCH: Final = 1024
+"""Rows are encoded on the loop, so more live work than this goes to the tables over several batches."""
+JOURNAL_BYTES: Final = 48 * MIB
+"""However much live work there is, the journal is emptied at this length: a crash replays all of it."""
+
+
+class CheckpointPolicy:
+    def __init__(self, changes: Changes) -> None:
+        self._changes = changes
+        self._compressor = Compressor()
+        self.full_wanted = False
+        """Until it is made, every batch takes some live work to the tables."""
+        self.falling_behind = False
+        """New writes must wait. Otherwise they could take the journal to its limit while it is being
+        emptied, and one turn would have to encode all the live work that is left."""
+
+    def content(
+        self, jobs: list[Job], runs: list[Run], rows: Rows, deletions: Sequence[Query], checkpoint_rows: int
+    ) -> bytes | Checkpoint:
+        changes = self._changes
+        changes.add(jobs, runs, rows)
+        covered, waiting = len(changes.next), changes.waiting
+        heavy = changes.next.journal_bytes >= CHECKPOINT_BYTES
+        # Live work that is written will be written again, so it may add only a quarter to the rows.
+        little_live = waiting <= max(LIVE_ROWS_PER_BATCH, changes.rows_since_emptied // 4)
+        if changes.journal_bytes >= JOURNAL_BYTES or (
+            little_live and (heavy or covered + waiting >= checkpoint_rows)
+        ):
+            self.full_wanted = True
+
+        most_live = LIVE_ROWS_PER_BATCH + len(jobs) + len(runs)
+        entry = None
+        if not (deletions or (self.full_wanted and waiting <= most_live)):
+            entry = journal_entry(rows, jobs, runs, changes.journal_bytes)
+        if entry is None:
+            self.full_wanted = self.falling_behind = False
+            return changes.full_checkpoint(deletions)
+        changes.journaled(entry)
+        # Halfway to the limit, `PART_BYTES`. The rest is for what running handlers go on to report.
+        if changes.journal_bytes >= JOURNAL_BYTES + JOURNAL_BYTES // 6:
+            self.full_wanted = self.falling_behind = True
+        entry = self._compressor.stored(entry)
+        if self.full_wanted:
+            changes.drain(most_live)
+        if heavy or covered >= checkpoint_rows:
+            return changes.partial_checkpoint(entry)
+        changes.work_ahead()
+        return entry
