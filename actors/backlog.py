@@ -67,13 +67,13 @@ class Backlog:
     def remove(self, job: Job) -> None:
         """Its entry is left where it is, until such entries outnumber the others."""
         del self.due[job.id]
-        self._stale += not job.parked
+        self._stale += not job.set_aside
         if self._stale > len(self.due):
             for holder in (self.lanes, self._blocked, self._files, self._leaders):
                 holder.clear()
             self._stale = 0
             for kept in list(self.due.values()):
-                if not kept.parked:
+                if not kept.set_aside:
                     self.add(kept)
 
     def oldest_due_at(self) -> float | None:
@@ -102,7 +102,7 @@ class Backlog:
             if job.id not in due:
                 self._stale -= 1
             elif job.held:
-                job.parked = True
+                job.set_aside = True
             elif job.task in limited or job.losses >= SUSPECT_AFTER_LOSSES:
                 admitted = self._admit(entry, now)
             else:

@@ -34,6 +34,7 @@ class Claimant:
         self.deliver = deliver
         self.revoke = revoke
         self.claimed = False
+        """It has been given jobs, which reach it once their claims are on disk."""
         self.room: int | None = None
         """Bytes of values after which it is given no further job."""
 

@@ -64,7 +64,9 @@ class Hub:
         self.read_ahead = ReadAhead(self.archive)
         self.timers = Timers(clock, self.soon)
         self.endings = Watchers(self.journal)
+        """Callers who wait for a run or a job to end."""
         self.changes = Watchers(self.journal)
+        """Those who wait for any change in one, and workers that wait to hear of a cancelled job."""
         self.settings = Settings(self)
         self.limiter = Limiter(self)
         self.leases = Leases(self)
@@ -199,7 +201,7 @@ class Hub:
             supervisor.tell(machine.stop_more, index)
             self.drain()
         self.world.allowance, self.world.stops = ITEMS_PER_BATCH, STOPS_PER_BATCH
-        if not self.stopping:
+        if not self.stopping:  # Or a job of a cancelled run could start.
             self.dispatcher.dispatch()
             self.drain()
 

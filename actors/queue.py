@@ -111,8 +111,8 @@ class Queue(Actor["Queue"]):
     def hold(self, jobs: list[Job], held: bool) -> None:
         for job in jobs:
             job.held = held
-            if job.parked and not held and job.state in LIVE_JOB:
-                job.parked = False
+            if job.set_aside and not held and job.state in LIVE_JOB:
+                job.set_aside = False
                 self.backlogs[job.tenant].add(job)
 
     def set_paused(self, tenant: str, paused: bool) -> None:

@@ -55,12 +55,14 @@ def rebuilder(annotation: Any) -> Rebuilder:
     # What JSON already gives in the right types needs no validator.
     def from_text(text: Json) -> Any:
         value = decode(text)
-        fits = type(value) is plain and (members is None or members.issuperset(map(type, value)))
-        return value if fits else validate(text)
+        if type(value) is plain and (members is None or members.issuperset(map(type, value))):
+            return value
+        return validate(text)
 
     def from_value(value: Any) -> Any:
-        fits = type(value) is plain and (members is None or members.issuperset(map(type, value)))
-        return value if fits else validate(recode(value))
+        if type(value) is plain and (members is None or members.issuperset(map(type, value))):
+            return value
+        return validate(recode(value))
 
     return Rebuilder(from_text, from_value)
 

@@ -36,6 +36,7 @@ class Roster:
         self._hub = hub
         self.members: dict[str, Member] = {}
         self.joined = asyncio.Event()
+        """Set each time that a worker is added. Whoever waits for that clears it."""
         self._warned_of: set[tuple[str, str]] = set()
 
     def add(self, profile: WorkerProfile, local: bool = False) -> None:

@@ -49,7 +49,7 @@ class Supervisor(Actor[Turn]):
         self._hub = hub
         self.run = run
         self._ending = None if run.state in LIVE_RUN else (run.retries, run.state)
-        """The last one that was counted. A run that has ended can still gain facts."""
+        """The last ending that was counted. A run that has ended can still gain facts."""
         self._timers: dict[int, Timer] | None = None
         self.family: dict[str, Supervisor] | None = None
         """For a top-level run, its descendants that are in memory."""
@@ -143,8 +143,8 @@ class Supervisor(Actor[Turn]):
 
     def _cache_answered(self, index: int, retries: int, key: str, row: Row | Exception | None) -> None:
         # An entry that cannot be read is a miss: running the step is always right.
-        fresh = isinstance(row, list) and (row[3] is None or row[3] > self._hub.clock.now())
-        self.tell(
-            machine.cache_answered, index, retries, key, row[1] if fresh and isinstance(row, list) else None
-        )
+        result = None
+        if isinstance(row, list) and (row[3] is None or row[3] > self._hub.clock.now()):
+            result = row[1]
+        self.tell(machine.cache_answered, index, retries, key, result)
         self._hub.soon()

@@ -20,6 +20,7 @@ MOST_UNCLAIMED = 4000
 """How far a fan-out's jobs run ahead of the workers."""
 _BYTES_PER_ALLOWANCE = 8192
 _CHILD_ALLOWANCE = 4
+"""Starting or stopping a child run counts as this many jobs."""
 
 
 def expand(turn: Turn, step: Step) -> str | None:

@@ -77,7 +77,7 @@ class Job:
     # None of the rest is stored.
     held: bool = False
     """Its run is paused."""
-    parked: bool = False
+    set_aside: bool = False
     """It left its queue's lanes because it is held."""
     batch: int = 0
     """The last batch that changed it."""

@@ -122,6 +122,7 @@ class Run:
         self.open = len(self.steps)
         """Steps that are not closed."""
         self.lineage: dict[int, bytes] | None = None
+        """By step: a digest of its result and its ancestors', for cache keys."""
         self.log: list[Fact] = []
         """The facts that no checkpoint covers yet."""
         self.log_start = 0
@@ -131,7 +132,9 @@ class Run:
         """How many have been encoded for the tables."""
         self.row_changed = True
         self.batch = 0
+        """The last batch that changed it."""
         self.stored = 0
+        """How far its fixed columns have got on their way to disk."""
 
     @property
     def live(self) -> bool:

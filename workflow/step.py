@@ -1,4 +1,4 @@
-"""What a run knows of one of its steps. Only the facts in `run.py` change it."""
+"""What a run knows of one of its steps. Only the facts in `run.py` change what is stored."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field

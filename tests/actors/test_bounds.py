@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 from callboard import App, Engine, Workflow
-from callboard.actors import hub
+from callboard.actors import hub, memory
 from callboard.persistence.store import Deposed
 from callboard.testing import TestEngine
 from callboard.workflow import items, rollback
@@ -211,3 +211,28 @@ async def test_a_task_that_no_worker_serves_is_named_however_many_were_before_it
     await engine.enqueue("misspelt")
     rig.hub.roster.warn_of_unserved()
     assert caplog.text.count("No worker serves") == 61
+
+
+async def test_a_large_family_leaves_memory_whole_and_can_be_retried(rig, monkeypatch):
+    monkeypatch.setattr(memory, "_FREED_AT_ONCE", 3)
+    engine, child = await rig.start(), Workflow("child").step("inner", "t")
+    run = await engine.submit(Workflow("fan").fan_out("all", child, items_from="n"), {"n": [*range(10)]})
+    family = rig.hub.supervisors[run.id].family
+    assert len(family) == 10
+    await run.cancel()
+    await rig.evict()
+    assert not rig.hub.supervisors
+    await until(lambda: not family)
+    await run.retry()
+    await rig.report(await rig.claim())
+    assert (await run.get()).state == "completed"
+
+
+async def test_a_grandchilds_undoable_result_is_cached_once_the_top_run_completes(rig):
+    engine, workflow = await rig.start(), Workflow("low").step("inner", "t", compensate="undo", cache=True)
+    for name in ("middle", "top"):
+        workflow = Workflow(name).sub_workflow("below", workflow)
+    await engine.submit(workflow)
+    await rig.settle()
+    await rig.report(await rig.claim())
+    assert (await (await engine.submit(workflow)).wait(timeout=20)).state == "completed"

@@ -14,7 +14,7 @@ _RUN_FIELDS = (
     *("tenant", "created_at", "metadata", "queue", "idempotency_key", "key_scope", "parent", "state"),
     *("error", "cause", "stop", "rollback_declined", "undoing", "retries", "deadline_at", "ended_at"),
 )
-_NOT_STORED_OF_A_JOB = ("context", "held", "parked", "batch", "stored")
+_NOT_STORED_OF_A_JOB = ("context", "held", "set_aside", "batch", "stored")
 
 
 def differences(expected, actual, where=""):

@@ -121,12 +121,16 @@ class Rig:
             if spec.child:
                 self._learn_tasks(spec.child)
 
+    def _profile(self):
+        return WorkerProfile("worker", tasks=tuple(self._tasks.values()))
+
     async def claim(self, most=1000):
-        profile = WorkerProfile("worker", tasks=tuple(self._tasks.values()))
-        return await self.leader.work.claim(profile, most, _LEASE, wait=0)
+        return await self.leader.work.claim(self._profile(), most, _LEASE, wait=0)
 
     async def report(self, *reports):
         """Each is (delivery, ending, result, retry_after). They share one turn."""
+        # A new leader caches no result of a worker that it has not met, whose task versions it cannot know.
+        self.hub.roster.add(self._profile())
         return await self.leader.work.report([_outcome(*report) for report in reports])
 
 

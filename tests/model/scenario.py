@@ -23,8 +23,11 @@ async def play(seed):
     """Gives a count of the rare things that happened."""
     scenario = Scenario(seed)
     try:
-        # Small fan-outs then take several commits to expand, as large ones do.
-        with patch("callboard.actors.hub.ITEMS_PER_BATCH", scenario.random.choice((1, 2, 500, 500))):
+        # Small fan-outs then take several commits to expand and to stop, as large ones do.
+        with (
+            patch("callboard.actors.hub.ITEMS_PER_BATCH", scenario.random.choice((1, 2, 500, 500))),
+            patch("callboard.actors.hub.STOPS_PER_BATCH", 1 if seed % 2 else 1000),
+        ):
             await scenario.play()
     except Exception as error:
         error.add_note("\n".join([str(scenario.plan), *scenario.story, f"To replay: MODEL_SEEDS={seed}"]))
