@@ -26,9 +26,15 @@ class CheckpointPolicy:
         self._compressor = Compressor()
         self.full_wanted = False
         """Until it is made, every batch takes some live work to the tables."""
-        self.falling_behind = False
-        """New writes must wait. Otherwise they could take the journal to its limit while it is being
-        emptied, and one turn would have to encode all the live work that is left."""
+
+    @property
+    def room(self) -> int:
+        """For users' values in the next batch, each of which may be journaled in both a job and its run.
+
+        It runs out halfway from `JOURNAL_BYTES` to the journal's limit. Reaching that limit would leave one
+        turn to encode all the live work that is left.
+        """
+        return max(JOURNAL_BYTES + JOURNAL_BYTES // 6 - self._changes.journal_bytes, 0) // 2
 
     def content(
         self, jobs: list[Job], runs: list[Run], rows: Rows, deletions: Sequence[Query], checkpoint_rows: int
@@ -49,12 +55,10 @@ class CheckpointPolicy:
         if not (deletions or (self.full_wanted and waiting <= most_live)):
             entry = journal_entry(rows, jobs, runs, changes.journal_bytes)
         if entry is None:
-            self.full_wanted = self.falling_behind = False
+            self.full_wanted = False
             return changes.full_checkpoint(deletions)
         changes.journaled(entry)
-        # Halfway to the limit, `PART_BYTES`. The rest is for what running handlers go on to report.
-        if changes.journal_bytes >= JOURNAL_BYTES + JOURNAL_BYTES // 6:
-            self.full_wanted = self.falling_behind = True
+        self.full_wanted |= not self.room
         entry = self._compressor.stored(entry)
         if self.full_wanted:
             changes.drain(most_live)

@@ -65,7 +65,7 @@ class Journal:
         """The open batch's."""
         self.committed = 0
         self.weight = 0
-        """Bytes of users' values in the open batch."""
+        """Bytes of users' values in the open batch. It starts above 0 when the journal is short of room."""
         self.problem: str | None = None
         """Why nothing can be committed."""
         self.stopped = False
@@ -148,8 +148,7 @@ class Journal:
 
     @property
     def full(self) -> bool:
-        records = len(self._jobs) + len(self._runs)
-        return self.weight >= BATCH_BYTES or records >= BATCH_RECORDS or self._policy.falling_behind
+        return self.weight >= BATCH_BYTES or len(self._jobs) + len(self._runs) >= BATCH_RECORDS
 
     async def admit(self) -> None:
         """Waits for room in the open batch, so callers cannot outrun the disk. Refuses if it is down."""
@@ -287,7 +286,7 @@ class Journal:
         self._sealed_waiters, self._waiters = self._waiters, []
         batch = self._seal() if self._dirty else None
         self._wanted = self._policy.full_wanted
-        self.weight = 0
+        self.weight = max(BATCH_BYTES - self._policy.room, 0)
         for _ in range(min(len(self._waiting_for_room), _ADMITTED_PER_BATCH)):
             release(self._waiting_for_room.popleft())
             self._wanted = True

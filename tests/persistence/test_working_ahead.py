@@ -131,15 +131,24 @@ async def test_a_crash_after_partial_checkpoints_loses_and_repeats_no_fact(locat
 
 
 @pytest.mark.usefixtures("small_checkpoints")
-async def test_callers_cannot_fill_the_journal_faster_than_a_deep_backlog_leaves_it(monkeypatch):
+@pytest.mark.parametrize("filled_by", ["callers", "results"])
+async def test_the_journal_fills_no_faster_than_a_deep_backlog_leaves_it(monkeypatch, filled_by):
     monkeypatch.setattr(checkpoints, "JOURNAL_BYTES", 480_000)
     monkeypatch.setattr(encoding, "PART_BYTES", 640_000)
-    store = Watched(memory_store())
-    async with Engine(store) as engine:
-        for _ in range(60):
-            await engine.enqueue_many("echo", [None] * 50)
-        assert (await engine.stats()).jobs == {"pending": 3000}
-    assert store.most_in_a_batch <= 70
+    store, app = Watched(memory_store()), App()
+
+    @app.task
+    async def large() -> str:
+        return "x" * 10_000
+
+    async with Engine(store, app, concurrency=20) as engine:
+        for _ in range(60 if filled_by == "callers" else 25):
+            await engine.enqueue_many("unserved", [None] * 50)
+        if filled_by == "results":
+            for job in await engine.enqueue_many(large, [None] * 50):
+                await job.wait(30)
+    assert store.rows[JOBS] >= 1300
+    assert store.most_in_a_batch <= 100
 
 
 async def test_recovery_reads_a_long_journal_in_stretches_and_lets_the_loop_run(location, monkeypatch):
