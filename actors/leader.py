@@ -1,5 +1,6 @@
 """A leader's life: recover what the store holds, run the actors, and leave cleanly."""
 
+import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
@@ -28,6 +29,7 @@ from .service import DEFAULT_TENANT, Service, WorkService
 from .work_service import LocalWorkService
 
 _LAST_COMMIT_TIMEOUT: Final = 5.0
+_JOBS_PER_TURN: Final = 5000
 
 
 def _nobody(holder: str) -> bool:
@@ -137,23 +139,29 @@ async def _recover(hub: Hub, options: LeaderOptions) -> None:
         hub.settings.restore(settings)
 
     hub.settings.declare(options.declarations)
-    runs: list[Run] = []
+    pages: list[list[Run]] = []
     async for page in archive.live_families():
         hub.memory.adopt(page)
-        runs += _put_parked_to_rest(hub, page)
+        pages.append(_put_parked_to_rest(hub, page))
     # A run that was aborted may have ended before its jobs.
     if ended := {job.run_id for job in jobs if job.run_id} - hub.supervisors.keys():
         rows = await archive.select(Query(RUNS, [("id", "in", sorted(ended))], columns=["id", "root_id"]))
         hub.memory.adopt(await archive.families(sorted({root_id or id for id, root_id in rows})))
     check_live_work([supervisor.run for supervisor in hub.supervisors.values()], jobs)
-    for job in sorted(jobs, key=lambda job: job.due_at):
+    for number, job in enumerate(sorted(jobs, key=lambda job: job.due_at), 1):
         _restore_job(hub, job)
+        if number % _JOBS_PER_TURN == 0:
+            await _end_turn(hub)
     running = [job for job in jobs if job.state == RUNNING]
     hub.limiter.restore(running, starts)
-    for run in runs:
-        if run.live:
-            hub.supervisors[run.id].tell(machine.recover)
+    # A page holds whole families, so no run gets mail from another before it has recovered.
+    for page in pages:
+        for run in page:
+            if run.live:
+                hub.supervisors[run.id].tell(machine.recover)
+        await _end_turn(hub)
     hub.drain()
+    running = [job for job in running if job.state == RUNNING]  # Recovery may have stopped some.
     if options.passive:
         hub.leases.stop()
         return
@@ -163,6 +171,12 @@ async def _recover(hub: Hub, options: LeaderOptions) -> None:
     hub.leases.begin(running)
     hub.drain()
     hub.timers.start()
+
+
+async def _end_turn(hub: Hub) -> None:
+    """The loop must keep renewing the store's lease, however much there is to recover."""
+    hub.drain()
+    await asyncio.sleep(0)
 
 
 def _put_parked_to_rest(hub: Hub, runs: list[Run]) -> list[Run]:

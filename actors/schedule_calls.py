@@ -1,5 +1,6 @@
 """The service's operations on schedules. Where one takes an id, the schedule's name does as well."""
 
+import asyncio
 import logging
 from collections.abc import Sequence
 from typing import Any
@@ -60,11 +61,17 @@ class ScheduleCalls(Calls):
 
     async def delete_schedule(self, schedule_id: str) -> None:
         await self._remove(schedule_id)
-        await self._hub.journal.delete(DELETED)
+        await self._drop_removed_rows()
 
     @write
     async def _remove(self, schedule_id: str) -> None:
         self._hub.cron.remove(self._schedule(schedule_id))
+
+    async def _drop_removed_rows(self) -> None:
+        journal = self._hub.journal
+        await journal.checkpointed()  # Or the deletion would write a whole backlog in one turn.
+        gone = journal.delete(DELETED)
+        await asyncio.gather(gone, journal.flushed())  # Only the second gives up on a stalled store.
 
     async def own_schedules(self, marks: Sequence[str], schedule_ids: Sequence[str]) -> None:
         """Notes that an app declares these schedules, and deletes the others that it used to declare.
@@ -72,7 +79,7 @@ class ScheduleCalls(Calls):
         Two apps are versions of the same one if they share a mark.
         """
         if await self._own(marks, schedule_ids):
-            await self._hub.journal.delete(DELETED)
+            await self._drop_removed_rows()
 
     @write
     async def _own(self, marks: Sequence[str], schedule_ids: Sequence[str]) -> bool:

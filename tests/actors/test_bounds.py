@@ -236,3 +236,16 @@ async def test_a_grandchilds_undoable_result_is_cached_once_the_top_run_complete
     await rig.settle()
     await rig.report(await rig.claim())
     assert (await (await engine.submit(workflow)).wait(timeout=20)).state == "completed"
+
+
+async def test_jobs_that_recovery_stops_keep_no_lease(rig, monkeypatch):
+    monkeypatch.setattr(hub, "STOPS_PER_BATCH", 4)
+    engine = await rig.start()
+    run = await engine.submit(Workflow("fan").fan_out("all", "t", items_from="n"), {"n": [*range(30)]})
+    await rig.claim()
+    await run.cancel()
+    rig.store.refusal = Deposed("as a crash")
+    await engine.close()
+    rig.store.refusal = None
+    assert (await (await rig.start()).run(run.id).wait()).state == "cancelled"
+    assert not rig.hub.leases.held

@@ -136,3 +136,19 @@ async def test_a_blocked_loop_does_not_pass_for_a_stalled_store(rig, monkeypatch
     time.sleep(0.35)
     asyncio.get_running_loop().call_later(0.01, rig.store.before_commit.open)
     assert (await (await call).get()).state == "pending"
+
+
+async def test_deleting_a_schedule_gives_up_on_a_stalled_store(rig, monkeypatch):
+    monkeypatch.setattr(stall, "STALL_SECONDS", 0.3)
+    engine = await rig.start()
+    await engine.create_schedule("daily", "@daily", "t")
+    real = rig.hub.journal.delete
+
+    def stall_then_delete(*queries):
+        rig.store.before_commit.shut()
+        return real(*queries)
+
+    monkeypatch.setattr(rig.hub.journal, "delete", stall_then_delete)
+    with pytest.raises(OutcomeUnknown):
+        await asyncio.wait_for(engine.delete_schedule("daily"), 20)
+    rig.store.before_commit.open()

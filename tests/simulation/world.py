@@ -31,6 +31,7 @@ _KNOBS = {
     "callboard.actors.hub.ITEMS_PER_BATCH": (1, 2, 500),
     "callboard.actors.hub.STOPS_PER_BATCH": (1, 1, 1000),
     "callboard.workflow.rollback.CHILDREN_AT_ONCE": (1, 500),
+    "callboard.actors.leader._JOBS_PER_TURN": (1, 5000),
     "callboard.actors.removal._SMALLEST_SLICE": (2, 128),
     "callboard.persistence.journal.BATCH_RECORDS": (2, 2048, 2048),
     "callboard.persistence.journal.CHECKPOINT_ROWS": (1, 8, 30, 4096),
