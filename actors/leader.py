@@ -99,7 +99,7 @@ async def lead(store: Store, epoch: int, options: LeaderOptions) -> AsyncIterato
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(hub.archive.answer_questions)
             try:
-                await _recover(hub, options)
+                await _recover(hub, epoch, options)
             except Exception:
                 await _check_not_overtaken(store, epoch)
                 raise
@@ -123,7 +123,7 @@ async def _check_not_overtaken(store: Store, epoch: int) -> None:
             raise Deposed("another process took over the store during recovery")
 
 
-async def _recover(hub: Hub, options: LeaderOptions) -> None:
+async def _recover(hub: Hub, epoch: int, options: LeaderOptions) -> None:
     archive = hub.archive
     settings = await archive.select(Query(SETTINGS))
     starts = await archive.select(Query(RATE_STARTS, [("expires_at", ">", hub.clock.now())]))
@@ -147,6 +147,7 @@ async def _recover(hub: Hub, options: LeaderOptions) -> None:
     if ended := {job.run_id for job in jobs if job.run_id} - hub.supervisors.keys():
         rows = await archive.select(Query(RUNS, [("id", "in", sorted(ended))], columns=["id", "root_id"]))
         hub.memory.adopt(await archive.families(sorted({root_id or id for id, root_id in rows})))
+    await _check_not_overtaken(hub.journal.store, epoch)  # Before any rule acts on what was read.
     check_live_work([supervisor.run for supervisor in hub.supervisors.values()], jobs)
     for number, job in enumerate(sorted(jobs, key=lambda job: job.due_at), 1):
         _restore_job(hub, job)
