@@ -12,7 +12,8 @@ from .encoding import Rows, journal_entry
 from .store import Checkpoint, Query
 
 # Past either of these comes a checkpoint, which lets finished work leave memory.
-CHECKPOINT_ROWS: Final = 8192
+CHECKPOINT_ROWS: Final = 2048
+"""Few enough that steady work frees its objects before they set off Python's cycle collector."""
 CHECKPOINT_BYTES: Final = 16 * MIB
 LIVE_ROWS_PER_BATCH: Final = 1024
 """Rows are encoded on the loop, so more live work than this goes to the tables over several batches."""
@@ -44,7 +45,7 @@ class CheckpointPolicy:
         covered, waiting = len(changes.next), changes.waiting
         heavy = changes.next.journal_bytes >= CHECKPOINT_BYTES
         # Live work that is written will be written again, so it may add only a quarter to the rows.
-        little_live = waiting <= max(LIVE_ROWS_PER_BATCH, changes.rows_since_emptied // 4)
+        little_live = waiting <= max(LIVE_ROWS_PER_BATCH, changes.rows_since_emptied) // 4
         if changes.journal_bytes >= JOURNAL_BYTES or (
             little_live and (heavy or covered + waiting >= checkpoint_rows)
         ):
