@@ -32,9 +32,8 @@ class ScheduleCalls(Calls):
         self, schedule: NewSchedule, replace: bool = False, marks: Sequence[str] = ()
     ) -> str:
         old = self._hub.cron.find(self._tenant, schedule.name) if marks else None
-        foreign = old and old.progress.owner and set(marks).isdisjoint(old.progress.owner)
         # With the same target, it is taken for the same app under a new name.
-        if old and foreign and (theirs := _target(old.plan)) != _target(schedule):
+        if old and _is_another_apps(old, marks) and (theirs := _target(old.plan)) != _target(schedule):
             raise Conflict(
                 f"another app declares the schedule {schedule.name!r}, for {theirs}:"
                 " rename one of them, or delete that one first",
@@ -86,7 +85,7 @@ class ScheduleCalls(Calls):
         cron, declared, ours, removed = self._hub.cron, set(schedule_ids), set(marks), False
         for schedule in [each for each in cron.schedules.values() if each.tenant == self._tenant]:
             if schedule.id in declared:
-                if schedule.progress.owner and ours.isdisjoint(schedule.progress.owner):
+                if _is_another_apps(schedule, marks):
                     log.warning("Schedule %r was another app's, and is now this one's", schedule.plan.name)
                 cron.set_owner(schedule, sorted(ours))
             elif not ours.isdisjoint(schedule.progress.owner):
@@ -94,6 +93,10 @@ class ScheduleCalls(Calls):
                 cron.remove(schedule)
                 removed = True
         return removed
+
+
+def _is_another_apps(schedule: Schedule, marks: Sequence[str]) -> bool:
+    return bool(schedule.progress.owner) and set(marks).isdisjoint(schedule.progress.owner)
 
 
 def _target(plan: NewSchedule) -> str:

@@ -84,8 +84,7 @@ class Operations(ABC):
     ) -> RunHandle:
         """Starts a run, and returns once it is on disk. A repeated key gives the first run."""
         run = new_run(workflow, self.limits, context, metadata, queue, idempotency_key)
-        if run.definition.declarations:
-            await self._declare(run.definition.declarations)
+        await self._declare(run.definition.declarations)
         with sending("submit", run.definition.name) as run.trace:
             return RunHandle(self, await self.service.submit(run))
 

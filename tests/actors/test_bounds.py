@@ -108,13 +108,18 @@ async def test_a_crash_part_way_through_stopping_a_fan_out_starts_none_of_the_re
     assert (await engine.run(run.id).wait()).state == "cancelled"
 
 
-async def test_only_so_many_children_are_undone_at_once(rig, monkeypatch):
+async def undoing_four_at_once(rig, monkeypatch, children):
     monkeypatch.setattr(rollback, "CHILDREN_AT_ONCE", 4)
     engine, child = await rig.start(), Workflow("child").step("inner", "t", compensate="undo")
     workflow = Workflow("fan").fan_out("all", child, items_from="n").gate("go", after="all")
-    run = await engine.submit(workflow, {"n": [*range(10)]})
+    run = await engine.submit(workflow, {"n": [*range(children)]})
     await rig.report(await rig.claim())
     await run.cancel()
+    return run
+
+
+async def test_only_so_many_children_are_undone_at_once(rig, monkeypatch):
+    run = await undoing_four_at_once(rig, monkeypatch, children=10)
     for size in (4, 4, 2):
         wave = await rig.claim()
         assert len(wave) == size
@@ -136,12 +141,7 @@ async def test_running_ahead_does_not_cap_how_many_items_run_at_once(monkeypatch
 
 
 async def test_a_child_that_is_slow_to_undo_does_not_hold_up_the_others(rig, monkeypatch):
-    monkeypatch.setattr(rollback, "CHILDREN_AT_ONCE", 4)
-    engine, child = await rig.start(), Workflow("child").step("inner", "t", compensate="undo")
-    workflow = Workflow("fan").fan_out("all", child, items_from="n").gate("go", after="all")
-    run = await engine.submit(workflow, {"n": [*range(20)]})
-    await rig.report(await rig.claim())
-    await run.cancel()
+    run = await undoing_four_at_once(rig, monkeypatch, children=20)
     slow, undone = await rig.claim(1), 0
     while others := await rig.claim():
         assert len(others) <= 3
