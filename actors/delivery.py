@@ -37,6 +37,8 @@ class Delivery:
     metadata: Json
     trace: str | None = None
     """The job's trace context, until a worker that records spans puts the attempt's own here."""
+    uncounted_retries: int = 0
+    """How many earlier attempts ended in `Retry(count=False)`."""
 
 
 class Link(Protocol):

@@ -133,4 +133,5 @@ def _delivery(job: Job) -> Delivery:
         job.progress,
         job.metadata,
         job.trace,
+        job.attempt - 1 - job.retries,
     )
