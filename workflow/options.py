@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import partial
 from typing import Any, Final, Literal, TypeAlias, TypedDict, TypeVar, get_args
@@ -51,6 +51,14 @@ class JobOptions:
     retry_max_delay: float = 3600
     backoff: Backoff = "exponential"
     jitter: float = 0.1
+
+
+def resolve_options(chosen: Mapping[str, Any]) -> JobOptions:
+    """Fills in the defaults. The default cap on a retry's wait never shortens a delay that was chosen."""
+    options = JobOptions(**chosen)
+    if "retry_max_delay" not in chosen and options.retry_delay > options.retry_max_delay:
+        return replace(options, retry_max_delay=options.retry_delay)
+    return options
 
 
 def check_options(options: Mapping[str, Any], spelling: Mapping[str, str] | None = None) -> Overrides:
