@@ -28,6 +28,11 @@ def types(environment: Environment) -> str:
     return _with_source_paths(_complaints(environment, "-m", "mypy", cache, "-p", "callboard"))
 
 
+def examples(environment: Environment) -> str:
+    """Most editors check users' code with pyright, which reads decorators differently from mypy."""
+    return _complaints(environment, "-m", "pyright", "--pythonpath", str(environment.python), "examples")
+
+
 def imports(environment: Environment) -> str:
     return _complaints(environment, "scripts/import_rules.py")
 
@@ -77,7 +82,7 @@ def _with_source_paths(output: str) -> str:
 def main() -> int:
     environment = Environment("check").prepare()
     failed = False
-    for check in (lint, formatting, types, imports, wheel, pins):
+    for check in (lint, formatting, types, examples, imports, wheel, pins):
         problems = check(environment)
         print(f"{check.__name__}: FAILED\n{problems}\n" if problems else f"{check.__name__}: ok", flush=True)
         failed |= bool(problems)

@@ -71,6 +71,9 @@ class Environment:
         groups = PYPROJECT["dependency-groups"]
         wanted = [*PYPROJECT["project"]["dependencies"], *groups["build"], *groups.get(self.name, [])]
         self.install(wanted, pinned=True)
+        return self.install_wheel()
+
+    def install_wheel(self) -> "Environment":
         sources = (part for p in build_inputs(ROOT) for part in (bytes(p), (ROOT / p).read_bytes()))
         with self._stage("wheel", sources) as stale:
             if stale:

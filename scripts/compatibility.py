@@ -1,0 +1,38 @@
+"""Run a short suite on this Python: python scripts/compatibility.py [--lowest] [pytest arguments]
+
+With `--lowest`, each dependency is at the lowest version that pyproject.toml allows.
+"""
+
+import os
+import sys
+
+from environment import PYPROJECT, ROOT, Environment
+
+# Between them, these use every dependency, both stores and each kind of handler.
+SHORT_SUITE = [
+    "tests/actors/test_binding.py",
+    "tests/actors/test_processes.py",
+    "tests/api/test_blocking.py",
+    "tests/behaviour/test_kinds.py",
+    "tests/cli/test_frame.py",
+    "tests/cli/test_run.py",
+    "tests/observability",
+    "tests/persistence/formats",
+    "tests/transport/test_auth.py",
+    "tests/workflow/test_codec.py",
+    "tests/workflow/test_cron.py",
+    "tests/workflow/test_files.py",
+    "tests/workflow/test_wire.py",
+]
+
+if __name__ == "__main__":
+    lowest = sys.argv[1:2] == ["--lowest"]
+    project, groups = PYPROJECT["project"], PYPROJECT["dependency-groups"]
+    declared = [*project["dependencies"], *project["optional-dependencies"]["postgres"]]
+    if lowest:
+        declared = [requirement.replace(">=", "==") for requirement in declared]
+    environment = Environment("lowest" if lowest else "python{}.{}".format(*sys.version_info))
+    environment.install([*declared, *groups["build"], *groups["compatibility"]], pinned=not lowest)
+    os.chdir(ROOT)
+    arguments = sys.argv[1 + lowest :] or SHORT_SUITE
+    environment.install_wheel().hand_over("pytest", "-q", "-n", "2", *arguments)
