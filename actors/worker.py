@@ -15,8 +15,10 @@ from .attempt import Attempt, Switchboard
 from .clock import Alarm, Clock
 from .delivery import Delivery, Link
 from .endings import CURRENT_DELIVERY, call_blocking, ended, finish_blocking, raised, returned
+from .orm import fresh_connections_for_task
 from .process_import import refuse_during_import
 from .processes import ProcessPool
+from .spawned import guard_spawned_tasks
 from .task import Task
 from .threads import ThreadPool
 from .tracing import AttemptSpan, tracer
@@ -58,6 +60,7 @@ class Worker:
         self._limits = limits
         self._switchboard = Switchboard(link, limits)
         self._loop = self._switchboard.loop
+        guard_spawned_tasks(self._loop)
         self._fresh_variables = self._switchboard.variables.copy
         self._threads = ThreadPool(self._loop, self._run_in_thread, self._thread_ended)
         self._processes = ProcessPool(concurrency)
@@ -168,6 +171,7 @@ class Worker:
     async def _run_on_loop(self, attempt: Attempt, begun: Coroutine[Any, Any, Any] | None = None) -> None:
         delivery = attempt.delivery
         try:
+            fresh_connections_for_task()
             if begun is None:
                 attempt.deadline = deadline = self._now() + delivery.timeout
                 if deadline < self._alarm_at:
