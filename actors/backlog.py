@@ -6,6 +6,8 @@ room. So no job is ever stuck behind one that cannot run.
 
 Blocked jobs that need the very same buckets form a file, and only its leader moves between lanes. Otherwise
 they would all move each time that two of their limits took turns at being full.
+
+A job that a worker must leave to those of another release moves to a lane behind a `Fence`.
 """
 
 from collections.abc import Callable, Container, Iterator
@@ -15,10 +17,11 @@ from typing import TypeAlias
 
 from ..workflow.job import SUSPECT_AFTER_LOSSES, Job
 from .limiter import Bucket, BucketKey, Limiter
+from .readers import Fence, Sieve
 from .timers import Timer
 
 Entry: TypeAlias = tuple[int, float, str, Job]
-LaneKey: TypeAlias = tuple[str, BucketKey | None]
+LaneKey: TypeAlias = tuple[str, BucketKey | Fence | None]
 FileKey: TypeAlias = tuple[str, tuple[BucketKey, ...]]
 
 
@@ -81,10 +84,14 @@ class Backlog:
         first = next(iter(self.due.values()), None)
         return None if first is None else min(job.due_at for job in (first, *heads))
 
-    def claimable(self, serves: Callable[[str], bool], limited: Container[str], now: float) -> Iterator[Job]:
+    def claimable(
+        self, serves: Callable[[str], bool], sieve: Sieve | None, limited: Container[str], now: float
+    ) -> Iterator[Job]:
         """Best first. Each job that it gives has left the backlog and has its place in its limits."""
         lanes, due = self.lanes, self.due
         heads = [(lane[0], key, lane) for key, lane in lanes.items() if serves(key[0])]
+        if sieve is not None:
+            heads = [head for head in heads if sieve.opens(*head[1])]
         heapify(heads)
         while heads:
             entry, key, lane = heads[0]
@@ -98,6 +105,11 @@ class Backlog:
                 heappop(heads)
                 del lanes[key]
             job, admitted = entry[3], False
+            if sieve is not None and job.id in due and (fence := sieve.fence_for(job)) is not None:
+                heappush(lanes.setdefault((job.task, fence), []), entry)
+                if sieve.spent:
+                    return
+                continue
             left = self._leave_file(job) if self._leaders else None
             if job.id not in due:
                 self._stale -= 1

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from ..workflow.job import Job
 from .delivery import Delivery
 from .queue import Queue
+from .readers import Readers
 from .requests import WorkerProfile
 
 if TYPE_CHECKING:
@@ -49,6 +50,12 @@ class Dispatcher:
         """The queues that may have a job to claim; the one served longest ago is first."""
         self.local: Claimant | None = None
         self.claimants: dict[Claimant, None] = {}
+        self.readers = Readers(hub)
+
+    def welcome(self, profile: WorkerProfile, local: bool = False) -> None:
+        self._hub.roster.add(profile, local)
+        if profile.tasks is not None:
+            self.readers.review()
 
     def task_test(self, claimant: Claimant, queue: str) -> Callable[[str], bool]:
         if claimant.tasks is not None:

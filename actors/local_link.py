@@ -31,7 +31,7 @@ class LocalLink:
         hub.settings.declare(self._profile.tasks or ())
         hub.dispatcher.local = claimant
         hub.dispatcher.claimants[claimant] = None
-        hub.roster.add(self._profile, local=True)
+        hub.dispatcher.welcome(self._profile, local=True)
 
         claimant.slots -= len(running) + len(outcomes)
         ours = [job for job, _, _ in hub.leases.held.values() if job.holder == claimant.id]

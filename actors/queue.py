@@ -134,7 +134,9 @@ class Queue(Actor["Queue"]):
     def claim(self, claimant: "Claimant", most: int, now: float) -> list[Job]:
         hub, turns = self._hub, self._turns
         serves, limited = hub.dispatcher.task_test(claimant, self.name), hub.world.catalog.limited
-        streams = deque(backlog.claimable(serves, limited, now) for backlog in turns.values())
+        readers = hub.dispatcher.readers
+        sieve = readers.sieve(claimant.id) if readers.disputed else None
+        streams = deque(backlog.claimable(serves, sieve, limited, now) for backlog in turns.values())
         several = len(streams) > 1
         jobs: list[Job] = []
         while streams and len(jobs) < most and claimant.room != 0:

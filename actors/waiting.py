@@ -32,8 +32,11 @@ def job_waits_for(hub: Hub, job: Job) -> str | None:
         return f"queue {queue!r} is paused"
     if not hub.roster.serves(job):
         return f"no worker serves task {job.task!r} on queue {queue!r}"
-    limit = hub.limiter.holding_back(hub.jobs.get(job.id, job), now)
+    job = hub.jobs.get(job.id, job)
+    limit = hub.limiter.holding_back(job, now)
     if limit is None:
+        if wanted := hub.dispatcher.readers.wanted(job):
+            return f"it waits for a free worker whose version of task {job.task!r} {wanted}"
         return f"it waits for a free worker on queue {queue!r}"
     return (
         f"limit {limit!r} has no room" if limit else "its worker died several times, so it waits to run apart"

@@ -33,7 +33,7 @@ class LocalWorkService:
         hub = self._hub
         await hub.journal.admit()
         hub.settings.declare(worker.tasks or ())
-        hub.roster.add(worker)
+        hub.dispatcher.welcome(worker)
         hub.soon()
         await hub.journal.flushed()
 
@@ -49,7 +49,7 @@ class LocalWorkService:
         hub, loop = self._hub, asyncio.get_running_loop()
         await hub.journal.admit()
         if isinstance(worker, WorkerProfile):
-            hub.roster.add(worker)
+            hub.dispatcher.welcome(worker)
         else:
             worker = self._member(worker).profile
         for outcome in outcomes:
@@ -169,6 +169,7 @@ class LocalWorkService:
     async def detach(self, worker_id: str, died: bool = False) -> None:
         await self._take_back(worker_id, set(), died)
         self._hub.roster.members.pop(worker_id, None)
+        self._hub.dispatcher.readers.review()
 
     async def reconcile(self, worker_id: str, holding: Sequence[tuple[str, int]]) -> None:
         await self._take_back(worker_id, set(holding), died=False)
