@@ -23,6 +23,14 @@ MIGRATIONS: list[Migration] = [
             "INSERT INTO last_put VALUES (0, 0)",
         ),
     ),
+    # PostgreSQL refuses to update a table that has no key while a publication includes it.
+    Migration(
+        sqlite=(),
+        postgres=tuple(
+            f"ALTER TABLE {name} ADD id boolean PRIMARY KEY DEFAULT true CHECK (id)"
+            for name in ("callboard_format", "lease", "progress", "last_put")
+        ),
+    ),
 ]
 """The first turns format 1 into format 2, and so on. A new store is made straight from the schema."""
 

@@ -3,27 +3,31 @@
 import os
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
-from typing import Self
+from typing import Any, Self
 
 from ..workflow.errors import StoreError
 from . import postgres_layout, postgres_rows
 from .damage import damaged
 from .formats import require_current
 from .postgres_ahead import Ahead
+from .postgres_hosts import Connection, Hosts
 from .postgres_lease import Lease, writer_names
-from .postgres_link import BULK_SECONDS, CALL_SECONDS, MAINTENANCE_SECONDS, Connection, Link
-from .postgres_url import Location, parse
+from .postgres_link import BULK_SECONDS, CALL_SECONDS, MAINTENANCE_SECONDS, Link
+from .postgres_url import parse
 from .schema import TABLES, Row
 from .sql import missing_objects
-from .store import Batch, Checkpoint, Deposed, Leadership, Query, is_repeat
+from .store import Batch, Checkpoint, Deposed, Leadership, Password, Query, is_repeat
 from .transfer import Entry, Epoch, Packer, Part, Rows, not_empty
 
 _READERS = 3
 
-_ADVANCE = "UPDATE progress SET number = $2, written = written + 1 WHERE epoch = $1 AND number = $2::int8 - 1"
+# The epoch alone would not do: one that a failover has lost can be given out again, to another process.
+_OURS = "epoch = $1 AND (SELECT holder = $3 FROM lease)"
+_ADVANCE = f"UPDATE progress SET number = $2, written = written + 1 WHERE {_OURS} AND number = $2::int8 - 1"
 _APPEND = (
-    f"WITH advanced AS ({_ADVANCE} RETURNING written) INSERT INTO journal SELECT written, $3 FROM advanced"
+    f"WITH advanced AS ({_ADVANCE} RETURNING written) INSERT INTO journal SELECT written, $4 FROM advanced"
 )
+_REWRITE = f"UPDATE progress SET number = $2 WHERE {_OURS} AND number = $2"
 # Going by position steps over the dead rows of earlier checkpoints, which stay until the next vacuum.
 _UNCLEARED = "position > (SELECT cleared FROM progress)"
 _ENTRIES = f"SELECT entry FROM journal WHERE {_UNCLEARED} ORDER BY position"
@@ -32,35 +36,40 @@ _CLEAR = f"DELETE FROM journal WHERE {_UNCLEARED}; UPDATE progress SET cleared =
 
 # A plan made for a table's first few rows, or for a common value, would be kept for a million or a rare one.
 _REPLAN = "force_custom_plan"
+# A copy waits between statements for the store at its other end.
+_UNHURRIED = {"idle_in_transaction_session_timeout": "0"}
 
 
 class PostgresStore:
     """A leader keeps one connection for its lease, two for writes and a few for reads."""
 
-    def __init__(self, location: Location) -> None:
-        self._location = location
+    def __init__(self, hosts: Hosts) -> None:
+        self._hosts = hosts
+        self._location = hosts.location
         self._closed = False
-        self._lease = Lease(location)
+        self._lease = Lease(hosts)
         holder = self._lease.holder
         # The timeout lets in a successor whose role may not end this connection.
-        idle = str(round(max(location.lease, 4) * 1000))
-        self._writer, ahead = (
-            Link(location, name, idle_in_transaction_session_timeout=idle) for name in writer_names(holder)
-        )
-        self._ahead = Ahead(ahead)
+        idle = max(self._location.lease, 4)
+        self._writer, ahead = (Link(hosts, name, idle) for name in writer_names(holder))
+        self._ahead = Ahead(ahead, holder)
         self._readers = [
-            Link(location, f"callboard {holder} reader {number}", plan_cache_mode=_REPLAN)
+            Link(hosts, f"callboard {holder} reader {number}", BULK_SECONDS, plan_cache_mode=_REPLAN)
             for number in range(_READERS)
         ]
         self._links = [self._lease.link, self._writer, ahead, *self._readers]
 
     @classmethod
-    async def open(cls, url: str, *, create: bool = True) -> Self:
-        store = cls(parse(url))
+    async def open(cls, url: str, *, create: bool = True, password: Password | None = None) -> Self:
+        location = parse(url)
+        store = cls(Hosts(location, password, must_write=create))
         _open_stores.add(store)
+        seconds = 3 * CALL_SECONDS + location.connect_timeout * len(location.hosts)
         try:
-            async with store._lease.link.use(3 * CALL_SECONDS) as connection:
-                await postgres_layout.prepare(connection, store._location, create=create)
+            async with store._lease.link.transaction(
+                seconds, idle_in_transaction_session_timeout=f"'{seconds:.0f}s'"
+            ) as connection:
+                await postgres_layout.prepare(connection, location, create=create)
         except BaseException:
             await store.close()
             raise
@@ -100,19 +109,18 @@ class PostgresStore:
             if batch.epoch == self._lease.epoch:
                 self._lease.lose()
             raise
+        self._lease.committed = max(self._lease.committed, (batch.epoch, batch.number))
 
     async def _append(self, batch: Batch, entry: bytes) -> None:
         async with self._writer.use(CALL_SECONDS + len(entry) / 1e6) as connection:
-            if not await _advance(connection, batch, entry):
+            if not await self._advance(connection, batch, entry):
                 await self._require_repeat(connection, batch)
 
     async def _checkpoint(self, batch: Batch, checkpoint: Checkpoint) -> None:
         await self._ahead.finish()
         size = sum(len(rows) for _, rows in checkpoint.puts)
-        async with self._writer.use(BULK_SECONDS + size / 1e6) as connection:
-            await connection.execute(f"BEGIN; SET LOCAL plan_cache_mode = {_REPLAN}")
-            if not await _advance(connection, batch, checkpoint.entry):
-                await connection.execute("ROLLBACK")
+        async with self._writer.transaction(BULK_SECONDS + size / 1e6, plan_cache_mode=_REPLAN) as connection:
+            if not await self._advance(connection, batch, checkpoint.entry):
                 await self._require_repeat(connection, batch)
                 return
             for table, rows in await self._ahead.hand_over(connection, batch, checkpoint.puts):
@@ -121,12 +129,32 @@ class PostgresStore:
                 await postgres_rows.delete(connection, query)
             await connection.execute(f"{_CLEAR}; COMMIT" if checkpoint.entry is None else "COMMIT")
 
-    async def _require_repeat(self, connection: Connection, batch: Batch) -> None:
-        if not is_repeat(batch, *await connection.fetchrow("SELECT epoch, number FROM progress")):
-            raise StoreError(f"batch {batch.number} was sent before the one that it follows was stored")
+    async def _advance(self, connection: Connection, batch: Batch, entry: bytes | None) -> bool:
+        """False if the batch is not the next one."""
+        statement, values = (_ADVANCE, ()) if entry is None else (_APPEND, (entry,))
+        status: str = await connection.execute(
+            statement, batch.epoch, batch.number, self._lease.holder, *values
+        )
+        return status.endswith(" 1")
 
-    def _reading(self, seconds: float = BULK_SECONDS) -> AbstractAsyncContextManager[Connection]:
-        return min(self._readers, key=lambda link: link.callers).use(seconds)
+    async def _require_repeat(self, connection: Connection, batch: Batch) -> None:
+        # To see the batch is not enough: a commit that was cut short shows before a synchronous standby has
+        # it. A new write waits for the standby, which then has everything before that write too.
+        if await connection.execute(_REWRITE, batch.epoch, batch.number, self._lease.holder) == "UPDATE 1":
+            return
+        committed = self._lease.committed
+        stored = await connection.fetchval(
+            "SELECT (p.epoch, number) FROM progress p, lease WHERE holder = $1", self._lease.holder
+        )
+        self._lease.require_intact(stored, committed)
+        is_repeat(batch, *stored)
+        raise StoreError(f"batch {batch.number} was sent before the one that it follows was stored")
+
+    def _reader(self) -> Link:
+        return min(self._readers, key=lambda link: link.callers)
+
+    def _reading(self) -> AbstractAsyncContextManager[Connection]:
+        return self._reader().use(BULK_SECONDS)
 
     async def read_journal(self) -> list[bytes]:
         async with self._reading() as connection:
@@ -146,26 +174,24 @@ class PostgresStore:
             return await postgres_rows.count(connection, query, by, total)
 
     async def export(self) -> AsyncGenerator[Part, None]:
-        async with (
-            self._reading(MAINTENANCE_SECONDS) as connection,
-            connection.transaction(isolation="repeatable_read", readonly=True),
-        ):
+        async with self._reader().transaction(
+            MAINTENANCE_SECONDS, "REPEATABLE READ", **_UNHURRIED
+        ) as connection:
             require_current(await postgres_layout.read_format(connection), self._location.name)
             await self._require_whole_journal(connection)
             yield Epoch(await connection.fetchval("SELECT epoch FROM progress"))
             for table in TABLES.values():
                 packer = Packer(table)
                 everything = f"SELECT {', '.join(table.columns)} FROM {table.name} ORDER BY id"
-                async for record in connection.cursor(everything, prefetch=32):
+                async for record in _stream(connection, table.name, everything, 32):
                     if packer.add(postgres_rows.encode(table, record)):
                         yield packer.take()
                 yield packer.take()
-            async for (entry,) in connection.cursor(_ENTRIES, prefetch=8):
+            async for (entry,) in _stream(connection, "journal", _ENTRIES, 8):
                 yield Entry(entry)
 
     async def fill(self, parts: AsyncIterator[Part]) -> None:
-        async with self._writer.use(MAINTENANCE_SECONDS) as connection:
-            await connection.execute("BEGIN; SET LOCAL idle_in_transaction_session_timeout = 0")
+        async with self._writer.transaction(MAINTENANCE_SECONDS, **_UNHURRIED) as connection:
             if await connection.fetchval("SELECT epoch FROM progress FOR UPDATE") != self._lease.epoch:
                 raise Deposed(f"another process has taken over {self._location.name}")
             for name in ("journal", *TABLES):
@@ -183,7 +209,7 @@ class PostgresStore:
                             " INSERT INTO journal SELECT written, $1 FROM advanced",
                             entry,
                         )
-            await connection.execute(f"ANALYZE {', '.join(TABLES)}; COMMIT")
+            await connection.execute(f"ANALYZE {', '.join(TABLES)}")
 
     async def damage(self) -> list[str]:
         async with self._reading() as connection:
@@ -201,6 +227,7 @@ class PostgresStore:
         self._closed = True
         _open_stores.discard(self)
         async with AsyncExitStack() as stack:
+            stack.callback(self._hosts.close)
             for link in self._links:
                 stack.push_async_callback(link.close)
             await self._ahead.finish(cancel=True)
@@ -213,11 +240,12 @@ class PostgresStore:
             link.disown()
 
 
-async def _advance(connection: Connection, batch: Batch, entry: bytes | None) -> bool:
-    """False if the batch is not the next one."""
-    statement, values = (_ADVANCE, ()) if entry is None else (_APPEND, (entry,))
-    status: str = await connection.execute(statement, batch.epoch, batch.number, *values)
-    return status.endswith(" 1")
+async def _stream(connection: Connection, name: str, query: str, at_once: int) -> AsyncIterator[Any]:
+    """The driver's own cursors leave a prepared statement behind, which a pooler cannot have."""
+    await connection.execute(f"DECLARE all_{name} NO SCROLL CURSOR FOR {query}")
+    while records := await connection.fetch(f"FETCH {at_once} FROM all_{name}"):
+        for record in records:
+            yield record
 
 
 _open_stores: set[PostgresStore] = set()

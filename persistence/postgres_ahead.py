@@ -6,21 +6,32 @@ Whatever fails here is left to the checkpoint, which will report the cause.
 import asyncio
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from datetime import datetime
 
 from ..workflow.errors import StoreError
 from . import postgres_rows
 from .head_start import HeadStart
-from .postgres_link import CALL_SECONDS, END_CONNECTIONS, Connection, Link
+from .postgres_hosts import Connection
+from .postgres_link import CALL_SECONDS, END_CONNECTIONS, Link
 from .store import Batch, Put
 
 # Every write to the tables passes through this row. So a put that was held up on its way, by a leader that
-# has given up on it or been replaced, cannot land on newer rows.
-_FENCE = "UPDATE last_put SET epoch = $1, number = $2 WHERE (epoch, number) <= ($1, $2) RETURNING true"
+# has given up on it or been replaced, cannot land on newer rows. Nor can one land on a promoted standby that
+# never had its batch.
+_FENCE = """
+UPDATE last_put SET epoch = $1, number = $2
+WHERE (epoch, number) <= ($1, $2) AND (SELECT epoch = $1 AND number >= $2 FROM progress)
+    AND (SELECT holder = $3 FROM lease)
+RETURNING pg_postmaster_start_time()
+"""
 
 
 class Ahead:
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: Link, holder: str) -> None:
         self.link = link
+        self._holder = holder
+        self._servers: set[datetime] = set()
+        """Those that have taken puts since the last checkpoint, each known by when it started."""
         self._head_start = HeadStart()
         self._task: asyncio.Task[None] | None = None
         self._may_hold_the_fence = False
@@ -45,14 +56,17 @@ class Ahead:
         try:
             for puts in self._head_start.statements(batch.ahead):
                 # The first is made while the batch is on its way, when the loop has little else to do.
-                statement, values = postgres_rows.put_if(puts, _FENCE, batch.epoch, batch.number)
+                statement, values = postgres_rows.put_if(
+                    puts, _FENCE, batch.epoch, batch.number, self._holder
+                )
                 await landed.wait()
                 self._may_hold_the_fence = True
                 async with self.link.use(CALL_SECONDS + sum(map(len, puts.values())) / 1e6) as connection:
-                    passed = await connection.fetchval(statement, *values)
+                    server = await connection.fetchval(statement, *values)
                 self._may_hold_the_fence = False
-                if not passed:
+                if server is None:
                     return
+                self._servers.add(server)
         except StoreError:
             self._head_start.failed = True
 
@@ -68,5 +82,8 @@ class Ahead:
         if self._may_hold_the_fence:
             await connection.execute(END_CONNECTIONS, self.link.name)
             self._may_hold_the_fence = False
-        await connection.execute(_FENCE, batch.epoch, batch.number)
-        return self._head_start.for_checkpoint(puts)
+        server = await connection.fetchval(_FENCE, batch.epoch, batch.number, self._holder)
+        rest = self._head_start.for_checkpoint(puts)
+        others, self._servers = self._servers - {server}, set()
+        # A promoted standby may have every batch and still lack puts, whose entries are about to go.
+        return puts if others else rest

@@ -5,7 +5,7 @@ import asyncpg  # type: ignore[import-untyped,unused-ignore]
 from ..workflow.errors import StoreError
 from .formats import current_format, migrations_from
 from .indexes import GROUPINGS, create_lookups
-from .postgres_link import Connection
+from .postgres_hosts import Connection
 from .postgres_url import Location
 from .schema import TABLES, ColumnType
 from .sql import create_table
@@ -25,14 +25,17 @@ A page asked for in this order cannot be read from the primary key. Otherwise th
 matches are spread evenly, walks the whole table for a rare value or an old run.
 """
 
+# A table of one row needs a key too: without one it cannot be updated while a publication includes it.
+_ONE_ROW = "id boolean PRIMARY KEY DEFAULT true CHECK (id)"
+
 # The lease has a row of its own so that a long checkpoint, which locks `progress`, never holds up a renewal.
 _BOOKKEEPING = [
-    "CREATE TABLE callboard_format (version integer NOT NULL)",
+    f"CREATE TABLE callboard_format (version integer NOT NULL, {_ONE_ROW})",
     "CREATE TABLE lease"
-    " (epoch bigint NOT NULL, holder text, expires_at timestamptz, address text, secret text)",
-    "CREATE TABLE progress"
-    " (epoch bigint NOT NULL, number bigint NOT NULL, written bigint NOT NULL, cleared bigint NOT NULL)",
-    "CREATE TABLE last_put (epoch bigint NOT NULL, number bigint NOT NULL)",
+    f" (epoch bigint NOT NULL, holder text, expires_at timestamptz, address text, secret text, {_ONE_ROW})",
+    "CREATE TABLE progress (epoch bigint NOT NULL, number bigint NOT NULL,"
+    f" written bigint NOT NULL, cleared bigint NOT NULL, {_ONE_ROW})",
+    f"CREATE TABLE last_put (epoch bigint NOT NULL, number bigint NOT NULL, {_ONE_ROW})",
     "CREATE TABLE journal (position bigint PRIMARY KEY, entry bytea NOT NULL)",
     # An entry lasts moments, and compressing it would cost more than writing it.
     "ALTER TABLE journal ALTER entry SET STORAGE EXTERNAL",
@@ -45,6 +48,11 @@ _RELATIONS = """
 SELECT relname, has_table_privilege(c.oid, 'SELECT') AND has_table_privilege(c.oid, 'INSERT')
     AND has_table_privilege(c.oid, 'UPDATE') AND has_table_privilege(c.oid, 'DELETE')
 FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE nspname = $1 AND relkind IN ('r', 'p', 'v')
+"""
+
+_UNLOGGED = """
+SELECT relname FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+WHERE nspname = $1 AND relname = ANY($2::text[]) AND relpersistence = 'u'
 """
 
 # The statements that give a table the owner and the grants of one that every format has.
@@ -86,7 +94,7 @@ async def _tables(connection: Connection, location: Location) -> dict[str, bool]
 
 
 async def prepare(connection: Connection, location: Location, *, create: bool) -> None:
-    """Makes sure that the schema is a store which this role and this release can use."""
+    """In the caller's transaction, makes sure that the schema is a store which we can use."""
     if (encoding := connection.get_settings().server_encoding) != "UTF8":
         raise StoreError(f"{location.name} is in a database whose encoding is {encoding}: it must be UTF8")
     tables = await _tables(connection, location)
@@ -108,16 +116,25 @@ async def prepare(connection: Connection, location: Location, *, create: bool) -
             f"{location.name}: permission denied for table {denied[0]}:"
             " this role needs SELECT, INSERT, UPDATE and DELETE on every table of the schema"
         )
+    if unlogged := await connection.fetchval(_UNLOGGED, location.schema, written):
+        raise StoreError(
+            f"{location.name}: table {unlogged} is unlogged, so a crash of the server would empty it:"
+            f' run ALTER TABLE "{location.schema}".{unlogged} SET LOGGED'
+        )
 
 
 async def _create(connection: Connection, location: Location) -> None:
-    await connection.execute("BEGIN")
     await connection.execute(
         "SELECT pg_advisory_xact_lock(hashtext('callboard'), hashtext($1))", location.schema
     )
     if not await _tables(connection, location):
         # IF NOT EXISTS would need the right to create schemas even when an administrator has made this one.
         if not await connection.fetch("SELECT 1 FROM pg_namespace WHERE nspname = $1", location.schema):
+            if not await connection.fetchval("SELECT has_database_privilege(current_database(), 'CREATE')"):
+                raise StoreError(
+                    f"{location.name}: permission denied for database: this role may not create schemas."
+                    f' An administrator can run CREATE SCHEMA "{location.schema}" AUTHORIZATION <role>'
+                )
             await connection.execute(f'CREATE SCHEMA "{location.schema}"')
         allowed = "SELECT has_schema_privilege($1, 'USAGE') AND has_schema_privilege($1, 'CREATE')"
         if not await connection.fetchval(allowed, location.schema):
@@ -127,7 +144,6 @@ async def _create(connection: Connection, location: Location) -> None:
         await connection.execute(
             ";".join([*layout(), f"INSERT INTO callboard_format VALUES ({current_format()})"])
         )
-    await connection.execute("COMMIT")
 
 
 async def read_format(connection: Connection) -> int:

@@ -1,28 +1,25 @@
-"""One connection to PostgreSQL, made when it is needed and made again when it is lost."""
+"""One connection to PostgreSQL, made when it is needed and made again when it is lost.
+
+A direct connection is given its settings once. Behind a pooler any transaction may run in another session,
+which other programs share. There every use is a transaction that makes its own settings and leaves none.
+"""
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from typing import Any
 
-import asyncpg  # type: ignore[import-untyped,unused-ignore]
-
 from ..workflow.errors import StoreError
-from .postgres_url import Location
+from .postgres_hosts import FAULTS, Connection, Hosts, cause_of, may_pass
 from .store import StoreUnavailable
-
-Connection = Any
 
 CALL_SECONDS = 10.0
 BULK_SECONDS = 120.0
 """For a checkpoint or a read, which may be large."""
 MAINTENANCE_SECONDS = 86_400.0
 """For a migration or a copy, which takes as long as the store is large."""
-_CONNECT_SECONDS = 5.0
 
-# SQLSTATEs: connection, standby, idle too long, rollback, resources, lock, shutdown or timeout, I/O.
-_PASSING_STATES = ("08", "25006", "25P03", "40", "53", "55P03", "57", "58")
-_FAULTS = (asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError, OSError)
+_FIRST_IN_VERSION = {"idle_session_timeout": 14, "transaction_timeout": 17}
 
 END_CONNECTIONS = """
 SELECT pg_terminate_backend(pid) FROM pg_stat_activity
@@ -34,37 +31,67 @@ WHERE application_name = $1 AND datname = current_database() AND pid != pg_backe
 
 
 class Link:
-    def __init__(self, location: Location, name: str, **settings: str) -> None:
-        self._location = location
+    def __init__(self, hosts: Hosts, name: str, idle_seconds: float, **settings: str) -> None:
+        """The server ends a transaction that idles for `idle_seconds`, so a frozen process keeps no lock."""
+        self._hosts = hosts
+        self._location = hosts.location
         self.name = name
         self._settings = {
-            "application_name": name,
-            "search_path": f'"{location.schema}"',
+            "application_name": f"'{name}'",
+            # Unless it is named, the schema of temporary tables comes first.
+            "search_path": f'"{self._location.schema}", pg_temp',
             "synchronous_commit": "on",
-            "default_transaction_isolation": "read committed",
+            "client_min_messages": "warning",
+            "default_transaction_isolation": "'read committed'",
             "jit": "off",
+            # Each call has a time limit of its own, which suits its size.
+            "statement_timeout": "0",
+            "lock_timeout": "0",
+            "transaction_timeout": "0",
+            "idle_session_timeout": "0",
+            "idle_in_transaction_session_timeout": str(round(idle_seconds * 1000)),
             **settings,
         }
         self._connection: Connection | None = None
+        self._in_each_transaction = ""
+        self._unreplicated = False
         self._was_connected = False
         self._refusal: str | None = None
         self._turn = asyncio.Lock()
         self.callers = 0
 
+    def transaction(
+        self, seconds: float, isolation: str = "READ COMMITTED", **settings: str
+    ) -> AbstractAsyncContextManager[Connection]:
+        """`use`, in a transaction that commits when the block ends, unless the block's last statement did."""
+        return self.use(seconds, isolation, _assignments("LOCAL", settings))
+
     @asynccontextmanager
-    async def use(self, seconds: float) -> AsyncIterator[Connection]:
-        """Lends the connection to one caller. However that ends, no transaction is left open."""
+    async def use(self, seconds: float, isolation: str = "", first: str = "") -> AsyncIterator[Connection]:
+        """Lends the connection to one caller. However that ends, no transaction is left open.
+
+        What the caller wrote is durable only once the block has ended without an error.
+        """
         self.callers += 1
         try:
             async with asyncio.timeout(seconds), self._turn:
                 connection = await self._connected()
                 try:
+                    if isolation or self._in_each_transaction:
+                        begin = f"BEGIN ISOLATION LEVEL {isolation or 'READ COMMITTED'}"
+                        await connection.execute(f"{begin}; {self._in_each_transaction}{first}")
                     yield connection
+                    if connection.is_closed():
+                        raise ConnectionError("the connection was lost")
+                    if connection.is_in_transaction():
+                        await connection.execute("COMMIT")
+                    if self._unreplicated:
+                        raise ConnectionError("the wait for the synchronous standby was cancelled")
                 except BaseException:
                     # Ending the connection needs no await, so a cancelled caller can do it too.
                     connection.terminate()
                     raise
-        except _FAULTS as error:
+        except FAULTS as error:
             raise self._explain(error) from None
         finally:
             self.callers -= 1
@@ -74,30 +101,34 @@ class Link:
             raise StoreError(self._refusal)
         if self._connection is not None and not self._connection.is_closed():
             return self._connection
-        try:
-            connection = await asyncpg.connect(
-                self._location.dsn, timeout=_CONNECT_SECONDS, server_settings=self._settings
-            )
-        except ValueError as error:
-            raise StoreError(f"the PostgreSQL URL is wrong: {self._location.safe(str(error))}") from None
+        connection, pooled = await self._hosts.connect()
         try:
             if self._refusal:
                 raise StoreError(self._refusal)
+            version = connection.get_server_version().major
+            known = {k: v for k, v in self._settings.items() if _FIRST_IN_VERSION.get(k, 0) <= version}
+            self._in_each_transaction = _assignments("LOCAL", known) if pooled else ""
+            if not pooled:
+                await connection.execute(_assignments("SESSION", known))
             if self._was_connected:
                 # The server may not have noticed that the last one is gone, and would keep its locks.
                 await connection.execute(END_CONNECTIONS, self.name)
+            connection.add_log_listener(self._notice)
         except BaseException:
             connection.terminate()
             raise
-        self._connection, self._was_connected = connection, True
+        self._connection, self._was_connected, self._unreplicated = connection, True, False
         return connection
 
+    def _notice(self, connection: Connection, message: Any) -> None:
+        # A commit whose wait for the standby is cancelled still succeeds, and only a warning says so. Its
+        # text depends on the server's language, but the name of the function that sent it does not.
+        if connection is self._connection and message.server_source_function == "SyncRepWaitForLSN":
+            self._unreplicated = True
+
     def _explain(self, error: Exception) -> StoreError:
-        name = self._location.name
-        cause = self._location.safe(str(error)) or "it did not answer in time"
-        state = getattr(error, "sqlstate", None)
-        passing = state.startswith(_PASSING_STATES) if state else not isinstance(error, ValueError)
-        if passing:
+        name, cause = self._location.name, self._location.safe(cause_of(error))
+        if may_pass(error):
             return StoreUnavailable(f"{name} cannot be used now: {cause}")
         return StoreError(f"{name}: {cause}")
 
@@ -106,7 +137,7 @@ class Link:
         if self._connection is not None:
             try:
                 if not self.callers:
-                    with suppress(*_FAULTS):
+                    with suppress(*FAULTS):
                         await self._connection.close(timeout=1)
             finally:
                 self._connection.terminate()
@@ -115,3 +146,7 @@ class Link:
         """In a forked child, which must leave the parent's socket alone."""
         self._refusal = f"{self._location.name} was opened before a fork: open it again in this process"
         self._turn = asyncio.Lock()
+
+
+def _assignments(scope: str, settings: dict[str, str]) -> str:
+    return "".join(f"SET {scope} {name} = {value};" for name, value in settings.items())

@@ -9,8 +9,8 @@ import orjson
 
 from .damage import reading
 from .indexes import EXACT, RANGE, THEN_BY_ID, Grouping, grouping_for, lookup_for, tests_column
+from .postgres_hosts import Connection
 from .postgres_layout import INDEXED_ID, ungrouped
-from .postgres_link import Connection
 from .schema import ColumnType, Row, Table
 from .sql import Statement, on_conflict
 from .store import Query
@@ -115,13 +115,13 @@ async def put(connection: Connection, table: Table, rows: bytes) -> None:
 
 
 def put_if(puts: dict[Table, bytes], guard: str, *guard_values: Any) -> tuple[str, list[Any]]:
-    """One statement, and its values. It puts nothing, and gives false, unless `guard` gives a row."""
+    """One statement, and its values. It gives what `guard` gives, and puts nothing unless that is a row."""
     statement, values = f"WITH guard AS ({guard})", list(guard_values)
     passed = "EXISTS (SELECT FROM guard)"
     for table, rows in puts.items():
         statement += f", put_{table.name} AS ({_put_statement(table, len(values) + 1, passed)})"
         values += _arrays(table, rows)
-    return f"{statement} SELECT {passed}", values
+    return f"{statement} SELECT * FROM guard", values
 
 
 async def delete(connection: Connection, query: Query) -> None:

@@ -1,11 +1,14 @@
 """What a store must do. No scheduling rule lives behind this interface."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol, TypeAlias
 
 from ..workflow.errors import StoreError
 from .schema import Row, Table
+
+Password: TypeAlias = str | Callable[[], str | Awaitable[str]]
+"""For PostgreSQL. A function is asked for each new connection."""
 
 Operator: TypeAlias = Literal[
     "=", "!=", "<", "<=", ">", ">=", "in", "null", "not null", "prefix in", "missing from", "bytes <="
@@ -73,7 +76,10 @@ class Leadership:
 
 
 class Deposed(StoreError):
-    """Another process leads now. This one can write nothing, and must discard what it has in memory."""
+    """Another process leads now, or the store has lost commits in a failover.
+
+    This one can write nothing, and must discard what it has in memory.
+    """
 
 
 class StoreUnavailable(StoreError):

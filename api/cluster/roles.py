@@ -144,7 +144,8 @@ class Roles:
             self._any_leader.close()
 
     async def _step_down(self) -> None:
-        with suppress(StoreUnavailable):
+        # Resigning opens the store again, and a server may be refusing log-ins just now.
+        with suppress(StoreError if self._site.networked else StoreUnavailable):
             await self._site.resign()
         self._stands_from = time.monotonic() + _HOLD_BACK
 

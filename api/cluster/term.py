@@ -72,7 +72,7 @@ def _retain(leader: Leader, options: LeaderOptions, of_followers: float) -> None
 
 async def _await_rival(store: Store) -> None:
     await store.deposed()
-    raise Deposed("another process has taken over the store")
+    raise Deposed("another process has taken over the store, or the store has lost commits")
 
 
 async def _call_the_roll(leader: Leader, is_dead: Callable[[str], bool]) -> None:

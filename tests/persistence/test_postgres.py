@@ -27,6 +27,15 @@ async def refusal(location, *passwords):
     return str(caught.value)
 
 
+def back_to_format(format, schema="callboard"):
+    keyed = ("callboard_format", "lease", "progress", "last_put")
+    return (
+        f"SET search_path = {schema}; UPDATE callboard_format SET version = {format};"
+        + "".join(f"ALTER TABLE {table} DROP id;" for table in keyed)
+        + ("DROP TABLE last_put" if format == 1 else "")
+    )
+
+
 async def until(condition):
     with anyio.fail_after(30):
         while not condition():
@@ -61,7 +70,7 @@ async def test_a_wrong_url_gets_one_line_with_no_password(postgres, rest, cause)
     "location",
     [
         "mysql://me:hunter@db/x",
-        "postgresql+asyncpg://me:hunter@db",
+        "jdbc:postgresql://me:hunter@db",
         "postgres:/me:hunter",
         "user=me password=hunter",
         "",
@@ -232,7 +241,7 @@ async def test_a_put_that_was_held_up_does_not_land_on_newer_rows(url, opened, o
 async def test_format_1_is_migrated_into_what_the_schema_builds(url, opened, postgres):
     await (await opened(url)).close()
     database, schema = url.split("?schema=")
-    postgres.sql(f"DROP TABLE {schema}.last_put; UPDATE {schema}.callboard_format SET version = 1", database)
+    postgres.sql(back_to_format(1, schema), database)
     leader = await Leader.of(await opened(url))
     await leader.commit(Checkpoint([(SETTINGS, b'[["key", 1]]')]))
     assert await leader.store.damage() == []
@@ -253,17 +262,13 @@ async def test_a_migration_needs_the_owner_and_shuts_no_role_out(postgres, postg
         postgres_url,
     )
     for migrator in (as_keeper, postgres_url):
-        postgres.sql(
-            "DROP TABLE callboard.last_put; UPDATE callboard.callboard_format SET version = 1", as_keeper
-        )
+        postgres.sql(back_to_format(1), as_keeper)
         await (await Leader.of(await opened(migrator))).store.close()
         for role in (as_keeper, as_member):
             leader = await Leader.of(await opened(role))
             await leader.put(JOBS, [job(1)])
             await leader.store.close()
 
-    postgres.sql(
-        "DROP TABLE callboard.last_put; UPDATE callboard.callboard_format SET version = 1", as_keeper
-    )
+    postgres.sql(back_to_format(1), as_keeper)
     with pytest.raises(StoreError, match=r"older format 1.*owns its tables"):
         await (await opened(as_member)).try_lead()
