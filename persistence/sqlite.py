@@ -1,9 +1,9 @@
 """The SQLite stores: one on a file, and one in memory."""
 
 import asyncio
+import logging
 import os
 import secrets
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Generator, Sequence
 from contextlib import suppress
@@ -14,13 +14,16 @@ from typing import Any, Self, TypeVar
 import apsw
 
 from ..workflow.errors import StoreError
-from . import sqlite_file, sqlite_rows, sqlite_transfer
+from . import sqlite_file, sqlite_hold, sqlite_rows, sqlite_transfer
+from .native import new_lock
 from .schema import Row
+from .sqlite_connections import Connections
 from .sqlite_database import Database
-from .sqlite_election import Election
 from .store import Batch, Deposed, Leadership, Query, StoreUnavailable
 from .threads import CallThread
 from .transfer import Part
+
+log = logging.getLogger("callboard.store")
 
 T = TypeVar("T")
 
@@ -28,10 +31,16 @@ _WATCH_SECONDS = 1.0
 
 
 class _SqliteStore(ABC):
-    _writer: Database
-    _reader: Database
     _leadership: Leadership | None = None
     _ended: asyncio.Event
+
+    @property
+    @abstractmethod
+    def _writer(self) -> Database: ...
+
+    @property
+    @abstractmethod
+    def _reader(self) -> Database: ...
 
     @abstractmethod
     def _write(self, function: Callable[..., T], *arguments: Any) -> Awaitable[T]: ...
@@ -61,23 +70,31 @@ class _SqliteStore(ABC):
     def is_leading(self) -> bool:
         return self._leadership is not None
 
+    # A file's connections can be replaced while a call waits for its thread, so each looks them up late.
+
     async def read_journal(self) -> list[bytes]:
-        return await self._read(self._reader.read_journal)
+        return await self._read(lambda: self._reader.read_journal())
 
     async def select(self, query: Query) -> list[Row]:
-        return await self._read(sqlite_rows.select, self._reader.connection, query)
+        return await self._read(lambda: sqlite_rows.select(self._reader.connection, query))
 
     async def count(self, query: Query, by: Sequence[str] = (), total: str | None = None) -> list[Row]:
-        return await self._read(sqlite_rows.count, self._reader.connection, query, by, total)
+        return await self._read(lambda: sqlite_rows.count(self._reader.connection, query, by, total))
 
 
 class MemoryStore(_SqliteStore):
     """Runs on the event loop, with no threads. Its contents outlive `close`, so it can be led again."""
 
     def __init__(self) -> None:
-        self._writer = self._reader = Database(apsw.Connection(":memory:"), "the store in memory")
+        self._database = Database(apsw.Connection(":memory:"), "the store in memory")
         self._writer.connection.execute("PRAGMA temp_store = MEMORY")
         self._writer.create_if_empty()
+
+    @property
+    def _writer(self) -> Database:
+        return self._database
+
+    _reader = _writer
 
     async def _write(self, function: Callable[..., T], *arguments: Any) -> T:
         result = self._writer.run(function, *arguments)
@@ -115,12 +132,11 @@ def memory_store() -> MemoryStore:
 class FileStore(_SqliteStore):
     """One thread writes and another reads, so that a long list never holds up a commit."""
 
-    _election: Election
+    _connections: Connections
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self._refusal: str | None = None
-        self._databases: list[Database] = []
         self._writing = CallThread("callboard-store-writer")
         self._reading = CallThread("callboard-store-reader")
         with _forking:
@@ -137,11 +153,15 @@ class FileStore(_SqliteStore):
         return store
 
     def _connect(self, create: bool) -> None:
-        self._writer = sqlite_file.open_writer(self.path, create=create)
-        self._databases.append(self._writer)
-        self._reader = sqlite_file.open_reader(self.path)
-        self._databases.append(self._reader)
-        self._election = Election(self.path)
+        self._connections = Connections(self.path, self._reading.busy, create=create)
+
+    @property
+    def _writer(self) -> Database:
+        return self._connections.writer
+
+    @property
+    def _reader(self) -> Database:
+        return self._connections.reader
 
     def _write(self, function: Callable[..., T], *arguments: Any) -> Awaitable[T]:
         if self._refusal:
@@ -151,7 +171,13 @@ class FileStore(_SqliteStore):
     def _read(self, function: Callable[..., T], *arguments: Any) -> Awaitable[T]:
         if self._refusal:
             raise StoreError(self._refusal)
-        return self._reading.call(self._reader.run, function, *arguments)
+        return self._reading.call(self._reader.run, self._read_connected, function, arguments)
+
+    def _read_connected(self, function: Callable[..., T], arguments: Any) -> T:
+        try:
+            return function(*arguments)
+        except apsw.ConnectionClosedError as error:
+            raise StoreUnavailable(f"the files of {self.path} are being opened again") from error
 
     async def try_lead(self, address: str | None = None) -> int | None:
         try:
@@ -163,54 +189,79 @@ class FileStore(_SqliteStore):
         return None if leadership is None or self._refusal else self._begin_term(leadership)
 
     def _stand(self, address: str | None) -> Leadership | None:
-        if not self._election.win():
+        if not self._connections.win():
             return None
         leadership = self._new_leadership(address)
         sqlite_file.preallocate_log(self._writer)
-        self._election.announce(leadership)
+        self._connections.election.announce(leadership)
         return leadership
 
     def _step_down(self) -> None:
         self._end_term()
         if not self._refusal:
-            self._writing.call(self._election.resign)
+            self._writing.send(self._connections.resign)
 
     async def peers_folder(self) -> Path:
-        return await self._write(self._election.peers_folder)
+        return await self._write(self._connections.election.peers_folder)
 
     async def publish(self, address: str) -> None:
         self._leadership = replace(self._own_leadership(), address=address)
-        await self._write(self._election.announce, self._leadership)
+        await self._write(self._connections.election.announce, self._leadership)
 
     async def leader(self) -> Leadership | None:
-        return await self._read(self._election.winner)
+        return await self._read(self._connections.election.winner)
 
     async def deposed(self) -> None:
         while self._leadership is not None:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_WATCH_SECONDS):
                     await self._ended.wait()
-            if not self._election.keeps_rivals_out():
-                with suppress(StoreUnavailable):
-                    await self._look_for_successor()
+            with suppress(StoreUnavailable):
+                held = self._leadership
+                if held and (lost := await self._write(self._look_around)) and self._leadership is held:
+                    log.warning("%s was deleted or replaced, so a leader is elected again", lost)
+                    self._step_down()
+
+    def _look_around(self) -> str | None:
+        self._connections.mend()
+        return self._connections.election.lost_file()
 
     async def _look_for_successor(self) -> None:
         if (held := self._leadership) is not None:
-            epoch, _ = await self._write(self._writer.last_batch)
+            epoch, _ = await self._write(lambda: self._writer.last_batch())
             if epoch != held.epoch and self._leadership is held:
                 self._step_down()
 
     async def commit(self, batch: Batch) -> None:
         self._own_leadership()
         try:
-            committed = self._write(self._writer.commit, batch)
-            if batch.ahead:
-                # Queued now, so that the thread goes straight on to it before the loop has the GIL again.
-                self._writing.send(self._writer.work_ahead, batch)
-            await committed
+            while True:
+                committed = self._write(self._commit, batch)
+                if batch.ahead:
+                    # Queued now, so that the thread goes straight on to it before the loop has the GIL again.
+                    self._writing.send(self._work_ahead, batch)
+                # Checked on the loop, because the thread would wait for the GIL after each system call.
+                hold = await committed
+                if hold is not None and self._writer.run(hold.in_place):
+                    return
+                await self._write(self._connections.mend)
         except Deposed:
             await self._look_for_successor()
             raise
+
+    def _commit(self, batch: Batch) -> sqlite_hold.Hold | None:
+        """Gives the files that the batch went into."""
+        hold = self._connections.hold or self._connections.mend()
+        try:
+            self._writer.commit(batch)
+        except (apsw.Error, StoreError):
+            if hold.in_place():  # Otherwise that is the cause to deal with.
+                raise
+            return None
+        return hold
+
+    def _work_ahead(self, batch: Batch) -> None:
+        self._writer.work_ahead(batch)
 
     async def export(self) -> AsyncGenerator[Part, None]:
         parts = sqlite_transfer.export(self._reader)
@@ -246,32 +297,31 @@ class FileStore(_SqliteStore):
             return
         self._refusal = f"{self.path} is closed"
         self._end_term()
-        reads_done = threading.Event()
-        self._reading.call(reads_done.set)
-        closed = self._writing.call(self._disconnect, reads_done)
+        reads_done = new_lock()
+        reads_done.acquire()
+        self._reading.call(reads_done.release)
+        closed = self._writing.call(self._disconnect, reads_done.acquire)
         self._reading.stop()
         self._writing.stop()
         await closed
 
-    def _disconnect(self, reads_done: threading.Event) -> None:
-        reads_done.wait()
-        # The writer goes last, because the last connection folds the log into the file.
-        while self._databases:
-            self._databases.pop().connection.close(force=True)
-        if hasattr(self, "_election"):
-            self._election.resign()
-        _open_stores.discard(self)
+    def _disconnect(self, wait_for_reads: Callable[[], object]) -> None:
+        wait_for_reads()
+        try:
+            if hasattr(self, "_connections"):
+                self._connections.close()
+        finally:
+            _open_stores.discard(self)
 
     def _disown(self) -> None:
-        """In a forked child. SQLite would take the inherited connections' locks to be the child's own."""
         self._refusal = f"{self.path} was opened before a fork: open it again in this process"
         self._leadership = None
-        for database in self._databases:
-            sqlite_file.abandon(database)
+        if hasattr(self, "_connections"):
+            self._connections.disown()
 
 
 _open_stores: set[FileStore] = set()
-_forking = threading.Lock()
+_forking = new_lock()
 _paused: list[CallThread] = []
 
 
@@ -294,6 +344,7 @@ def _after_fork_in_child() -> None:
     _after_fork()
     while _open_stores:
         _open_stores.pop()._disown()
+    sqlite_hold.disown_all()
 
 
 if hasattr(os, "register_at_fork"):

@@ -9,6 +9,7 @@ import filelock
 import orjson
 
 from ..workflow.errors import StoreError
+from .sqlite_hold import Identity, identity
 from .store import Leadership
 
 
@@ -17,7 +18,9 @@ class Election:
         self._store = store
         self._notice = Path(f"{store}-leader")
         self._announced: Leadership | None = None
-        self._locked_file: os.stat_result | None = None
+        self._locked_file: Identity | None = None
+        self._signposts: dict[Path, Identity | None] = {}
+        """The files by which followers find this leader."""
         self._lock = filelock.FileLock(
             f"{store}-lock", mode=self._writers_only(), thread_local=False, fallback_to_soft=False
         )
@@ -27,25 +30,29 @@ class Election:
         may_write = self._store.stat().st_mode & 0o222
         return may_write | may_write << 1
 
+    @property
+    def won(self) -> bool:
+        return self._lock.is_locked
+
     def win(self) -> bool:
         if not self._lock.is_locked:
             try:
                 self._lock.acquire(timeout=0)
             except filelock.Timeout:
                 return False
-            self._locked_file = self._file_at_the_lock()
+            self._locked_file = identity(self._lock.lock_file)
             self._give_to_owner(self._lock.lock_file)
         return True
 
-    def _file_at_the_lock(self) -> os.stat_result | None:
-        with suppress(OSError):
-            return os.stat(self._lock.lock_file)
-        return None
-
     def keeps_rivals_out(self) -> bool:
-        """It does unless the lock's file is lost, to a person or a cleaner of old files."""
-        ours, there = self._locked_file, self._file_at_the_lock()
-        return ours is not None and there is not None and os.path.samestat(ours, there)
+        """A winner does unless the lock's file is lost, to a person or a cleaner of old files."""
+        return self.won and identity(self._lock.lock_file) == self._locked_file
+
+    def lost_file(self) -> str | None:
+        """One that only a new election will bring back."""
+        if not self.keeps_rivals_out():
+            return self._lock.lock_file
+        return next((str(path) for path, ours in self._signposts.items() if identity(path) != ours), None)
 
     def announce(self, leadership: Leadership) -> None:
         descriptor, draft = tempfile.mkstemp(prefix=f"{self._notice.name}.", dir=self._notice.parent)
@@ -59,6 +66,8 @@ class Election:
         except BaseException:
             os.unlink(draft)
             raise
+        sockets = Path(f"{self._store}-peers").glob("*.sock") if leadership.address else ()
+        self._signposts = {path: identity(path) for path in (self._notice, *sockets)}
 
     def peers_folder(self) -> Path:
         """For the leader's socket and each process's lock. Only the store's writers can enter it."""

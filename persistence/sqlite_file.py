@@ -1,12 +1,12 @@
 """Opens a store's file, and refuses one that is not ours before anything can change it.
 
 Closing any descriptor of a file drops every POSIX lock that the process has on it, SQLite's included. So
-an existing database is only ever opened through SQLite.
+this module opens an existing database only through SQLite.
 """
 
 import os
+import re
 import stat
-import threading
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -16,6 +16,7 @@ import apsw
 from ..workflow.errors import StoreError
 from .formats import migrations_from
 from .sqlite_database import APPLICATION_ID, Database, explain
+from .sqlite_hold import WAL_MODE, WAL_MODE_AT
 
 _MAGIC = b"SQLite format 3\0"
 _HEADER_BYTES = 100
@@ -28,8 +29,6 @@ _PAGE_BYTES = 8192
 _LOG_PAGES = 500
 """SQLite folds the log into the file, and starts it again, once it is this long."""
 _LOG_BYTES = (_LOG_PAGES + 32) * (_PAGE_BYTES + 24)
-
-_creating = threading.Lock()
 
 
 def open_writer(path: Path, *, create: bool = True) -> Database:
@@ -94,8 +93,10 @@ def _connect(path: Path, flags: int) -> Database:
 def _create_if_missing(path: Path) -> None:
     if not path.parent.is_dir():
         raise StoreError(f"cannot open {path}: the folder {path.parent} does not exist")
-    with _creating, suppress(FileExistsError):
+    with suppress(FileExistsError):
         os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
+        # A process that still has a deleted store open would share the index of its log with the new one.
+        Path(f"{path}-shm").unlink(missing_ok=True)
 
 
 def _inspect(path: Path) -> None:
@@ -105,6 +106,14 @@ def _inspect(path: Path) -> None:
         raise StoreError(f"{path} is {kind}: give the path of a store's file")
     if not os.access(path, os.R_OK):
         raise StoreError(f"cannot open {path}: permission denied")
+    if status.st_nlink > 1 and not any(os.path.exists(f"{path}-{beside}") for beside in ("lock", "wal")):
+        raise StoreError(
+            f"{path} is a hard link, and the store's log is kept beside its other name: open it by that name"
+        )
+    if _is_mounted_alone(path):
+        raise StoreError(
+            f"{path} is mounted by itself, so its log would be lost with the container: mount its folder"
+        )
     if status.st_size:
         _inspect_header(path, status.st_size)
     if not os.access(path, os.W_OK) or not status.st_mode & 0o222:
@@ -113,7 +122,16 @@ def _inspect(path: Path) -> None:
         raise StoreError(f"the folder of {path} is read-only, and the store keeps its log and lock there")
 
 
+def _is_mounted_alone(path: Path) -> bool:
+    with suppress(OSError):
+        escaped = re.sub(rb"[ \t\n\\]", lambda match: b"\\%03o" % ord(match[0]), bytes(path))
+        mounts = Path("/proc/self/mountinfo").read_bytes().split(b"\n")
+        return any(mount.split(b" ")[4:5] == [escaped] for mount in mounts)
+    return False
+
+
 def _inspect_header(path: Path, size: int) -> None:
+    had_log = _has_log(path, ("wal",))  # First, because another process may be about to start one.
     file = apsw.VFSFile("", str(path), [apsw.SQLITE_OPEN_MAIN_DB | apsw.SQLITE_OPEN_READONLY, 0])
     try:
         header = file.xRead(min(size, _HEADER_BYTES), 0)
@@ -126,14 +144,19 @@ def _inspect_header(path: Path, size: int) -> None:
     if int.from_bytes(header[68:72]) != APPLICATION_ID:
         raise StoreError(f"{path} is not a Callboard store: it is another program's SQLite database")
     migrations_from(int.from_bytes(header[60:64]), str(path))
+    if had_log and not header.startswith(WAL_MODE, WAL_MODE_AT):
+        raise StoreError(
+            f"{path}-wal is the log of a store that {path} has replaced, and would corrupt it: stop every"
+            f" engine, then move that file and {path}-shm away"
+        )
     # With a log beside it the file may be part way through growing, and the log has the rest.
     expected = int.from_bytes(header[16:18]) * int.from_bytes(header[28:32])
     if not _has_log(path) and path.stat().st_size < expected:
         raise StoreError(f"{path} is truncated ({size} of {expected} bytes): restore it from a backup")
 
 
-def _has_log(path: Path) -> bool:
-    for log in ("wal", "journal"):
+def _has_log(path: Path, kinds: tuple[str, ...] = ("wal", "journal")) -> bool:
+    for log in kinds:
         with suppress(FileNotFoundError):
             if os.path.getsize(f"{path}-{log}"):
                 return True
@@ -155,6 +178,7 @@ def _prepare(database: Database, path: Path) -> None:
     if path.stat().st_size <= _VERIFY_UP_TO_BYTES and connection.execute("PRAGMA quick_check(1)").get != "ok":
         raise StoreError(f"{path} is corrupt: restore it from a backup")
     _switch_to_wal(database)
+    database.last_batch()  # The first read opens the log.
 
 
 def _switch_to_wal(database: Database) -> None:

@@ -1,11 +1,12 @@
 """A thread that makes blocking calls for an event loop, one at a time and in order."""
 
 import asyncio
-import threading
+from _queue import SimpleQueue  # gevent replaces the one in `queue` with one for greenlets.
 from collections.abc import Callable
 from contextlib import suppress
-from queue import SimpleQueue
 from typing import Any, TypeVar
+
+from .native import new_lock, start_thread
 
 T = TypeVar("T")
 
@@ -14,12 +15,12 @@ class CallThread:
     """Far cheaper for each call than a pool. A call runs to its end even if its caller is cancelled."""
 
     def __init__(self, name: str) -> None:
-        self.busy = threading.Lock()
+        self.busy = new_lock()
         """Held during each call."""
         self._calls: SimpleQueue[tuple[asyncio.Future[Any] | None, Callable[..., Any], Any] | None] = (
             SimpleQueue()
         )
-        threading.Thread(target=self._serve, name=name, daemon=True).start()
+        start_thread(self._serve, name)
 
     def call(self, function: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
         future: asyncio.Future[T] = asyncio.get_running_loop().create_future()

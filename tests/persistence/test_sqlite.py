@@ -118,6 +118,8 @@ async def test_a_symlink_names_the_same_store(path, opened):
 async def test_a_leader_whose_lock_file_is_deleted_is_fenced_by_its_successor(
     path, opened, idle, monkeypatch
 ):
+    """On a system where the database itself cannot be locked."""
+    monkeypatch.setattr("callboard.persistence.sqlite_hold.HAS_LOCKS", False)
     monkeypatch.setattr("callboard.persistence.sqlite._WATCH_SECONDS", 0.01)
     old = await Leader.of(await opened(path))
     os.unlink(f"{path}-lock")
