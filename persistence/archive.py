@@ -1,6 +1,7 @@
 """Reads from the tables: rows by key, and whole jobs and runs."""
 
 import asyncio
+from bisect import insort
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import replace
@@ -9,7 +10,7 @@ from weakref import WeakValueDictionary
 
 from ..workflow.context import ContextView
 from ..workflow.definition import EMPTY_OBJECT, Definition
-from ..workflow.errors import StoreError, Unavailable
+from ..workflow.errors import NotFound, StoreError, Unavailable
 from ..workflow.job import Attempt, Job
 from ..workflow.options import JobOptions
 from ..workflow.run import Fact, Run
@@ -145,6 +146,7 @@ class Archive:
     # Jobs
 
     async def jobs(self, rows: list[Row]) -> list[Job]:
+        """Leaves out any that retention has deleted, attempts and all, since its row was read."""
         options: dict[tuple[object, ...], JobOptions] = {}
         with reading("a job"):
             jobs = [restore_job(row, options) for row in rows]
@@ -158,7 +160,11 @@ class Archive:
             # A live job may have gone on since its row was read.
             if attempt.delivery <= job.deliveries - (job.state == RUNNING):
                 job.failures = job.failures or []
-                job.failures.append(attempt)
+                insort(job.failures, attempt, key=lambda each: each.delivery)
+        owners = set(map(piece_owner, attempts))
+        if bare := [id for id, job in with_failures.items() if job.ended_at is not None and id not in owners]:
+            gone = await self._deleted(JOBS, bare)
+            return [job for job in jobs if job.id not in gone]
         return jobs
 
     async def live_jobs(self) -> list[Job]:
@@ -199,6 +205,20 @@ class Archive:
 
     async def runs(self, stored: list[StoredRun], parents: dict[str, Run]) -> list[Run]:
         """Replays the runs. Each one's parent must be among them or in `parents`."""
+        try:
+            return await self._replay(stored, parents)
+        except StoreError:
+            # That takes several reads. Retention, perhaps a successor's, may have come between them.
+            if gone := await self._deleted(RUNS, [row.id for row in stored]):
+                raise NotFound(f"workflow not found: {min(gone)}") from None
+            await self._journal.flushed(0)  # Only the leader can tell damage from change.
+            raise
+
+    async def _deleted(self, table: Table, ids: list[str]) -> set[str]:
+        rows = await self.select(Query(table, [("id", "in", ids)], columns=["id"]))
+        return set(ids).difference(id for (id,) in rows)
+
+    async def _replay(self, stored: list[StoredRun], parents: dict[str, Run]) -> list[Run]:
         definitions = await self._definitions_of({row.digest for row in stored})
         runs = parents.copy()
         waiting: dict[str, list[StoredRun]] = defaultdict(list)

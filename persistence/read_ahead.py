@@ -36,7 +36,7 @@ class ReadAhead:
                 return job
         # Callers who ask at once share one query by key.
         rows = list((await self._archive.find(JOBS, [job_id])).values())
-        return (await self._archive.jobs(rows))[0] if rows else None
+        return next(iter(await self._archive.jobs(rows)), None)
 
     async def _with_neighbours(self, job_id: str) -> Job | None:
         archive = self._archive
