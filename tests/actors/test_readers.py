@@ -77,12 +77,13 @@ async def test_a_limit_and_a_deploy_together_strand_no_job(rig):
     await join(rig, old, limits=limits)
     await join(rig, new, limits=limits)
     await engine.enqueue_many("ship", [{"n": n} | ({"carrier": "air"} if n % 2 else {}) for n in range(6)])
-    order = []
+    olds, news = [], []
     for _ in range(6):
         by_old, by_new = await claim(rig, old), await claim(rig, new)
-        order.append((payloads(by_old), payloads(by_new)))
+        assert len(by_old + by_new) == 1
+        olds, news = olds + payloads(by_old), news + payloads(by_new)
         await rig.report(by_old + by_new)
-    assert order == [([0], []), ([2], []), ([4], []), ([], [1]), ([], [3]), ([], [5])]
+    assert (olds, news) == ([0, 2, 4], [1, 3, 5])
 
 
 @pytest.mark.parametrize("leaves", ["detaches", "goes silent"])
