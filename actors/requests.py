@@ -34,6 +34,8 @@ class NewJob:
     idempotency_key: str | None = None
     metadata: Json = EMPTY_OBJECT
     trace: str | None = None
+    call_key: str | None = None
+    """From `ctx.enqueue`: the handler's job id, a colon, and what names this call on each of its attempts."""
 
 
 @dataclass(slots=True)
@@ -109,3 +111,7 @@ class WorkerProfile:
     concurrency: int | None = None
     host: str | None = None
     pid: int | None = None
+    process_tasks: tuple[str, ...] = ()
+    """Those of its tasks that run in a child process."""
+    processes: int = 0
+    """How many jobs of those it can run at once."""

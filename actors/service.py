@@ -32,6 +32,7 @@ from .views import (
     JobView,
     Page,
     QueueView,
+    Replayable,
     RunSummary,
     RunView,
     ScheduleView,
@@ -98,6 +99,9 @@ class Service(Protocol):
     async def get_dead_letter(self, letter_id: int) -> DeadLetterView: ...
 
     async def list_dead_letters(self, where: DeadLetterFilter) -> Page[DeadLetterView]: ...
+
+    async def list_replayable(self, where: DeadLetterFilter) -> Replayable:
+        """What a bulk replay works through. Fixed beforehand, so that it never meets its own failures."""
 
     async def replay_dead_letter(self, letter_id: int) -> str:
         """Gives the new job's id. A step's job is replayed detached from its run."""

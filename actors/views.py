@@ -179,6 +179,7 @@ class DeadLetterView:
     id: int
     replayed_at: datetime | None
     replay_job_id: str | None
+    """None although `replayed_at` is set, if a retry of its run took the place of a replay."""
     tenant: str
     job_id: str
     queue: str
@@ -187,6 +188,20 @@ class DeadLetterView:
     """max_attempts_exceeded, non_retryable or too_many_lost_deliveries."""
     error: str
     created_at: datetime
+    run_id: str | None = None
+    """Set if the job was a step's."""
+
+
+@dataclass(slots=True)
+class Replayable:
+    """The open dead letters that matched a filter at one moment."""
+
+    ids: list[int]
+    """Oldest first, up to the filter's limit."""
+    remaining: int
+    """How many more there are beyond the limit."""
+    in_runs: int
+    """Steps' letters, which are in neither of the above: a retry of the run is what settles those."""
 
 
 @dataclass(slots=True)

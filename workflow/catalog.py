@@ -3,7 +3,7 @@
 from typing import Any
 
 from .declaration import Limit, TaskDeclaration
-from .options import JobOptions, Overrides
+from .options import JobOptions, Overrides, resolve_options
 
 _MOST_REMEMBERED = 10_000
 
@@ -59,5 +59,5 @@ class Catalog:
             )
             if len(self._resolved) >= _MOST_REMEMBERED:
                 self._resolved.clear()
-            options = self._resolved[key] = JobOptions(**chosen)
+            options = self._resolved[key] = resolve_options(chosen)
         return options

@@ -91,6 +91,7 @@ class Checker:
             except (ValueError, OverflowError, OSError):
                 raise InvalidInput(f"run_at must be in the years 2 to 9998, not {job.run_at:g}") from None
         _optional_name(job.idempotency_key, "the idempotency key")
+        _optional_name(job.call_key, "the call's key")
         job.trace = job.trace and checked(job.trace)
         return job
 
@@ -150,6 +151,8 @@ class Checker:
             worker.concurrency and check_integer(worker.concurrency, "concurrency", 0, _LARGEST_COUNT),
             _optional_name(worker.host, "the worker's host"),
             worker.pid and check_integer(worker.pid, "the worker's pid", 0, _LARGEST),
+            process_tasks=tuple(check_name(name, "a task's name") for name in worker.process_tasks),
+            processes=check_integer(worker.processes, "the worker's processes", 0, _LARGEST_COUNT),
         )
 
     def outcomes(self, outcomes: Sequence[Outcome], _: str) -> list[Outcome]:
