@@ -2,12 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
 from ..workflow.codec import Json
 from ..workflow.context import Values
 from ..workflow.outcome import Outcome
 from .requests import NewJob
+
+Key: TypeAlias = tuple[str, int]
+"""A job's id and its delivery's token."""
 
 
 @dataclass(slots=True)
@@ -39,18 +42,27 @@ class Delivery:
     """The job's trace context, until a worker that records spans puts the attempt's own here."""
     uncounted_retries: int = 0
     """How many earlier attempts ended in `Retry(count=False)`."""
+    limited: bool = False
+    """It has a place in a limit, so the queues must hear of a handler that outlasts the attempt."""
 
 
 class Link(Protocol):
     """A worker's line to the queues. It hands the worker at most as many deliveries as it has slots."""
 
     def report(self, outcome: Outcome) -> None:
-        """Frees the delivery's slot. Called once for every delivery, revoked ones too, on the loop."""
+        """Frees the delivery's slot. Called once for every delivery, revoked ones too, on the loop.
+
+        An outcome whose handler has `ended_since` is a second report, and frees no slot.
+        """
 
     def progress(self, job_id: str, token: int, value: Json) -> None:
         """Called on the loop. The value is stored no later than the attempt's outcome."""
 
     async def enqueue(self, tenant: str, jobs: Sequence[NewJob]) -> list[str]: ...
+
+
+def slots_freed(outcomes: Sequence[Outcome]) -> int:
+    return sum(outcome.handler != "ended_since" for outcome in outcomes)
 
 
 class Receiver(Protocol):

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Final
 from ..workflow.job import Job
 from ..workflow.outcome import Outcome
 from .clock import Alarm
+from .stragglers import Stragglers
 
 if TYPE_CHECKING:
     from .hub import Hub
@@ -22,6 +23,7 @@ class Leases:
         self._hub = hub
         self.held: dict[str, tuple[Job, float, float]] = {}
         """By job: when its lease expires, and when its attempt times out, on the monotonic clock."""
+        self.stragglers = Stragglers(hub)
         self._alarm: Alarm | None = None
         self._alarm_at = inf
         self._stopped = False
@@ -45,6 +47,7 @@ class Leases:
 
     def stop(self) -> None:
         self._stopped = True
+        self.stragglers.stop()
         if self._alarm is not None:
             self._alarm.cancel()
 
@@ -66,7 +69,7 @@ class Leases:
         for job, expires_at, times_out_at in self.held.values():
             if times_out_at <= min(now, expires_at):
                 error = f"the attempt timed out after {job.options.timeout:g}s"
-                hub.report(Outcome(job.id, job.deliveries, "timed_out", error=error))
+                hub.report(Outcome(job.id, job.deliveries, "timed_out", error=error, handler="running"))
             elif expires_at <= now:
                 hub.report(
                     Outcome(job.id, job.deliveries, "lost", error="lease expired: the worker went silent")

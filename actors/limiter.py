@@ -62,10 +62,23 @@ class Limiter:
                 self._hub.journal.put(RATE_STARTS, row)
         return None
 
-    def holding_back(self, job: Job, now: float) -> str | None:
-        """The name of a limit that has no room for the job."""
-        full = self._first_full(self.keys(job), now)
-        return None if full is None else full.name
+    def holding_back(self, job: Job, now: float) -> Bucket | None:
+        """One that has no room for the job."""
+        return self._first_full(self.keys(job), now)
+
+    def places(self, job: Job) -> tuple[BucketKey, ...]:
+        """Where a running job counts against one of its user's caps on concurrency."""
+        buckets = self.occupied.get(job.id, ())
+        return tuple((each.name, each.key) for each in buckets if each.name and self._limit(each).concurrent)
+
+    def occupy(self, places: tuple[BucketKey, ...]) -> None:
+        for place in places:
+            self._bucket(*place).running += 1
+
+    def vacate(self, places: tuple[BucketKey, ...]) -> None:
+        for place in places:
+            self._buckets[place].running -= 1
+            self._review(self._buckets[place])
 
     def release(self, job: Job) -> None:
         for bucket in self.occupied.pop(job.id, ()):

@@ -12,6 +12,7 @@ from ..workflow.step import Step
 from .hub import Hub
 
 _MOST_LISTED: Final = 10
+_ENDINGS: Final = {"cancelled": "was cancelled", "timed_out": "timed out", "released": "was handed back"}
 
 
 def _when(time: float) -> str:
@@ -33,14 +34,19 @@ def job_waits_for(hub: Hub, job: Job) -> str | None:
     if not hub.roster.serves(job):
         return f"no worker serves task {job.task!r} on queue {queue!r}"
     job = hub.jobs.get(job.id, job)
-    limit = hub.limiter.holding_back(job, now)
-    if limit is None:
+    full = hub.limiter.holding_back(job, now)
+    if full is None:
         if wanted := hub.dispatcher.readers.wanted(job):
             return f"it waits for a free worker whose version of task {job.task!r} {wanted}"
         return f"it waits for a free worker on queue {queue!r}"
-    return (
-        f"limit {limit!r} has no room" if limit else "its worker died several times, so it waits to run apart"
-    )
+    if not full.name:
+        return "its worker died several times, so it waits to run apart"
+    why = f"limit {full.name!r} has no room"
+    if (straggler := hub.leases.stragglers.within((full.name, full.key))) is None:
+        return why
+    # Tenants share limits, but may not learn of each other's jobs.
+    whose = f"job {straggler.job_id}" if straggler.tenant == job.tenant else "another job"
+    return f"{why}: {whose} {_ENDINGS.get(straggler.ending, 'has ended')}, but its handler is still running"
 
 
 def run_waits_for(hub: Hub, run: Run) -> list[str]:

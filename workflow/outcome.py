@@ -21,3 +21,6 @@ class Outcome:
     traceback: str | None = None
     retry_after: float | None = None
     spends_retry: bool = True
+    handler: Literal["ended", "running", "ended_since"] = "ended"
+    """A handler that is still `running` keeps its places in its limits. When it ends, its worker sends the
+    same outcome again as `ended_since`, so the two may arrive in either order."""
