@@ -1,6 +1,7 @@
 """Backs up, checks and copies whole stores."""
 
 import os
+import sys
 import tempfile
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager, suppress
@@ -14,7 +15,7 @@ from .compression import entry_text
 from .opening import is_file, open_durable
 from .schema import DEFINITIONS, RUNS
 from .sqlite import FileStore
-from .store import Query, StoreUnavailable, Test
+from .store import Password, Query, StoreUnavailable, Test
 from .transfer import DurableStore, Entry, Part, Rows
 
 Location: TypeAlias = str | os.PathLike[str]
@@ -23,21 +24,23 @@ _EXAMPLES = 20
 
 
 @asynccontextmanager
-async def _opened(location: Location, *, create: bool = True) -> AsyncIterator[DurableStore]:
-    store = await open_durable(location, create=create)
+async def _opened(
+    location: Location, *, create: bool = True, password: Password | None = None
+) -> AsyncIterator[DurableStore]:
+    store = await open_durable(location, create=create, password=password)
     try:
         yield store
     finally:
         await store.close()
 
 
-async def backup(location: Location, target: Location) -> None:
+async def backup(location: Location, target: Location, *, password: Password | None = None) -> None:
     """Writes the store as it was at one instant to a new SQLite file. Its leader need not stop."""
     if not is_file(target):
         raise StoreError("a backup is a SQLite file: give a path to write it to")
     path = Path(target).expanduser().absolute()
     _require_unused(path)
-    async with _opened(location, create=False) as source:
+    async with _opened(location, create=False, password=password) as source:
         try:
             # The file gets its name only when it is whole.
             with tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as folder:
@@ -74,20 +77,31 @@ def _flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
     try:
         os.fsync(descriptor)
+        if sys.platform == "darwin":  # There, fsync stops at the drive's cache.
+            import fcntl
+
+            with suppress(OSError):  # Not every file system has it.
+                fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
     finally:
         os.close(descriptor)
 
 
-async def copy(source: Location, target: Location) -> None:
+async def copy(
+    source: Location,
+    target: Location,
+    *,
+    password: Password | None = None,
+    target_password: Password | None = None,
+) -> None:
     """Moves everything, live runs included, into an empty store. If it fails, the target stays empty.
 
     It leads both meanwhile, so that no work can be acknowledged by the source and missed by the copy.
     """
-    async with _opened(source, create=False) as old:
+    async with _opened(source, create=False, password=password) as old:
         epoch = await old.try_lead()
         if epoch is None:
             raise StoreError("the source is in use: stop every engine on it before copying, or make a backup")
-        async with _opened(target) as new:
+        async with _opened(target, password=target_password) as new:
             if await new.try_lead() is None:
                 raise StoreError("the target is in use, or is the source: copy into a new store")
             async with aclosing(_export_undisturbed(old, epoch)) as parts:
@@ -103,10 +117,10 @@ async def _export_undisturbed(store: DurableStore, epoch: int) -> AsyncGenerator
         raise StoreError("an engine may have started on the source during the copy: stop it and copy again")
 
 
-async def check(location: Location) -> list[str]:
+async def check(location: Location, *, password: Password | None = None) -> list[str]:
     """What is wrong with a store, a line for each problem. Raises only if the store cannot be reached."""
     try:
-        async with _opened(location, create=False) as store:
+        async with _opened(location, create=False, password=password) as store:
             return await store.damage() or await _check_contents(store)
     except StoreUnavailable:
         raise

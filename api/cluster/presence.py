@@ -24,6 +24,8 @@ _ID: Final = re.compile(ENGINE_PREFIX + r"([0-9a-f]{10})-([0-9]{1,9})-([0-9a-f]{
 _SURELY_LOCKED_AFTER: Final = 60.0
 
 _open_here: set[str] = set()
+_known_gone: set[str] = set()
+"""Those whose locks this process has removed. Any other that is missing may have been deleted by a cleaner."""
 
 
 def _digest(text: str, length: int) -> str:
@@ -78,6 +80,7 @@ def present(id: str, folder: Path | None) -> Iterator[None]:
         _open_here.discard(id)
         if lock is not None and os.getpid() == pid:
             lock.release()
+            _known_gone.add(id)
             with suppress(OSError):
                 os.unlink(lock.lock_file)
 
@@ -96,11 +99,14 @@ def is_dead(holder: str, folder: Path | None) -> bool:
 
 def _lock_is_free(folder: Path, id: str) -> bool:
     lock = _lock(folder, id)
+    if not os.path.exists(lock.lock_file):
+        return id in _known_gone
     try:
         with lock.acquire(timeout=0), suppress(OSError):
             os.unlink(lock.lock_file)
     except OSError:  # Being held is a TimeoutError.
         return False
+    _known_gone.add(id)
     return True
 
 
