@@ -153,6 +153,8 @@ class Hub:
         if job is not None:
             self.journal.weight += len(outcome.result or "")
             self.queues[job.options.queue].tell(Queue.report, job, outcome)
+        else:
+            self.leases.stragglers.hear(outcome)
 
     def hand_back(self, deliveries: list[Delivery]) -> None:
         """For claims whose worker left while they were being committed."""

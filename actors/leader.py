@@ -136,7 +136,8 @@ async def _recover(hub: Hub, epoch: int, options: LeaderOptions) -> None:
         hub.cron.restore(schedules)
     with reading("a setting"):
         settings = await hub.retention.restore(None if options.passive else options.retention, settings)
-        hub.settings.restore(settings)
+        hub.settings.restore(hub.leases.stragglers.restore(settings))
+    hub.dispatcher.readers.expect(hub.world.catalog.shared.values())
 
     hub.settings.declare(options.declarations)
     pages: list[list[Run]] = []
@@ -171,6 +172,7 @@ async def _recover(hub: Hub, epoch: int, options: LeaderOptions) -> None:
             hub.report(Outcome(job.id, job.deliveries, "lost", error="the process that was running it died"))
     hub.leases.begin(running)
     hub.drain()
+    hub.leases.stragglers.watch(options.is_dead)
     hub.timers.start()
 
 
