@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable
-from ipaddress import IPv6Address, ip_address
 from typing import Final
 
 from aiohttp import hdrs, web
@@ -10,19 +9,11 @@ from aiohttp import hdrs, web
 from ..workflow.errors import InvalidInput
 from ..workflow.wording import show
 from .failures import ERROR_HEADER, REASON_HEADER, forbidden
+from .peers.address import is_loopback as is_loopback
 
 _ORIGIN: Final = re.compile(r"[a-z][a-z0-9+.-]*://(\[[0-9a-f:]+\]|[a-z0-9_.-]+)(:\d+)?")
 _DEFAULT_PORT: Final = re.compile(r"^(http://.*):80$|^(https://.*):443$")
 _HOST: Final = re.compile(r"(?:\[(.+)\]|([^:]+))(?::\d+)?")
-
-
-def is_loopback(host: str) -> bool:
-    """By spelling alone: what any other name resolves to is up to whoever owns it."""
-    try:
-        address = ip_address(host)
-    except ValueError:
-        return host.lower() == "localhost"
-    return ((isinstance(address, IPv6Address) and address.ipv4_mapped) or address).is_loopback
 
 
 class BrowserPolicy:

@@ -12,8 +12,9 @@ from ..engine import Engine
 from ..metrics import EngineCollector
 from ..server import listen, url_of
 from ..transport.auth import Credentials
-from ..transport.browsers import BrowserPolicy, is_loopback
+from ..transport.browsers import BrowserPolicy
 from ..transport.failures import PROTOCOL_LOG, failure_reply
+from ..transport.peers.address import is_loopback
 from ..workflow.errors import InvalidInput
 from .exits import Failure
 from .terminal import say

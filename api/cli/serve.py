@@ -56,7 +56,7 @@ def _limit(text: str) -> tuple[str, int]:
 @option("--tls-client-ca", type=_FILE, help="Require client certificates that these authorities signed.")
 @option("--peer-listen", metavar="HOST:PORT", help="On PostgreSQL, where this node listens while it leads.")
 @option("--peer-advertise", metavar="HOST:PORT", help="What the other nodes connect to, if that differs.")
-@option("--peer-tls-cert", type=_FILE, help="Encrypt calls between nodes with this PEM certificate.")
+@option("--peer-tls-cert", type=_FILE, help="A PEM certificate for calls between nodes, if not a new one.")
 @option("--peer-tls-key", type=_FILE, help="Its private key, if that is in another file.")
 @option("--peer-lease", type=duration, help="How long a silent node keeps its jobs; 5 s on PostgreSQL.")
 @option(

@@ -21,7 +21,7 @@ class Peers:
     advertise: str | None = None
     """The same forms: what the others connect to, if that differs."""
     tls_cert: str | os.PathLike[str] | None = None
-    """A PEM file. It may be self-signed, because followers learn which one to expect from the store."""
+    """A PEM file, to use in place of the certificate that a leader makes for itself beyond loopback."""
     tls_key: str | os.PathLike[str] | None = None
     lease: Duration | None = None
     """For how long a silent process keeps its jobs: by default 5 s on PostgreSQL, and 30 s on SQLite."""

@@ -5,13 +5,15 @@ import secrets
 import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Final, cast
 
 from ..persistence.opening import is_file, open_store
 from ..persistence.sqlite import FileStore
-from ..persistence.store import Store
-from ..transport.peers.address import Address, Certificate, listen_in, listen_on
+from ..persistence.store import Password, Store
+from ..transport.peers.address import Address, Certificate, is_loopback, listen_in, listen_on
+from ..transport.peers.loading import load
 from ..workflow.errors import StoreError, Unavailable
 from ..workflow.options import seconds
 from .peers import Peers, host_and_port, is_wildcard
@@ -33,7 +35,10 @@ class CannotListen(Unavailable):
 class Site:
     store: Store
 
-    def __init__(self, location: str | os.PathLike[str] | Store, peers: Peers) -> None:
+    def __init__(
+        self, location: str | os.PathLike[str] | Store, peers: Peers, password: Password | None = None
+    ) -> None:
+        self._password = password
         self._location = location
         self._peers = peers
         self.shared = isinstance(location, str | os.PathLike) and os.fspath(location) != ":memory:"
@@ -41,6 +46,7 @@ class Site:
         self.networked = self.shared and not is_file(cast(str, location))
         self.folder: Path | None = None
         self.certificate: Certificate | None = None
+        """The user's. Without one, it is the epoch's own while this process leads beyond loopback."""
         self.patience = seconds(peers.patience, "patience")
         usual = _LEASE_ON_A_NETWORK if self.networked else _LEASE_ON_ONE_MACHINE
         self.lease = usual if peers.lease is None else seconds(peers.lease, "lease")
@@ -51,10 +57,19 @@ class Site:
             from ..server import tls_context
 
             self.certificate = Certificate.load(tls_context(peers.tls_cert, peers.tls_key), peers.tls_cert)
+        elif self.networked and find_spec("cryptography") is None:
+            raise StoreError(
+                "PostgreSQL needs the package cryptography, to encrypt calls between machines: "
+                "pip install cryptography"
+            )
         if self.networked and (host := host_and_port(peers.listen, "listen")[0]):
             # A follower must not find out only when it is needed.
             _listener(host, 0).close()
-        self.store = await open_store(location) if isinstance(location, str | os.PathLike) else location
+        self.store = (
+            await open_store(location, password=self._password)
+            if isinstance(location, str | os.PathLike)
+            else location
+        )
 
     async def find_folder(self) -> None:
         if self.shared and isinstance(self.store, FileStore):
@@ -66,12 +81,13 @@ class Site:
 
     async def resign(self) -> None:
         """A store gives up the lead only by closing."""
-        successor = await open_store(cast(str, self._location))
+        successor = await open_store(cast(str, self._location), password=self._password)
         self.store, leading = successor, self.store
         await leading.close()
 
     @asynccontextmanager
     async def listening(self, epoch: int) -> AsyncIterator[tuple[socket.socket, Address]]:
+        configured = self.certificate
         if self.folder is None:
             listener, address = await self._listen_on_the_network()
         else:
@@ -83,6 +99,7 @@ class Site:
         try:
             yield listener, address
         finally:
+            self.certificate = configured
             _listeners.discard(listener)
             listener.close()
             if self.folder is not None and address.socket_name and os.getpid() == pid:
@@ -94,12 +111,25 @@ class Site:
         shown_host, shown_port = host_and_port(self._peers.advertise, "advertise")
         towards_database = await cast("PostgresStore", self.store).local_host()
         host = host or towards_database
+        stays_here = all(map(is_loopback, (host, shown_host or host)))
+        certificate = self.certificate or (None if stays_here else await _new_certificate())
         listener = _listener(host, port)
+        self.certificate = certificate
         return listener, Address(
             shown_host or (towards_database if is_wildcard(host) else listener.getsockname()[0]),
             shown_port or listener.getsockname()[1],
-            fingerprint=self.certificate.fingerprint if self.certificate else "",
+            fingerprint=certificate.fingerprint if certificate else "",
         )
+
+
+async def _new_certificate() -> Certificate:
+    await load("certificate")
+    from ..transport.peers.certificate import make_certificate
+
+    try:
+        return make_certificate()
+    except OSError as error:
+        raise CannotListen(f"cannot make a certificate to show to followers: {error}") from None
 
 
 def _listener(host: str, port: int) -> socket.socket:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from hashlib import sha256
+from ipaddress import IPv6Address, ip_address
 from pathlib import Path
 from typing import Final, Self
 
@@ -59,6 +60,15 @@ class Certificate:
 
 def fingerprint(certificate: bytes) -> str:
     return sha256(certificate).hexdigest()
+
+
+def is_loopback(host: str) -> bool:
+    """By spelling alone: what any other name resolves to is up to whoever owns it."""
+    try:
+        address = ip_address(host)
+    except ValueError:
+        return host.lower() == "localhost"
+    return ((isinstance(address, IPv6Address) and address.ipv4_mapped) or address).is_loopback
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Loads aiohttp when a second process first needs it. A lone engine never does."""
+"""Loads aiohttp and cryptography when they are first needed. A lone engine on a file needs neither."""
 
 import asyncio
 import os
