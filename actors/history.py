@@ -29,7 +29,7 @@ def _event(definition: Definition, number: int, fact: Fact) -> Event:
             return Event(number, at, "run", "running")
         case ("moved", _, state, error):
             return Event(number, at, "run", state, error=error)
-        case ("stopped", _, _, error, _):
+        case ("stopped", _, _, error, *_):
             return Event(number, at, "run", "stopping", error=error)
         case ("recalled", *_):
             return Event(number, at, "run", "compensating")

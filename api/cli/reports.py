@@ -164,14 +164,22 @@ def show_job(job: JobView) -> None:
 
 
 def show_analysis(analysis: RunAnalysis) -> None:
-    path = set(analysis.critical_path)
-    show_facts(
-        {
+    waiting, working, worst = analysis.critical_waiting, analysis.critical_working, analysis.bottleneck
+
+    def split(waited: float, worked: float) -> str:
+        return f"{length(waited)} waiting, {length(worked)} working"
+
+    if analysis.critical_path:
+        facts = {
             "Critical path": f"{' > '.join(analysis.critical_path)} ({length(analysis.critical_seconds)})",
-            "Bottleneck": f"{analysis.bottleneck} ({analysis.bottleneck_share:.0%} of the path)",
+            "Of which": split(sum(waiting.values()), sum(working.values())),
+            "Bottleneck": f"{worst} ({analysis.bottleneck_share:.0%} of the path): "
+            + split(waiting[worst], working[worst]),
         }
-    )
-    show("")
+        if analysis.rollback_seconds:
+            facts["Rollback"] = f"{length(analysis.rollback_seconds)} more"
+        show_facts(facts)
+        show("")
     show_table(
         ("Step", "State", "Queued", "Ran", "Critical"),
         (
@@ -182,7 +190,7 @@ def show_analysis(analysis: RunAnalysis) -> None:
                     length(times[name]) if name in times else None
                     for times in (analysis.waits, analysis.durations)
                 ),
-                "yes" if name in path else None,
+                split(waiting[name], working[name]) if name in waiting else None,
             )
             for level in analysis.levels
             for name in level

@@ -22,6 +22,7 @@ const MOST_DRAWN = 5000;
 const ROWS = 200;
 // With more events than this, the timeline has each step's first start and its end, but not its attempts.
 const MOST_EVENTS = 10_000;
+const ANALYSIS_KEPT_MS = 30_000;
 const TABS = [
   ["", "Timeline"],
   ["context", "Context"],
@@ -60,6 +61,7 @@ export function runPage(id) {
   const history = new History(id);
   let order, specs, graph, opening, detail, last;
   let most = ROWS;
+  let analyzedAt = 0;
 
   /** To read a run that has ended, the server replays it. Its summary tells at no cost if it was retried. */
   async function loadRun() {
@@ -85,8 +87,12 @@ export function runPage(id) {
     const events = 3 * [...steps.values()].reduce((sum, each) => sum + (each.fan_out?.total ?? 1), 0);
     const onTimeline = !query.tab;
     const detailed = onTimeline && events < MOST_EVENTS;
+    // To analyze a run, the server may read all of its history. A large one that is live is analyzed less often.
+    const recent = !detailed && !run.ended_at && performance.now() - analyzedAt < ANALYSIS_KEPT_MS;
+    const kept = (unchanged || recent) && last?.analysis;
+    if (!kept) analyzedAt = performance.now();
     const [analysis, newDetail] = await Promise.all([
-      (unchanged && last.analysis) || (onTimeline ? get(`${at}/analysis`) : null),
+      kept || (onTimeline ? get(`${at}/analysis`) : null),
       loadDetail(run, step, specs.get(step.name), detail),
       (unchanged && history.whole && last.events) ||
         history.load(detailed ? MOST_EVENTS : query.tab === "history" ? most + 1 : 0),

@@ -63,6 +63,21 @@ const SHOWN = {
   active: (step) => step.scheduled_at && !step.ended_at,
 };
 
+function summary(analysis) {
+  const { bottleneck, rollback_seconds: rollback } = analysis;
+  const [waited, worked] = [analysis.critical_waiting[bottleneck], analysis.critical_working[bottleneck]];
+  // A part under a hundredth of the step's time is not worth a mention.
+  const parts = Object.entries({ waited, worked }).filter(([, time]) => time >= (waited + worked) / 100);
+  return h(
+    "p.faint",
+    h("span.diamond"),
+    ` The critical path takes ${duration(analysis.critical_seconds)}, ${Math.round(100 * analysis.bottleneck_share)}% of it in `,
+    h("strong", bottleneck),
+    `, which ${parts.map(([verb, time]) => `${verb} ${duration(time)}`).join(" and ")}.`,
+    rollback > 0 && ` Rolling back adds ${duration(rollback)}.`,
+  );
+}
+
 /** `history` is null unless it is whole. `more` makes the button that shows further rows. */
 export function timeline({ run, steps, history, analysis, selected, query, most, more }) {
   const byStep =
@@ -123,21 +138,12 @@ export function timeline({ run, steps, history, analysis, selected, query, most,
     ["failed", "Failed"],
     ["active", "Active"],
   ];
-  const summary =
-    analysis?.critical_seconds > 0 &&
-    h(
-      "p.faint",
-      h("span.diamond"),
-      ` The critical path takes ${duration(analysis.critical_seconds)}, ${Math.round(100 * analysis.bottleneck_share)}% of it in `,
-      h("strong", analysis.bottleneck),
-      ".",
-    );
   return h(
     "div.timeline.inside",
     { key: "timeline" },
     h(
       "div.spread",
-      summary || h("span"),
+      analysis?.critical_seconds > 0 ? summary(analysis) : h("span"),
       steps.size > 12 && choices("Steps shown", filters, show, (value) => amended({ show: value })),
     ),
     h(
