@@ -12,7 +12,7 @@ from ..workflow.definition import EMPTY_OBJECT
 from ..workflow.errors import InvalidInput
 from ..workflow.limits import Limits
 from ..workflow.options import Overrides, check_name, check_options, seconds
-from ..workflow.wire import WireConfig, WireModel
+from ..workflow.wire import Integer, WireConfig, WireModel
 from ..workflow.writing import CONFIG_KEYS
 from .queries import Time, clamp
 
@@ -71,7 +71,7 @@ class BulkFilter(WireModel):
     task_name: str | None = None
     created_after: Time | None = None
     created_before: Time | None = None
-    limit: int | None = Field(None, description="100 by default, and at most the size of a batch.")
+    limit: Integer | None = Field(None, description="100 by default, and at most the size of a batch.")
 
     def keywords(self, limits: Limits) -> dict[str, Any]:
         """Those that `JobFilter` and `DeadLetterFilter` share."""

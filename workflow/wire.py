@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Annotated, Any, Final, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from .codec import Json, decode, parse
 from .definition import Condition, Definition, Kind, Policy, Size
@@ -22,6 +22,15 @@ from .shapes import explain
 from .validation import assemble, check_header, digest_of, inside_step
 from .wording import show
 from .writing import CONFIG_KEYS
+
+
+def _whole(number: object) -> object:
+    """Past 2**53, a float may not be the integer that was written."""
+    return int(number) if type(number) is float and number.is_integer() and abs(number) < 2**53 else number
+
+
+Integer = Annotated[int, BeforeValidator(_whole)]
+"""Takes 4.0, as JSON Schema does: many programs that write JSON have only one kind of number."""
 
 _Item = TypeVar("_Item")
 _List = Annotated[list[_Item], Field(fail_fast=True)]
@@ -58,10 +67,10 @@ class WireConfig(WireModel):
     """A job's options. Durations are in seconds."""
 
     queue: str | None = None
-    priority: int | None = None
+    priority: Integer | None = None
     timeout_secs: float | None = None
     timeout: float | None = Field(None, description="Another spelling of timeout_secs.")
-    max_retries: int | None = None
+    max_retries: Integer | None = None
     retry_delay_secs: float | None = None
     retry_max_delay_secs: float | None = None
     retry_backoff: Backoff | None = None
@@ -102,9 +111,9 @@ class WireFanOut(WireModel):
         None, description="Leads to an array. By default, the only dependency's result."
     )
     item_key: str | None = None
-    max_items: int | None = None
-    max_parallel: int | None = None
-    tolerate: int | None = Field(None, description="How many items may fail without failing the step.")
+    max_items: Integer | None = None
+    max_parallel: Integer | None = None
+    tolerate: Integer | None = Field(None, description="How many items may fail without failing the step.")
 
 
 class WireGate(WireModel):
@@ -141,8 +150,10 @@ class WireStep(WireModel):
 
 
 class WireWorkflow(WireModel):
+    """Keys that start with x- are ignored."""
+
     name: str
-    version: int | None = None
+    version: Integer | None = None
     timeout_secs: float | None = None
     timeout: float | None = Field(None, description="Another spelling of timeout_secs.")
     strict_paths: bool | None = Field(
@@ -151,6 +162,18 @@ class WireWorkflow(WireModel):
     context: dict[str, Any] | None = None
     metadata: dict[str, Any] | None = None
     steps: _List[WireStep]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_extensions(cls, data: object) -> object:
+        if not isinstance(data, dict):
+            return data
+        return {key: value for key, value in data.items() if not is_extension(key)}
+
+
+def is_extension(key: object) -> bool:
+    """Such a key of a workflow is its author's own, and in YAML a place to put anchors."""
+    return isinstance(key, str) and key.startswith("x-")
 
 
 def envelope_depth(limits: Limits = DEFAULT_LIMITS) -> int:

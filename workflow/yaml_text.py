@@ -15,7 +15,7 @@ from ruamel.yaml.reader import ReaderError
 from .errors import WorkflowError
 from .limits import Limits
 from .scanning import number_problem
-from .wire import envelope_depth
+from .wire import envelope_depth, is_extension
 from .wording import past_limit, show
 
 # Where the wire form wants text, `name: 1.10` means what it says. Beneath a data key, it is the user's JSON.
@@ -47,7 +47,7 @@ _HARMLESS_TAGS: Final = {
 
 class _Node(NamedTuple):
     value: Any
-    """A list, a dict, or a scalar's event, whose meaning depends on where it is used."""
+    """A scalar's event, or a list or dict of such values. What they mean depends on where they are used."""
     size: int
     """About its bytes as JSON, with aliases expanded."""
 
@@ -58,17 +58,9 @@ class _Open:
 
     start: Any
     value: Any
-    is_data: bool
-    is_text: bool
     size: int = 2
     key: Any = None
     merged: list[dict[str, Any]] | None = None
-
-    def holds_data(self) -> bool:
-        return self.is_data or (self.key is not None and self.key.value in _DATA_KEYS)
-
-    def holds_text(self) -> bool:
-        return self.is_text if self.key is None else not self.is_data and self.key.value in _TEXT_KEYS
 
 
 def parse_yaml(text: str, limits: Limits) -> object:
@@ -109,8 +101,11 @@ class _Loader:
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
         self._anchors: dict[str, _Node] = {}
-        self._open = [_Open(None, [], False, False)]
+        self._open = [_Open(None, [])]
         self._size = 0
+        self._deepest = limits.value_depth + envelope_depth(limits)
+        self._too_deep = f"nested too deeply: {past_limit('value_depth', limits.value_depth, 'levels')}"
+        self._made: dict[tuple[int, bool, bool], object] = {}
 
     def load(self, text: str) -> object:
         documents = self._open[0].value
@@ -128,10 +123,30 @@ class _Loader:
                 self._begin(event)
         if not documents:
             raise WorkflowError("the file is empty")
-        return documents[0]
+        top = documents[0]
+        if isinstance(top, dict):
+            top = {key: value for key, value in top.items() if not is_extension(key)}
+        try:
+            return self._make(top, False, False)
+        except RecursionError:
+            raise WorkflowError(f"with its aliases expanded, the file is {self._too_deep}") from None
+
+    def _make(self, value: Any, is_data: bool, is_text: bool) -> object:
+        """An alias is read as if it were written out where it is used, but only once for each such use."""
+        if isinstance(value, events.ScalarEvent):
+            return _scalar(value, is_text)
+        use = (id(value), is_data, is_text)
+        if use not in self._made:
+            if isinstance(value, list):
+                self._made[use] = [self._make(item, is_data, is_text) for item in value]
+            else:
+                self._made[use] = {
+                    key: self._make(member, is_data or key in _DATA_KEYS, not is_data and key in _TEXT_KEYS)
+                    for key, member in value.items()
+                }
+        return self._made[use]
 
     def _begin(self, event: Any) -> None:
-        limits, parent = self._limits, self._open[-1]
         if isinstance(event, events.AliasEvent):
             if (node := self._anchors.get(event.anchor)) is None:
                 raise _refuse(event, f"*{event.anchor} names no anchor that is complete by here")
@@ -144,16 +159,11 @@ class _Loader:
             self._count(event, len(event.value) + 1)
             self._finish(event, _Node(event, len(event.value) + 1))
             return
-        if len(self._open) > limits.value_depth + envelope_depth(limits):
-            raise _refuse(
-                event, f"nested too deeply: {past_limit('value_depth', limits.value_depth, 'levels')}"
-            )
+        if len(self._open) > self._deepest:
+            raise _refuse(event, self._too_deep)
         self._anchors.pop(event.anchor, None)
         self._count(event, 2)
-        is_list = isinstance(event, events.SequenceStartEvent)
-        self._open.append(
-            _Open(event, [] if is_list else {}, parent.holds_data(), is_list and parent.holds_text())
-        )
+        self._open.append(_Open(event, [] if isinstance(event, events.SequenceStartEvent) else {}))
 
     def _count(self, event: Any, size: int) -> None:
         self._size += size
@@ -178,7 +188,7 @@ class _Loader:
         parent.size += node.size
         is_scalar = isinstance(value, events.ScalarEvent)
         if isinstance(parent.value, list):
-            parent.value.append(_scalar(value, parent.holds_text()) if is_scalar else value)
+            parent.value.append(value)
         elif parent.key is None:
             if not is_scalar or _is_blank(value):
                 raise _refuse(event, "a key must be text; quote a value that starts with { or [")
@@ -194,7 +204,7 @@ class _Loader:
             if is_scalar and parent.start.flow_style and _is_blank(value):
                 cause = "has no value; put a space after each colon, and quote text that has a comma"
                 raise _refuse(parent.key, f"the key {show(parent.key.value)} {cause}")
-            parent.value[_text(parent.key)] = _scalar(value, parent.holds_text()) if is_scalar else value
+            parent.value[_text(parent.key)] = value
             parent.key = None
 
 

@@ -141,3 +141,55 @@ def test_an_alias_bomb_is_refused_without_being_expanded():
 def test_a_bad_json_file_is_refused_with_the_cause(content, message):
     with pytest.raises(WorkflowError, match=rf"^w\.json: .*{message}"):
         load_workflow(content, "w.json", Limits(request_bytes=100))
+
+
+def test_a_whole_number_may_be_written_with_a_fraction():
+    def workflow(n):
+        fan_out = {"path": "l", "max_items": n, "max_parallel": n, "tolerate": n}
+        step = {
+            "name": "s",
+            "task_name": "t",
+            "config": {"max_retries": n, "priority": n},
+            "fan_out": fan_out,
+        }
+        return json.dumps({"name": "w", "version": n, "steps": [step]}).encode()
+
+    for filename in ("w.json", "w.yaml"):
+        assert (
+            load_workflow(workflow(4.0), filename).to_json() == load_workflow(workflow(4), filename).to_json()
+        )
+        for wrong in (4.5, "4", True, 1e300):
+            with pytest.raises(WorkflowError, match="must be an integer"):
+                load_workflow(workflow(wrong), filename)
+
+
+def test_keys_that_start_with_x_hold_anchors_which_are_read_where_they_are_used():
+    text = """\
+x-defaults: &defaults {task_name: t, config: {max_retries: 5}}
+x-data: &data {name: 1.10, message: true}
+x-first: &first [1.10]
+x-unused: 012
+name: w
+steps:
+  - {<<: *defaults, name: 1.10, payload: *data}
+  - {<<: *defaults, name: b, depends_on: *first, args: *first}
+"""
+    common = {"task_name": "t", "config": {"max_retries": 5}}
+    steps = [
+        {**common, "name": "1.10", "payload": {"name": 1.1, "message": True}},
+        {**common, "name": "b", "depends_on": ["1.10"], "args": [1.1]},
+    ]
+    plain = from_wire({"name": "w", "steps": steps})
+    assert (
+        load(text).to_json()
+        == from_wire({"x-note": 1, "name": "w", "steps": steps}).to_json()
+        == plain.to_json()
+    )
+    with pytest.raises(WorkflowError, match="unknown key 'x-note'"):
+        from_wire({"name": "w", "steps": [{**steps[0], "x-note": 1}]})
+
+
+def test_aliases_cannot_nest_without_bound():
+    chain = "".join(f"x-{n + 1}: &a{n + 1} [*a{n}]\n" for n in range(1100))
+    with pytest.raises(WorkflowError, match="nested too deeply"):
+        load(f"x-0: &a0 []\n{chain}{with_payload('{a: *a1100}')}")

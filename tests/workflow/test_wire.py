@@ -153,7 +153,7 @@ def test_a_child_follows_its_parents_strictness_unless_it_says():
             one(config={"retry_delay": 1}),
             "unknown key 'retry_delay' in config; did you mean 'retry_delay_secs'?",
         ),
-        (one(config={"max_retries": 1.0}), "step 's': config.max_retries must be an integer, not 1.0"),
+        (one(config={"max_retries": 1.5}), "step 's': config.max_retries must be an integer, not 1.5"),
         (one(config={"retry_delay_secs": -1}), "step 's': config.retry_delay_secs must be from 0"),
         (one(config={"timeout": True}), "config.timeout must be a number, not True"),
         (one(config={"timeout": 1, "timeout_secs": 2}), "step 's': timeout_secs and timeout mean the same"),
