@@ -12,7 +12,7 @@ from ..workflow.errors import InvalidInput, NotFound
 from ..workflow.limits import DEFAULT_LIMITS, Limits
 from ..workflow.wording import show
 from .auth import Credentials
-from .bodies import RAW_BODIES, BodyReader
+from .bodies import RAW_BODIES, BodyReader, TooLarge
 from .browsers import BrowserPolicy
 from .call import Api, Call
 from .dashboard.files import add_dashboard, lead_to_dashboard
@@ -116,10 +116,17 @@ def _answerer(api: Api, route: Route) -> _Answer:
         # Probes add parameters of their own, so the open routes read none.
         asks = request.query_string and route.audience != "anyone"
         query = read_query(route.query, request) if asks else no_query
-        body = b"" if route.body is None else await api.bodies.read(request)
+        call, body = Call(api, request, name, caller, query, b""), b""
         try:
-            data = b"{}" if route.body_optional and not body else body
-            reply = await route.handler(Call(api, request, name, caller, query, data))
+            if route.body is not None:
+                body = await api.bodies.read(request, needs_start=route.on_bad_body is not None)
+            call.data = b"{}" if route.body_optional and not body else body
+            reply = await route.handler(call)
+        except (InvalidInput, TooLarge) as fault:
+            if route.on_bad_body is not None:
+                call.data = fault.start if isinstance(fault, TooLarge) else body
+                await route.on_bad_body(call, fault)
+            raise
         finally:
             api.bodies.release(body)
         if reply is None:

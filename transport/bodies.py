@@ -23,6 +23,15 @@ _SMALL: Final = 16 * KIB
 """A body this small is never turned away, so heartbeats get through while uploads fill the budget."""
 _INFLATED_AT_ONCE: Final = 256 * KIB
 _GZIP_OR_ZLIB: Final = 32 + zlib.MAX_WBITS
+_START: Final = 4 * KIB
+
+
+class TooLarge(Refusal):
+    def __init__(self, most: int, start: bytes | bytearray = b"") -> None:
+        limit = past_limit("request_bytes", most, "bytes after decompression")
+        super().__init__(413, InvalidInput(f"the request body is too large: {limit}"))
+        self.start = bytes(start[:_START])
+        """The body's first bytes, if any were read."""
 
 
 class BodyReader:
@@ -30,12 +39,15 @@ class BodyReader:
         self._most = most
         self.held = 0
 
-    async def read(self, request: web.Request) -> bytes:
-        """The body counts against the budget until it is passed to `release`."""
+    async def read(self, request: web.Request, *, needs_start: bool = False) -> bytes:
+        """The body counts against the budget until it is passed to `release`.
+
+        One that says it is too large is refused unread, unless the caller `needs_start`.
+        """
         if not request.body_exists:
             return b""
-        if (request.content_length or 0) > self._most:
-            raise self._too_large()
+        if (request.content_length or 0) > self._most and not needs_start:
+            raise TooLarge(self._most)
         if request.content_type != JSON_TYPE and not request.content_type.endswith("+json"):
             given = show(request.headers.get(hdrs.CONTENT_TYPE, ""))
             raise Refusal(415, InvalidInput(f"the Content-Type must be {JSON_TYPE}, not {given}"))
@@ -72,7 +84,7 @@ class BodyReader:
         inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
         while chunk := await request.content.readany():
             if request.content.total_bytes > self._most:
-                raise self._too_large()
+                raise TooLarge(self._most, body)
             while piece := inflater.decompress(chunk, _INFLATED_AT_ONCE):
                 self._keep(body, piece)
                 chunk = inflater.unconsumed_tail
@@ -85,14 +97,10 @@ class BodyReader:
     def _keep(self, body: bytearray, chunk: bytes) -> None:
         size = len(body) + len(chunk)
         if size > self._most:
-            raise self._too_large()
+            raise TooLarge(self._most, body[:_START] + chunk[:_START])
         if size > _SMALL and self.held + len(chunk) > LARGEST_BODIES_AT_ONCE * self._most:
             raise Refusal(
                 429, Unavailable("nothing was stored: the server is reading too many large requests")
             )
         body += chunk
         self.held += len(chunk)
-
-    def _too_large(self) -> Refusal:
-        limit = past_limit("request_bytes", self._most, "bytes after decompression")
-        return Refusal(413, InvalidInput(f"the request body is too large: {limit}"))

@@ -1,5 +1,7 @@
 """QueueFlow's worker protocol: lease, heartbeat, complete and fail."""
 
+import json
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain
@@ -14,17 +16,17 @@ from ..actors.parcels import context_too_large
 from ..actors.requests import WorkerProfile
 from ..actors.service import Heartbeat, Standing
 from ..actors.views import JobView
-from ..workflow.codec import byte_length, decode, encode_object, error_text, join_object
+from ..workflow.codec import byte_length, encode, error_text, join_object
 from ..workflow.context import Values
 from ..workflow.definition import EMPTY_OBJECT
 from ..workflow.errors import Conflict, EncodingError, NotFound
 from ..workflow.limits import MIB
 from ..workflow.options import check_queue_name
-from ..workflow.outcome import Outcome
+from ..workflow.outcome import Ending, Outcome
 from ..workflow.states import PENDING, RETRYING, RUNNING, JobState
-from ..workflow.wire import WireModel
+from ..workflow.wire import Integer, WireModel
 from . import queueflow_views
-from .call import Call
+from .call import Call, validate
 from .queries import clamp
 from .queueflow_shapes import Closed, Job
 from .remote.protocol import LONGEST_LEASE
@@ -34,6 +36,8 @@ from .routing import Routes
 routes = Routes("worker", "worker")
 
 _NO_DELIVERY: Final = -1
+_TOKEN_MEMBER: Final = re.compile(rb'"lease_token"\s*:\s*"([\w.]{1,100})"')
+_NOT_RETRYABLE: Final = re.compile(rb'"retryable"\s*:\s*false')
 _SENT_IN_ONE_PIECE: Final = MIB
 
 
@@ -55,7 +59,7 @@ def _delivery_token(job_id: str, text: str) -> int:
 
 
 class LeaseJobs(WireModel):
-    max_jobs: int | None = Field(None, description="1 by default, and at most 100.")
+    max_jobs: Integer | None = Field(None, description="1 by default, and at most 100.")
     lease_secs: float | None = Field(None, description="30 by default; from 1 to 3,600.")
     wait_secs: float | None = Field(None, description="0 by default, and at most 30.")
 
@@ -84,7 +88,22 @@ class FullLeasedJobs(Closed):
 )
 async def lease_jobs(call: Call) -> object:
     """Take jobs of any tenant from a queue, waiting for one if need be."""
-    body, queue = call.body(LeaseJobs), check_queue_name(call.request.match_info["queue"])
+    return await _lease(call, call.body(LeaseJobs), call.request.match_info["queue"])
+
+
+class LeaseNamedJobs(LeaseJobs):
+    queue: str
+
+
+@routes.on("POST", "/queues/lease", body=LeaseNamedJobs, reply=LeasedJobs, full=FullLeasedJobs)
+async def lease_jobs_by_name(call: Call) -> object:
+    """Take jobs from a queue of any name, even one such as `..` that a path cannot carry."""
+    body = call.body(LeaseNamedJobs)
+    return await _lease(call, body, body.queue)
+
+
+async def _lease(call: Call, body: LeaseJobs, queue: str) -> object:
+    queue = check_queue_name(queue)
     # Such a worker has no name of its own.
     worker = WorkerProfile(f"queueflow:{queue}@{call.request.remote}", (queue,), host=call.request.remote)
     lease = clamp(30 if body.lease_secs is None else body.lease_secs, 1, LONGEST_LEASE)
@@ -177,34 +196,32 @@ async def _report(call: Call, outcome: Outcome) -> None:
     _refuse_if_lost(call.id, standing, ("stale", PENDING, RETRYING))
 
 
+async def _end_attempt(call: Call, ending: Ending, error: str) -> None:
+    """For a report that is refused. Left to its lease, the job would run again and again to the same end."""
+    # The body may be cut short, or not JSON at all.
+    for match in _TOKEN_MEMBER.finditer(call.data):
+        if (token := _delivery_token(call.id, match[1].decode())) != _NO_DELIVERY:
+            return await _report(call, Outcome(call.id, token, ending, error=error_text(error, call.limits)))
+
+
+async def _refuse_result(call: Call, fault: Exception) -> None:
+    await _end_attempt(call, "refused", str(fault))
+
+
 class CompleteJob(WireModel):
     lease_token: str
-    result: dict[str, Any] | None = None
+    result: Any = Field(None, description="Any JSON. Null, or none, is stored as an empty object.")
 
 
-@routes.on("POST", "/jobs/{id}/complete", body=CompleteJob, errors=(409,))
+@routes.on("POST", "/jobs/{id}/complete", body=CompleteJob, errors=(409,), on_bad_body=_refuse_result)
 async def complete_job(call: Call) -> None:
     """Store a job's result. On a job that has ended, this changes nothing.
 
-    A result that cannot be stored exactly is a 400, and fails the job without a retry.
+    A body that is refused, as for a result that cannot be stored exactly, fails the job without a retry.
     """
-    try:
-        body = call.body(CompleteJob)
-        result = encode_object(body.result, "the result", call.limits)
-    except EncodingError as error:
-        # Left to its lease, the job would be run again and again to the same end.
-        if (token := _token_in(call)) != _NO_DELIVERY:
-            await _report(call, Outcome(call.id, token, "refused", error=error_text(str(error), call.limits)))
-        raise
+    body = call.body(CompleteJob)
+    result = EMPTY_OBJECT if body.result is None else encode(body.result, "the result", call.limits)
     await _report(call, Outcome(call.id, _delivery_token(call.id, body.lease_token), "completed", result))
-
-
-def _token_in(call: Call) -> int:
-    """From a body that the codec has refused, but that may still be JSON."""
-    try:
-        return _delivery_token(call.id, str(decode(call.data)["lease_token"])[:100])
-    except (orjson.JSONDecodeError, KeyError, TypeError, RecursionError):
-        return _NO_DELIVERY
 
 
 class FailJob(WireModel):
@@ -214,10 +231,32 @@ class FailJob(WireModel):
     traceback: str | None = None
 
 
-@routes.on("POST", "/jobs/{id}/fail", body=FailJob, errors=(409,))
+async def _refuse_failure(call: Call, fault: Exception) -> None:
+    # The report is quoted, since it has the worker's own account of what went wrong.
+    said = _TOKEN_MEMBER.sub(b'"lease_token": "..."', call.data[: call.limits.error_bytes])
+    error = f"the worker's report of a failure was refused: {fault}. It said: {said.decode(errors='replace')}"
+    await _end_attempt(call, "refused" if _NOT_RETRYABLE.search(call.data) else "failed", error)
+
+
+def _failure_in(call: Call) -> FailJob:
+    try:
+        return call.body(FailJob)
+    except EncodingError as error:
+        # A message that was cut inside a character is still worth having, and need not be exact.
+        try:
+            data = json.loads(call.data.decode("utf-8-sig", "replace"), strict=False)
+        except (ValueError, RecursionError):
+            raise error from None
+        return validate(FailJob, data)
+
+
+@routes.on("POST", "/jobs/{id}/fail", body=FailJob, errors=(409,), on_bad_body=_refuse_failure)
 async def fail_job(call: Call) -> None:
-    """Record a failed attempt, which is retried or dead-lettered. A job that has ended is left alone."""
-    body = call.body(FailJob)
+    """Record a failed attempt, which is retried or dead-lettered. A job that has ended is left alone.
+
+    A body that is refused fails the attempt too.
+    """
+    body = _failure_in(call)
     outcome = Outcome(
         call.id,
         _delivery_token(call.id, body.lease_token),

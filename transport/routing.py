@@ -15,6 +15,7 @@ API: Final = "/api/v1"
 Handler: TypeAlias = Callable[[Call], Awaitable[object]]
 """Gives a value to send as JSON, None for a 204, or an aiohttp response.
 Its name is the operation's id, and its docstring the description."""
+RefusalHandler: TypeAlias = Callable[[Call, Exception], Awaitable[None]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +40,8 @@ class Route:
     headers: tuple[str, ...] = ()
     guards_writes: bool = False
     """A read-only key may call it whatever the method, because the handler refuses that key's writes."""
+    on_bad_body: RefusalHandler | None = None
+    """Is told of a body that gets a 400 or a 413. Of one that is too large, the call has only the start."""
 
     @property
     def name(self) -> str:
@@ -56,6 +59,7 @@ class Details(TypedDict, total=False):
     errors: tuple[int, ...]
     headers: tuple[str, ...]
     guards_writes: bool
+    on_bad_body: RefusalHandler
 
 
 class Routes(list[Route]):

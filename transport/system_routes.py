@@ -33,8 +33,7 @@ async def list_queues(call: Call) -> object:
     return {"queues": queues if call.full else [queueflow_views.queue(queue, now) for queue in queues]}
 
 
-async def _set_paused(call: Call, paused: bool) -> object:
-    name = call.request.match_info["queue"]
+async def _set_paused(call: Call, name: str, paused: bool) -> object:
     await call.service.set_queue_paused(name, paused)
     found = (queue for queue in await call.service.list_queues() if queue.name == name)
     queue = next(found, QueueView(name, paused, 0, 0, 0, None))
@@ -44,13 +43,29 @@ async def _set_paused(call: Call, paused: bool) -> object:
 @routes.on("POST", "/queues/{queue}/pause", reply=QueueControl, full=QueueView)
 async def pause_queue(call: Call) -> object:
     """Stop this tenant's jobs on a queue from being claimed."""
-    return await _set_paused(call, True)
+    return await _set_paused(call, call.request.match_info["queue"], True)
 
 
 @routes.on("POST", "/queues/{queue}/resume", reply=QueueControl, full=QueueView)
 async def resume_queue(call: Call) -> object:
     """Let this tenant's jobs on a queue be claimed again."""
-    return await _set_paused(call, False)
+    return await _set_paused(call, call.request.match_info["queue"], False)
+
+
+class NamedQueue(WireModel):
+    queue: str
+
+
+@routes.on("POST", "/queues/pause", body=NamedQueue, reply=QueueControl, full=QueueView)
+async def pause_queue_by_name(call: Call) -> object:
+    """Pause a queue of any name, even one such as `..` that a path cannot carry."""
+    return await _set_paused(call, call.body(NamedQueue).queue, True)
+
+
+@routes.on("POST", "/queues/resume", body=NamedQueue, reply=QueueControl, full=QueueView)
+async def resume_queue_by_name(call: Call) -> object:
+    """Resume a queue of any name."""
+    return await _set_paused(call, call.body(NamedQueue).queue, False)
 
 
 @routes.on("GET", "/stats", reply=StatsSnapshot, full=Stats)

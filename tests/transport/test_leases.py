@@ -3,7 +3,7 @@ import asyncio
 import aiohttp
 import pytest
 from aiohttp import web
-from callboard import Engine, Limits
+from callboard import Client, Engine, Limits
 from callboard.server import Credentials, mount
 
 from tests.transport.rig import KEYS, WORKER, Http, served, step, until
@@ -187,3 +187,62 @@ async def test_the_full_view_of_a_lease_and_of_a_failure(api):
     assert (attempt["error"], attempt["traceback"]) == ("a\\x00b", "line 1")
     (worker,) = (await api.get("workers"))["workers"]
     assert (worker["id"], worker["queues"]) == (attempt["worker"], ["default"])
+
+
+async def report_bytes(api, verb, rest):
+    """Leases a new job, and reports on it with a body that ends in `rest`. Gives the status and the job."""
+    id = await api.enqueue()
+    (lease,) = await api.lease(max_jobs=1.0)
+    data = b'{"lease_token": "%s", %s' % (lease["lease_token"].encode(), rest)
+    reply = await api.worker.send("POST", f"jobs/{id}/{verb}", data=data)
+    return reply.status, await api.engine.job(id).get()
+
+
+async def test_a_result_may_be_any_json(api):
+    for text, result in [(b"[1, 2]", [1, 2]), (b'"ok"', "ok"), (b"0", 0), (b"false", False), (b"null", {})]:
+        status, job = await report_bytes(api, "complete", b'"result": %s}' % text)
+        assert (status, job.state, repr(job.result)) == (204, "completed", repr(result))
+
+
+async def test_an_error_that_was_cut_inside_an_emoji_is_recorded(api):
+    for cut, shown in [(rb"\ud83d", r"\ud83d"), ("🙂".encode()[:2], "\ufffd"), (b"\n", "\n")]:
+        status, job = await report_bytes(api, "fail", b'"error": "no %s", "traceback": "%s"}' % (cut, cut))
+        assert (status, job.state, job.error) == (204, "retrying", f"no {shown}")
+
+
+async def test_no_refused_report_leaves_its_job_running():
+    large = b"x" * 6000
+    async with served(limits=Limits(request_bytes=5000)) as api:
+        for verb, rest, status, state, cause in [
+            ("complete", b'"result": {"mean": NaN}}', 400, "failed", "NaN"),
+            ("complete", rb'"result": "\ud83d"}', 400, "failed", "not valid JSON"),
+            ("complete", b'"reslt": {}}', 400, "failed", "did you mean 'result'"),
+            ("complete", b'"result": ' + b"[" * 2000, 400, "failed", "nested too deeply"),
+            ("complete", b'"result": "%s"}' % large, 413, "failed", "request_bytes"),
+            ("fail", b'"error": {"code": 7}}', 400, "retrying", '{"code": 7}'),
+            ("fail", b'"error": null, "retryable": false}', 400, "failed", "error must be a string"),
+            ("fail", b'"error": "no stock %s"}' % large, 413, "retrying", "no stock"),
+        ]:
+            answer, job = await report_bytes(api, verb, rest)
+            assert (answer, job.state) == (status, state) and cause in job.error, rest[:50]
+
+
+@pytest.mark.parametrize("name", [".", "..", "a/../b", "pause"])
+async def test_a_queue_of_any_name_is_paused_resumed_and_leased_from(api, name):
+    id, queue = await api.enqueue(config={"queue": name}), {"queue": name}
+    assert (await api.post("queues/pause", queue))["paused"]
+    assert await api.worker.post("queues/lease", queue) == {"jobs": []}
+    assert not (await api.post("queues/resume", queue))["paused"]
+    (lease,) = (await api.worker.post("queues/lease", queue))["jobs"]
+    assert lease["job"]["id"] == id
+
+
+@pytest.mark.parametrize("name", [".", "..", "a/../b"])
+async def test_a_client_needs_no_path_for_a_name(api, name):
+    async with Client(api.url, "ours") as client:
+        await client.pause_queue(name)
+        await client.create_schedule(name, "0 0 1 1 *", "work")
+        await client.pause_schedule(name)
+        assert [(queue.name, queue.paused) for queue in await client.list_queues()] == [(name, True)]
+    (schedule,) = (await api.get("cron"))["crons"]
+    assert (schedule["name"], (await api.get(f"cron/{schedule['id']}"))["enabled"]) == (name, False)
