@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from hashlib import sha256
 from hmac import compare_digest
-from typing import Final, Literal, TypeAlias
+from typing import Any, Final, Literal, TypeAlias
 
 from ..actors.service import DEFAULT_TENANT
 from ..workflow.errors import InvalidInput
@@ -15,6 +15,9 @@ from .failures import forbidden, unauthorized
 Audience: TypeAlias = Literal["tenant", "worker", "anyone"]
 
 _JWT_LEEWAY: Final = 60
+_JWT_SECRET_BYTES: Final = 32
+"""RFC 7518's least for HS256. Whoever holds one token can guess at the secret without asking the server."""
+_BAD_SUBJECT: Final = "the token's sub must be a tenant's name, as a string"
 _SENDABLE: Final = re.compile(r"[!-~]+")
 
 
@@ -74,8 +77,11 @@ class Credentials:
         dev: bool = False,
     ) -> None:
         keys = parse_api_keys(api_keys) if isinstance(api_keys, str) else list(api_keys)
-        if jwt_secret is not None and not jwt_secret.strip():
-            raise InvalidInput("the JWT secret must not be blank")
+        if jwt_secret is not None and len(jwt_secret.strip().encode(errors="replace")) < _JWT_SECRET_BYTES:
+            raise InvalidInput(
+                f"the JWT secret must have at least {_JWT_SECRET_BYTES} bytes, or a token's holder could "
+                "guess it: `openssl rand -hex 32` makes one"
+            )
         self.dev = dev
         self.has_tenants = bool(keys) or jwt_secret is not None
         self.has_several_tenants = len({key.tenant for key in keys}) > 1 or jwt_secret is not None
@@ -132,13 +138,26 @@ def _digest(token: str) -> bytes:
 def _from_jwt(token: str, secret: str) -> Caller:
     import jwt  # Slow to load, and most servers have no secret.
 
+    # `iat` and `jti` grant nothing, so an issuer's clock and its kind of id are no reason to refuse.
+    options: Any = {"require": ["exp", "sub"], "verify_iat": False, "verify_jti": False}
+    # These go in a header, so none quotes the token.
+    causes: dict[type[Exception], str] = {
+        jwt.ExpiredSignatureError: "the token has expired",
+        jwt.ImmatureSignatureError: "the token is not valid yet: its nbf is ahead of the server's clock",
+        jwt.InvalidSignatureError: "the token was not signed with this server's JWT secret",
+        jwt.InvalidAlgorithmError: "the token must be signed with HS256",
+        jwt.InvalidAudienceError: "the token has an aud, so it was made for some other service",
+        jwt.exceptions.InvalidSubjectError: _BAD_SUBJECT,
+        InvalidInput: _BAD_SUBJECT,
+    }
     try:
-        claims = jwt.decode(token, secret, ["HS256"], {"require": ["exp", "sub"]}, leeway=_JWT_LEEWAY)
+        claims = jwt.decode(token, secret, ["HS256"], options, leeway=_JWT_LEEWAY)
         tenant = check_name(claims["sub"], "sub")
-    except jwt.ExpiredSignatureError:
-        raise unauthorized("the token has expired") from None
-    except (jwt.PyJWTError, ValueError, TypeError, OverflowError, RecursionError):
-        raise unauthorized("the token is not a valid HS256 JWT with sub and exp, and without aud") from None
+    except jwt.MissingRequiredClaimError as error:
+        raise unauthorized(f"the token has no {error.claim}") from None
+    except (jwt.PyJWTError, ValueError, TypeError, OverflowError, RecursionError) as error:
+        malformed = "the token is not a well-formed JWT, with numbers for its exp and any nbf"
+        raise unauthorized(causes.get(type(error), malformed)) from None
     scope = claims.get("scope", "write")
     words = scope.split() if isinstance(scope, str) else scope
     return Caller(tenant, read_only=not (isinstance(words, list) and "write" in words))

@@ -110,7 +110,7 @@ async def test_tenants_see_nothing_of_each_other(api):
     assert await them.get("queues") == {"queues": []}
     assert set((await them.get("stats")).values()) == {0}
     assert await them.post("jobs/cancel", {}) == {"cancelled": 0}
-    assert await them.post("dlq/replay", {}) == {"replayed": 0, "results": []}
+    assert not any((await them.post("dlq/replay", {})).values())
     await them.post("queues/default/pause")
     assert await them.submit(step("a"), idempotency_key="k") != run
     assert await them.enqueue(idempotency_key="k") != job
@@ -196,3 +196,28 @@ async def test_cors_is_closed_unless_configured(api):
             allow
             not in (await api.send("GET", "jobs", headers={"Origin": "https://app.example.org"})).headers
         )
+
+
+async def test_a_jwt_is_judged_only_by_the_claims_that_grant_something_and_a_refusal_names_its_cause():
+    soon = time.time() + 120
+    async with served(credentials=Credentials(jwt_secret=SECRET)) as api:
+        for token in (signed(jti=7), signed(iat=soon), signed(iat=soon * 1000), signed(nbf=time.time() + 30)):
+            assert (await api.using(token).get("whoami"))["tenant"] == "acme"
+        for token, cause in [
+            (signed(nbf=soon), "not valid yet"),
+            (signed(key="x" * 64), "not signed with this server's"),
+            (signed(algorithm="HS512"), "HS256"),
+            (signed(aud="elsewhere"), "has an aud"),
+            (signed(exp="absent"), "has no exp"),
+            (signed(sub=7), "sub must be"),
+            (signed(sub=" "), "sub must be"),
+            ("a.b.c", "not a well-formed JWT"),
+        ]:
+            reply = await api.using(token).send("GET", "whoami")
+            assert reply.status == 401 and cause in reply.headers["Callboard-Reason"]
+
+
+@pytest.mark.parametrize("secret", ["", " " * 40, "x" * 31])
+def test_a_jwt_secret_that_could_be_guessed_is_refused(secret):
+    with pytest.raises(InvalidInput, match="at least 32 bytes"):
+        Credentials(jwt_secret=secret)
