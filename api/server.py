@@ -12,8 +12,7 @@ from aiohttp import web
 from .engine import Engine
 from .transport.app import API_STATE, add_api, create_app
 from .transport.auth import ApiKey, Credentials
-from .transport.browsers import is_loopback
-from .transport.peers.address import BACKLOG, listen_on
+from .transport.peers.address import BACKLOG, is_loopback, listen_on
 from .workflow.errors import InvalidInput, Unavailable
 from .workflow.options import check_integer
 from .workflow.wording import show
@@ -36,6 +35,15 @@ def mount(
 
     An engine that is not open when `app` starts is opened then, and closed when `app` is cleaned up.
     """
+    if not isinstance(app, web.Application):
+        raise InvalidInput(
+            f"mount() takes an aiohttp.web.Application, not {_kind(app)}. Beside any other framework, serve "
+            "the API on a port of its own: put `async with callboard.server.Server(engine, credentials, "
+            "port=8001)` in an ASGI lifespan, or run `callboard serve` on the same store"
+        )
+    if app.frozen:
+        raise InvalidInput("mount() must be called before the application starts")
+    _require_engine(engine)
     _require_callers(credentials)
     add_api(
         app, lambda: engine.host, credentials, prefix=prefix, limits=engine.limits, cors_origins=cors_origins
@@ -68,6 +76,7 @@ class Server:
         cors_origins: str | Iterable[str] = (),
         access_log: bool = False,
     ) -> None:
+        _require_engine(engine)
         _require_callers(credentials)
         if credentials.dev and not is_loopback(host):
             raise InvalidInput(
@@ -120,6 +129,18 @@ class Server:
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+
+def _kind(value: object) -> str:
+    return f"{type(value).__module__}.{type(value).__qualname__}".removeprefix("builtins.")
+
+
+def _require_engine(engine: Engine) -> None:
+    if not isinstance(engine, Engine):
+        raise InvalidInput(
+            f"the API is served by an async callboard.Engine, not {_kind(engine)}. "
+            "Give it one of its own: any number of engines can open one store"
+        )
 
 
 def _require_callers(credentials: Credentials) -> None:

@@ -4,7 +4,7 @@ from contextlib import asynccontextmanager
 import aiohttp
 import pytest
 from aiohttp import web
-from callboard import Engine, InvalidInput, Limits, StoreError
+from callboard import Engine, InvalidInput, Limits, StoreError, blocking
 from callboard.server import Credentials, Server, mount
 
 from tests.transport.rig import KEYS, Http, next_event
@@ -87,3 +87,17 @@ def test_a_setup_that_is_unsafe_or_useless_is_refused():
         mount(web.Application(), engine, Credentials(KEYS), prefix="callboard")
     with pytest.raises(InvalidInput, match="only on loopback"):
         Server(engine, Credentials(dev=True), host="0.0.0.0")
+
+
+async def test_what_cannot_be_mounted_is_refused_with_what_to_do_instead():
+    from fastapi import FastAPI
+
+    engine, credentials = Engine(":memory:"), Credentials(KEYS)
+    with pytest.raises(InvalidInput, match=r"aiohttp.web.Application, not fastapi.*server\.Server\("):
+        mount(FastAPI(), engine, credentials)
+    with pytest.raises(InvalidInput, match=r"async callboard.Engine, not callboard\.blocking"):
+        mount(web.Application(), blocking.Engine(":memory:"), credentials)
+    app = web.Application()
+    async with running(app, engine):
+        with pytest.raises(InvalidInput, match="before the application starts"):
+            mount(app, engine, credentials)
