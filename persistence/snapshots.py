@@ -21,7 +21,7 @@ TABLED: Final = 2
 
 
 def job_changes(job: Job) -> Row:
-    progress = (
+    progress: tuple[object, ...] = (
         job.due_at,
         job.deliveries,
         job.losses,
@@ -35,6 +35,8 @@ def job_changes(job: Job) -> Row:
         job.progress,
         job.finishing,
     )
+    if job.latest_uncounted is not None:
+        progress += (astuple(job.latest_uncounted),)
     return [job.id, job.state, job.retries, job.ended_at, progress]
 
 
@@ -85,7 +87,10 @@ def restore_job(row: Row, known_options: dict[tuple[object, ...], JobOptions]) -
     job.step, job.position, job.item, job.compensation, job.trace = place
     job.state, job.retries, job.ended_at, job.idempotency_key = state, retries, ended_at, key
     job.due_at, job.deliveries, job.losses, job.attempt, job.claimed_at, job.holder = progress[:6]
-    job.lease, job.watched, job.result, job.error, job.progress, job.finishing = progress[6:]
+    job.lease, job.watched, job.result, job.error, job.progress, job.finishing = progress[6:12]
+    if len(progress) > 12:
+        job.latest_uncounted = Attempt(*progress[12])
+        job.failures = [job.latest_uncounted]
     job.stored = TABLED
     return job
 

@@ -14,6 +14,8 @@ from .states import CANCELLED, COMPLETED, FAILED, JOB_MOVES, PENDING, RETRYING, 
 SUSPECT_AFTER_LOSSES: Final = 4
 """Suspects run one at a time, so a job that kills its worker takes no other with it."""
 MOST_LOSSES: Final = 10
+FIRST_ATTEMPTS_KEPT: Final = 5
+"""A job may poll for ever, so after these only the latest attempt that spent no retry is kept."""
 
 
 @dataclass(slots=True)
@@ -73,6 +75,8 @@ class Job:
     finishing: bool = False
     """Its run is stopping and waits for this attempt, after which there is no other."""
     failures: list[Attempt] | None = None
+    latest_uncounted: Attempt | None = None
+    """The one of `failures` that the next uncounted retry replaces. It is stored in the job's own row."""
 
     # None of the rest is stored.
     held: bool = False
@@ -140,7 +144,12 @@ class Job:
         spent = outcome.spends_retry and self.retries >= self.options.max_retries
         if ending == "refused" or spent or self.finishing:
             self.end(FAILED, error, now)
-            return attempt, "max_attempts_exceeded" if spent and ending != "refused" else "non_retryable"
+            if ending == "refused":
+                return attempt, "non_retryable"
+            return attempt, "max_attempts_exceeded" if spent else "run_stopped"
+        if not outcome.spends_retry and self.attempt > FIRST_ATTEMPTS_KEPT:
+            self.failures = [each for each in self.failures or () if each is not self.latest_uncounted]
+            self.latest_uncounted = attempt
         self._move(RETRYING)
         self.error = error
         delay = outcome.retry_after

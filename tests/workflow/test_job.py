@@ -45,8 +45,7 @@ def test_a_refusal_or_a_stopping_run_allows_no_retry():
     job = new_job()
     job.finishing = True
     assert (attempt(job, "lost"), job.mid_attempt) == (None, True)
-    attempt(job, "failed")
-    assert job.state == "failed"
+    assert (attempt(job, "failed"), job.state) == ("run_stopped", "failed")
 
 
 def test_a_handler_can_set_the_delay_and_spend_nothing():
