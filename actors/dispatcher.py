@@ -5,6 +5,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from ..workflow.job import Job
+from ..workflow.states import RUNNING
 from .delivery import Delivery
 from .queue import Queue
 from .readers import Readers
@@ -43,6 +44,28 @@ class Claimant:
         return self.queues is None or queue in self.queues
 
 
+class Processes:
+    """A worker has far fewer child processes than slots, and is given no job that would wait for one."""
+
+    def __init__(self, profile: WorkerProfile) -> None:
+        self.tasks = frozenset(profile.process_tasks)
+        self.other_tasks = frozenset(task.name for task in profile.tasks or ()) - self.tasks
+        self._count = profile.processes
+        self._running: list[tuple[Job, int]] = []
+
+    def take(self, job: Job) -> None:
+        self._running.append((job, job.deliveries))
+
+    def all_busy(self) -> bool:
+        if len(self._running) >= self._count:
+            self._running = [
+                (job, token)
+                for job, token in self._running
+                if job.state == RUNNING and job.deliveries == token
+            ]
+        return len(self._running) >= self._count
+
+
 class Dispatcher:
     def __init__(self, hub: "Hub") -> None:
         self._hub = hub
@@ -51,11 +74,22 @@ class Dispatcher:
         self.local: Claimant | None = None
         self.claimants: dict[Claimant, None] = {}
         self.readers = Readers(hub)
+        self._processes: dict[str, Processes] = {}
 
     def welcome(self, profile: WorkerProfile, local: bool = False) -> None:
         self._hub.roster.add(profile, local)
         if profile.tasks is not None:
             self.readers.review()
+        if profile.process_tasks:
+            members = self._hub.roster.members
+            self._processes = {id: each for id, each in self._processes.items() if id in members}
+            processes = self._processes[profile.id] = Processes(profile)
+            for job, _, _ in self._hub.leases.held.values():
+                if job.holder == profile.id and job.task in processes.tasks:
+                    processes.take(job)
+
+    def processes_of(self, claimant: Claimant) -> Processes | None:
+        return self._processes.get(claimant.id)
 
     def task_test(self, claimant: Claimant, queue: str) -> Callable[[str], bool]:
         if claimant.tasks is not None:
@@ -67,7 +101,7 @@ class Dispatcher:
     def dispatch(self) -> None:
         if not self.ready:
             return
-        hub = self._hub
+        hub, limited = self._hub, self._hub.limiter.occupied
         for claimant, jobs in self._share_out(self._pairs(), hub.clock.now()).items():
             del self.claimants[claimant]
             if claimant is self.local:
@@ -75,7 +109,8 @@ class Dispatcher:
             else:
                 claimant.claimed = True
                 hub.leases.begin(jobs)
-            hub.journal.after(partial(claimant.deliver, [_delivery(job) for job in jobs]))
+            deliveries = [_delivery(job, job.id in limited) for job in jobs]
+            hub.journal.after(partial(claimant.deliver, deliveries))
 
     def _share_out(self, pairs: list[tuple[Queue, list[Claimant]]], now: float) -> dict[Claimant, list[Job]]:
         """Equally, round after round, so that no queue starves and no worker hoards a short backlog."""
@@ -119,7 +154,7 @@ class Dispatcher:
             self._hub.roster.note_revoked(job)
 
 
-def _delivery(job: Job) -> Delivery:
+def _delivery(job: Job, limited: bool) -> Delivery:
     options = job.options
     return Delivery(
         job.id,
@@ -141,4 +176,5 @@ def _delivery(job: Job) -> Delivery:
         job.metadata,
         job.trace,
         job.attempt - 1 - job.retries,
+        limited,
     )

@@ -98,6 +98,12 @@ class Limiter:
             bucket.wake()
             self._review(bucket)
 
+    def forget_starts_after(self, time: float) -> None:
+        """They were noted by a clock that was wrong, and would hold their places until it caught up."""
+        for bucket in self._buckets.values():
+            bucket.starts = deque(start for start in bucket.starts if start <= time)
+        self.review_all()
+
     def keys(self, job: Job) -> tuple[BucketKey, ...]:
         task = self._hub.world.catalog.limited.get(job.task)
         keys = [(limit.name, _key(job, task, limit)) for limit in task.limits] if task else []

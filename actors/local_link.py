@@ -1,13 +1,13 @@
 """The line between the queues and a worker in the leader's own process."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 
 from ..persistence.journal import BATCH_BYTES
 from ..workflow.codec import Json
 from ..workflow.outcome import Outcome
-from .delivery import Delivery, Receiver
+from .delivery import Delivery, Key, Receiver, slots_freed
 from .dispatcher import Claimant
 from .hub import Hub
 from .queue import Queue
@@ -24,8 +24,14 @@ class LocalLink:
         self._late: deque[Outcome] = deque()
         self._unstored: list[Outcome] = []
 
-    def connect(self, worker: Receiver, running: Sequence[Delivery], outcomes: Sequence[Outcome]) -> None:
-        """`running` and `outcomes` are what the worker has from an earlier leader."""
+    def connect(
+        self,
+        worker: Receiver,
+        running: Sequence[Delivery],
+        outcomes: Sequence[Outcome],
+        stragglers: Collection[Key] = (),
+    ) -> None:
+        """`running`, `outcomes` and `stragglers` are what the worker has from an earlier leader."""
         hub, claimant = self._hub, self._claimant
         self._worker, claimant.revoke = worker, worker.revoke
         hub.settings.declare(self._profile.tasks or ())
@@ -33,12 +39,13 @@ class LocalLink:
         hub.dispatcher.claimants[claimant] = None
         hub.dispatcher.welcome(self._profile, local=True)
 
-        claimant.slots -= len(running) + len(outcomes)
+        claimant.slots -= len(running) + slots_freed(outcomes)
         ours = [job for job, _, _ in hub.leases.held.values() if job.holder == claimant.id]
         for job in ours:
             hub.leases.end(job)
         recorded = {(job.id, job.deliveries) for job in ours}
         started = {(delivery.job_id, delivery.token) for delivery in running}
+        hub.leases.stragglers.keep_only(claimant.id, {*started, *stragglers})
         for key in sorted(recorded - started - {(outcome.job_id, outcome.token) for outcome in outcomes}):
             hub.report(Outcome(*key, "released"))
         for outcome in outcomes:
@@ -68,7 +75,7 @@ class LocalLink:
             self._late.append(outcome)
             hub.journal.after(self._report_late)
         else:
-            self._claimant.slots += 1
+            self._claimant.slots += outcome.handler != "ended_since"
             hub.report(outcome)
             if not self._unstored:
                 hub.journal.after(partial(self._stored, 1))

@@ -65,9 +65,19 @@ class Queue(Actor["Queue"]):
         if backlog.delayed.pop(job.id, None) is not None:
             backlog.add(job)
 
+    def bring_forward(self, job: Job, due_at: float) -> None:
+        """For a retry that was planned by a clock that was wrong."""
+        if (timer := self.backlogs[job.tenant].delayed.pop(job.id, None)) is not None:
+            self._hub.timers.cancel(timer)
+            job.due_at = due_at
+            self._hub.journal.touch_job(job)
+            self.add(job)
+
     def report(self, job: Job, outcome: Outcome) -> None:
         if job.state != RUNNING or job.deliveries != outcome.token:
-            return
+            return self._hub.leases.stragglers.hear(outcome)
+        if outcome.handler == "running":
+            self._hub.leases.stragglers.begin(job, outcome.ending)
         self._end_lease(job)
         due_at = job.due_at
         if outcome.ending == "completed":
@@ -97,6 +107,7 @@ class Queue(Actor["Queue"]):
         backlog = self.backlogs[job.tenant]
         if job.state == RUNNING:
             self._hub.dispatcher.revoke(job)
+            self._hub.leases.stragglers.begin(job, "cancelled")
             self._end_lease(job)
         elif job.id in backlog.delayed:
             self._hub.timers.cancel(backlog.delayed.pop(job.id))
@@ -134,7 +145,9 @@ class Queue(Actor["Queue"]):
     def claim(self, claimant: "Claimant", most: int, now: float) -> list[Job]:
         hub, turns = self._hub, self._turns
         serves, limited = hub.dispatcher.task_test(claimant, self.name), hub.world.catalog.limited
-        readers = hub.dispatcher.readers
+        readers, processes = hub.dispatcher.readers, hub.dispatcher.processes_of(claimant)
+        if processes is not None and processes.all_busy():
+            serves = processes.other_tasks.__contains__
         sieve = readers.sieve(claimant.id) if readers.disputed else None
         streams = deque(backlog.claimable(serves, sieve, limited, now) for backlog in turns.values())
         several = len(streams) > 1
@@ -154,6 +167,10 @@ class Queue(Actor["Queue"]):
             if claimant.room is not None:
                 values = (job.payload, job.metadata, job.args, job.leading, job.progress)
                 claimant.room = max(claimant.room - sum(map(len, filter(None, values))), 0)
+            if processes is not None and job.task in processes.tasks:
+                processes.take(job)
+                if processes.all_busy():
+                    return jobs + self.claim(claimant, most - len(jobs), now)
         return jobs
 
     def _end_lease(self, job: Job) -> None:
@@ -165,7 +182,8 @@ class Queue(Actor["Queue"]):
             hub.limiter.release(job)
 
     def _keep(self, job: Job, attempt: Attempt) -> None:
-        self._hub.journal.put(ATTEMPTS, attempt_row(job, attempt))
+        if attempt is not job.latest_uncounted:
+            self._hub.journal.put(ATTEMPTS, attempt_row(job, attempt))
 
     def _changed(self, job: Job) -> None:
         hub = self._hub

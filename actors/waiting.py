@@ -10,6 +10,7 @@ from ..workflow.run import Run
 from ..workflow.states import COMPENSATING, PAUSED, READY, RETRYING, RUNNING, SLEEPING, WAITING_APPROVAL
 from ..workflow.step import Step
 from .hub import Hub
+from .nested_waits import NO_FREE_WORKER, no_room
 
 _MOST_LISTED: Final = 10
 _ENDINGS: Final = {"cancelled": "was cancelled", "timed_out": "timed out", "released": "was handed back"}
@@ -37,11 +38,11 @@ def job_waits_for(hub: Hub, job: Job) -> str | None:
     full = hub.limiter.holding_back(job, now)
     if full is None:
         if wanted := hub.dispatcher.readers.wanted(job):
-            return f"it waits for a free worker whose version of task {job.task!r} {wanted}"
-        return f"it waits for a free worker on queue {queue!r}"
+            return f"{NO_FREE_WORKER} whose version of task {job.task!r} {wanted}"
+        return f"{NO_FREE_WORKER} on queue {queue!r}"
     if not full.name:
         return "its worker died several times, so it waits to run apart"
-    why = f"limit {full.name!r} has no room"
+    why = no_room(full.name)
     if (straggler := hub.leases.stragglers.within((full.name, full.key))) is None:
         return why
     # Tenants share limits, but may not learn of each other's jobs.

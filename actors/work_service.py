@@ -160,7 +160,9 @@ class LocalWorkService:
                 if beat.progress is not None:
                     hub.queue_of(job).tell(Queue.note_progress, job, beat.token, beat.progress)
                     hub.soon()
-            elif standing is not None:
+                continue
+            hub.leases.stragglers.extend((beat.job_id, beat.token), extend)
+            if standing is not None:
                 batch = max(batch, hub.jobs[beat.job_id].batch)
         # Only bad news waits for the disk, so leases are kept up while the store is slow.
         await hub.journal.flushed(batch)
@@ -187,6 +189,7 @@ class LocalWorkService:
                 error = "the worker died" if died else None
                 hub.report(Outcome(job.id, job.deliveries, "lost" if died else "released", error=error))
         hub.drain()
+        hub.leases.stragglers.keep_only(worker_id, kept)
         await hub.journal.flushed()
 
     def _member(self, worker_id: str) -> Member:

@@ -5,6 +5,7 @@ import logging
 import math
 from collections.abc import Coroutine, Mapping
 from contextvars import Context as Variables
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import anyio
@@ -13,11 +14,13 @@ from ..workflow.limits import Limits
 from ..workflow.outcome import Outcome
 from .attempt import Attempt, Switchboard
 from .clock import Alarm, Clock
-from .delivery import Delivery, Link
+from .delivery import Delivery, Key, Link
 from .endings import CURRENT_DELIVERY, call_blocking, ended, finish_blocking, raised, returned
+from .nested_waits import Waits
 from .orm import fresh_connections_for_task
 from .process_import import refuse_during_import
-from .processes import ProcessPool
+from .processes import ProcessPool, usable_cpus
+from .requests import WorkerProfile
 from .spawned import guard_spawned_tasks
 from .task import Task
 from .threads import ThreadPool
@@ -38,6 +41,12 @@ class _Handover(NamedTuple):
 
     coroutine: Coroutine[Any, Any, Any]
     variables: Variables
+
+
+def with_processes(profile: WorkerProfile, tasks: Mapping[str, Task[..., Any]]) -> WorkerProfile:
+    """Adds what the queues must know to give a worker no more process jobs than it can start."""
+    names = tuple(name for name, task in tasks.items() if task.executor == "process")
+    return replace(profile, process_tasks=names, processes=usable_cpus()) if names else profile
 
 
 class Worker:
@@ -65,7 +74,10 @@ class Worker:
         self._threads = ThreadPool(self._loop, self._run_in_thread, self._thread_ended)
         self._processes = ProcessPool(concurrency)
         self._attempts: dict[tuple[str, int], Attempt] = {}
+        self._waits = Waits(concurrency, self._task_of)
         self._abandoned: set[Attempt] = set()
+        self.stragglers: dict[Key, Outcome] = {}
+        """What was reported of attempts under a limit whose handlers have yet to end."""
         self._unwinding: set[asyncio.Task[None]] = set()
         self._alarm: Alarm | None = None
         self._alarm_at = math.inf
@@ -116,11 +128,14 @@ class Worker:
         self._processes.turn_away_waiters()
         if timeout <= 0 or not self._attempts:
             self._release_all()
-            return
-        alarm = self._clock.call_later(timeout, self._release_all) if timeout < math.inf else None
-        await self._finished.wait()
-        if alarm is not None:
-            alarm.cancel()
+        else:
+            alarm = self._clock.call_later(timeout, self._release_all) if timeout < math.inf else None
+            await self._finished.wait()
+            if alarm is not None:
+                alarm.cancel()
+        if self.stragglers and self._unwinding:
+            # Most end at once. A place that nobody reported free would stay taken until its lease ran out.
+            await asyncio.wait(self._unwinding, timeout=CLEAN_UP_SECONDS)
 
     def deliver(self, deliveries: list[Delivery]) -> None:
         if self._draining:
@@ -163,8 +178,13 @@ class Worker:
         runner = asyncio.current_task(self._loop)
         for attempt in self._attempts.copy().values() if runner is not None else ():
             if attempt.runner is runner and (attempt.verdict or attempt.deadline < self._now()):
-                return attempt.verdict or self._timed_out(attempt.delivery, ", blocking the event loop")
+                verdict = attempt.verdict or self._timed_out(attempt.delivery, ", blocking the event loop")
+                return replace(verdict, handler="running")
         return None
+
+    def _task_of(self, key: Key) -> Task[..., Any] | None:
+        attempt = self._attempts.get(key)
+        return None if attempt is None else attempt.task
 
     # Running a handler
 
@@ -238,6 +258,8 @@ class Worker:
     # Ending an attempt
 
     def _handler_ended(self, attempt: Attempt, outcome: Outcome, ended_at: float) -> None:
+        if attempt.reported:
+            return self._straggler_ended(attempt)
         if attempt.verdict is not None:
             outcome = attempt.verdict
         elif ended_at > attempt.deadline:
@@ -254,20 +276,32 @@ class Worker:
             attempt.span.end(outcome)
         delivery = attempt.delivery
         self._attempts.pop((delivery.job_id, delivery.token), None)
+        if delivery.limited and (attempt.in_thread or (attempt.runner and not attempt.runner.done())):
+            outcome = self.stragglers[delivery.job_id, delivery.token] = replace(outcome, handler="running")
+            if attempt.runner is not None:
+                # A task that is cancelled may end without a word, or without having begun.
+                attempt.runner.add_done_callback(lambda _: self._straggler_ended(attempt))
         self._tell_link(delivery, outcome)
         if self._draining and not self._attempts:
             self._finished.set()
 
+    def _straggler_ended(self, attempt: Attempt) -> None:
+        if outcome := self.stragglers.pop((attempt.delivery.job_id, attempt.delivery.token), None):
+            self._send(replace(outcome, handler="ended_since"))
+
     def _tell_link(self, delivery: Delivery, outcome: Outcome) -> None:
         if self._closed:
             return
+        self._send(outcome)
+        if outcome.ending != "completed":
+            log_outcome(delivery, outcome)
+
+    def _send(self, outcome: Outcome) -> None:
         try:
             self._fresh_variables().run(self._link.report, outcome)
         except Exception as fault:
             self._fault = fault
             self._finished.set()
-        if outcome.ending != "completed":
-            log_outcome(delivery, outcome)
 
     def _stop(self, attempt: Attempt) -> None:
         if attempt.cancelled:
@@ -288,6 +322,8 @@ class Worker:
         self._finished.set()
 
     async def _close(self) -> None:
+        if not self._finished.is_set():
+            self.stragglers.clear()
         self._closed = self._draining = True
         for attempt in self._attempts.values():
             self._stop(attempt)

@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING, Any, Final
 
 import anyio
 
+from ..actors.delivery import slots_freed
 from ..actors.hub import Hub
 from ..actors.leader import LeaderOptions
 from ..actors.local_link import LocalLink
 from ..actors.requests import NewJob, WorkerProfile
 from ..actors.service import Host, WorkService
 from ..actors.task import Task
-from ..actors.worker import Worker
+from ..actors.worker import Worker, with_processes
 from ..actors.worker_log import logger
 from ..workflow.codec import Json
 from ..workflow.outcome import Outcome
@@ -43,7 +44,7 @@ class Crew:
         options: LeaderOptions,
         host: Callable[[], Host],
     ) -> None:
-        self.profile = profile
+        self.profile = with_processes(profile, tasks)
         self._lease = lease
         self._host = host
         self._link: LocalLink | RemoteLink | None = None
@@ -97,7 +98,7 @@ class Crew:
         self._take_up(link)
         outcomes, self._unsent = self._unsent, []
         try:
-            link.connect(self.worker, self.worker.deliveries, outcomes)
+            link.connect(self.worker, self.worker.deliveries, outcomes, self.worker.stragglers)
             if not self._claiming:
                 link.stop_claiming()
             yield
@@ -111,7 +112,7 @@ class Crew:
         from ..transport.remote.pulse import run_with_pulse
 
         link, worker = RemoteLink(work, self.profile, self._lease), self.worker
-        link.inherit(worker.deliveries, self._unsent)
+        link.inherit(worker.deliveries, self._unsent, worker.stragglers)
         if not self._claiming:
             link.stop_claiming()
         self._take_up(link)
@@ -134,7 +135,7 @@ class Crew:
         await self.worker.drain(drain_timeout)
         with anyio.move_on_after(_TIME_TO_REPORT):
             # Looking is simpler than being told by a link that may be replaced meanwhile.
-            while self.unreported:
+            while self.unreported or (self._remote and self._remote.second_reports):
                 await asyncio.sleep(_LOOK_EVERY)
         if self.unreported:
             logger.warning("No leader could be told of %d jobs, which will run again", self.unreported)
@@ -144,4 +145,4 @@ class Crew:
         """Jobs whose end no leader has heard of."""
         if self._remote is not None:
             return len(self._remote.holdings.due_by)
-        return 0 if self._link else len(self._unsent)
+        return 0 if self._link else slots_freed(self._unsent)

@@ -96,6 +96,9 @@ async def test_each_way_of_ending_frees_the_slot_once(rig, ending):
         await rig.advance(16)
     else:
         await rig.report(ended * 2, ending)
+    if ending in ("cancel", "timeout"):  # Its handler is running until its worker says otherwise.
+        assert await rig.claim() == []
+        await rig.report(ended)
     assert len(await rig.claim()) == 1
     await rig.report(ended)
     assert await rig.claim() == []

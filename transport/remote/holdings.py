@@ -3,14 +3,12 @@
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from typing import Final, TypeAlias, TypeVar
+from typing import Final, TypeVar
 
-from ...actors.delivery import Delivery
+from ...actors.delivery import Delivery, Key
 from ...workflow.limits import MIB
 
 T = TypeVar("T")
-Key: TypeAlias = tuple[str, int]
-"""A job's id and its delivery's token."""
 
 _BATCH_BYTES: Final = 2 * MIB
 _BATCH_ITEMS: Final = 2000
@@ -22,6 +20,8 @@ class Holdings:
     def __init__(self) -> None:
         self.due_by: dict[Key, float] = {}
         """When each attempt's timeout is up, counted from its delivery."""
+        self.stragglers: set[Key] = set()
+        """Reported, but their handlers run on, and keep their places in limits while they are listed."""
         self.era = 0
         """Rises when the server is told to take back what is not listed, which voids claims under way."""
         self.frozen = False
@@ -41,7 +41,10 @@ class Holdings:
         with self._lock:
             self.frozen = True
             self.era += 1
-            return list(self.due_by.copy())
+            return self.listed()
+
+    def listed(self) -> list[Key]:
+        return list(self.due_by.copy().keys() | self.stragglers.copy())
 
 
 def batches(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:

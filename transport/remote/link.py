@@ -2,20 +2,20 @@
 
 import asyncio
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from math import inf
 from typing import Final
 
-from ...actors.delivery import Delivery, Receiver
+from ...actors.delivery import Delivery, Key, Receiver, slots_freed
 from ...actors.requests import NewJob, WorkerProfile
 from ...actors.service import Heartbeat, WorkService
 from ...actors.worker_log import logger
 from ...workflow.codec import Json, error_text
 from ...workflow.errors import AccessDenied, CallboardError, InvalidInput, NotFound
 from ...workflow.outcome import Outcome
-from .holdings import Holdings, Key, batches
+from .holdings import Holdings, batches
 from .protocol import MOST_JOBS
 from .repeating import Backoff
 
@@ -42,6 +42,8 @@ class RemoteLink:
         self.backoff = Backoff()
         self.profile = profile
         self.lease = lease
+        self.second_reports: set[Key] = set()
+        """Stragglers that have ended, until the server has acknowledged that."""
         self._work = work
         self._slots = profile.concurrency or 0
         """Those that no handler, unsent outcome or claim under way has."""
@@ -65,6 +67,11 @@ class RemoteLink:
     # What the worker calls
 
     def report(self, outcome: Outcome) -> None:
+        if outcome.handler == "running":
+            self.holdings.stragglers.add((outcome.job_id, outcome.token))
+        elif outcome.handler == "ended_since":
+            self.holdings.stragglers.discard((outcome.job_id, outcome.token))
+            self.second_reports.add((outcome.job_id, outcome.token))
         self._unsent.append(outcome)
         self._stirred.set()
 
@@ -78,10 +85,11 @@ class RemoteLink:
 
     # What its owner calls
 
-    def inherit(self, running: list[Delivery], outcomes: list[Outcome]) -> None:
+    def inherit(self, running: list[Delivery], outcomes: list[Outcome], stragglers: Iterable[Key]) -> None:
         """Before `run`: what the worker got through another link, and has not had acknowledged."""
         self.holdings.accept(running, self.holdings.era)
         self.holdings.due_by.update(((outcome.job_id, outcome.token), inf) for outcome in outcomes)
+        self.holdings.stragglers.update(stragglers)
         self._slots -= len(running)
         self._unacknowledged += outcomes
 
@@ -135,13 +143,13 @@ class RemoteLink:
                 await self.backoff.pause(self._setback)
             self._in_step, self._setback = True, None
             try:
-                self._slots += len(self._unsent)
+                self._slots += slots_freed(self._unsent)
                 self._unacknowledged, self._unsent = self._unacknowledged + self._unsent, []
                 for batch in list(batches(self._unacknowledged, _outcome_size)):
                     await self._report(batch)
                     del self._unacknowledged[: len(batch)]
                 await work.attach(profile)
-                await work.reconcile(profile.id, list(self.holdings.due_by))
+                await work.reconcile(profile.id, self.holdings.listed())
             except (AccessDenied, InvalidInput):
                 raise
             except CallboardError as error:
@@ -158,12 +166,17 @@ class RemoteLink:
                 await self._report(outcomes[: len(outcomes) // 2])
                 return await self._report(outcomes[len(outcomes) // 2 :])
             cause = error_text(f"the outcome could not be sent: {error}")
-            await self._work.report([Outcome(outcomes[0].job_id, outcomes[0].token, "refused", error=cause)])
+            big = outcomes[0]
+            await self._work.report(
+                [Outcome(big.job_id, big.token, "refused", error=cause, handler=big.handler)]
+            )
         self._acknowledged(outcomes)
 
     def _acknowledged(self, outcomes: list[Outcome]) -> None:
         for outcome in outcomes:
             self.holdings.due_by.pop((outcome.job_id, outcome.token), None)
+            if outcome.handler == "ended_since":
+                self.second_reports.discard((outcome.job_id, outcome.token))
             if self._progress:
                 self._progress.pop((outcome.job_id, outcome.token), None)
 
@@ -175,7 +188,7 @@ class RemoteLink:
                 return
             outcomes = next(batches(self._unsent, _outcome_size), [])
             del self._unsent[: len(outcomes)]
-            self._slots += len(outcomes)
+            self._slots += slots_freed(outcomes)
             asked = min(self._slots, MOST_JOBS) if self._claiming else 0
             self._slots -= asked
             claim = _Claim(outcomes, asked, _LONG_POLL if polls else 0, self.holdings.era)
@@ -231,7 +244,10 @@ class RemoteLink:
                 self.resynchronise()
                 continue
             # News of a cancel can overtake the delivery that it is about.
-            self._revoked.update(dict.fromkeys(key for key in keys if key not in self.holdings.due_by))
+            for key in set(keys).difference(self.holdings.listed()) if keys else ():
+                self._revoked[key] = None
+                # Its handler will never start, so its places in limits are free.
+                self.report(Outcome(*key, "released", handler="ended_since"))
             while len(self._revoked) > _MOST_EARLY_REVOCATIONS:
                 del self._revoked[next(iter(self._revoked))]
             self.revoke(worker, keys)

@@ -21,7 +21,7 @@ from ...workflow.limits import Limits
 from ...workflow.wire import from_graph
 from .courier import Courier
 
-VERSION: Final = 1
+VERSION: Final = 2
 ANSWERS_TYPE: Final = "application/x-ndjson"
 MOST_CALLS: Final = 1000
 """In one request."""

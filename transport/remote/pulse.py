@@ -106,6 +106,9 @@ class _Pulse:
         # A loop that is blocked past its blocker's timeout may stay so, and must not keep jobs for ever.
         hung_at = now if self._ticks_unanswered and self._worker.overdue_blocker() is not None else -inf
         keys = [key for key, due_by in self._holdings.due_by.copy().items() if due_by > hung_at]
+        keys += self._holdings.stragglers.copy().difference(keys)
+        if hung_at == now and self._timed_out is not None:  # It has been reported, but keeps its limits.
+            keys.append((self._timed_out.job_id, self._timed_out.token))
         for batch in batches(keys, len):
             standings = await work.heartbeat([Heartbeat(*key) for key in batch], self._lease)
             if gone := [key for key, standing in zip(batch, standings, strict=True) if standing != "held"]:

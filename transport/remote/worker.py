@@ -13,7 +13,7 @@ from ...actors.clock import SystemClock
 from ...actors.requests import WorkerProfile
 from ...actors.service import WorkService
 from ...actors.task import Task
-from ...actors.worker import Worker
+from ...actors.worker import Worker, with_processes
 from ...workflow.errors import Unavailable
 from ...workflow.limits import Limits
 from ..task_groups import first_cause
@@ -39,7 +39,7 @@ class LinkedWorker:
     ) -> None:
         self._work = work
         self._open_for_thread = open_for_thread
-        self._link = RemoteLink(work, profile, lease)
+        self._link = RemoteLink(work, with_processes(profile, tasks), lease)
         self._worker = Worker(
             tasks, self._link, concurrency=profile.concurrency or 0, clock=SystemClock(), limits=limits
         )
