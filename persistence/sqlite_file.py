@@ -20,6 +20,7 @@ from .sqlite_hold import WAL_MODE, WAL_MODE_AT
 
 _MAGIC = b"SQLite format 3\0"
 _HEADER_BYTES = 100
+_ROLLBACK_MAGIC = bytes.fromhex("d9d505f920a163d7")
 _BUSY_SECONDS = 10
 _VERIFY_UP_TO_BYTES = 4 << 20
 """A small file is checked whole on opening. Damage deep in a large one shows when that page is read."""
@@ -114,7 +115,7 @@ def _inspect(path: Path) -> None:
         raise StoreError(
             f"{path} is mounted by itself, so its log would be lost with the container: mount its folder"
         )
-    if status.st_size:
+    if status.st_size and not _is_half_made(path):
         _inspect_header(path, status.st_size)
     if not os.access(path, os.W_OK) or not status.st_mode & 0o222:
         raise StoreError(f"{path} is read-only")
@@ -127,6 +128,14 @@ def _is_mounted_alone(path: Path) -> bool:
         escaped = re.sub(rb"[ \t\n\\]", lambda match: b"\\%03o" % ord(match[0]), bytes(path))
         mounts = Path("/proc/self/mountinfo").read_bytes().split(b"\n")
         return any(mount.split(b" ")[4:5] == [escaped] for mount in mounts)
+    return False
+
+
+def _is_half_made(path: Path) -> bool:
+    """A power cut can leave anything in a new file. Its rollback journal has SQLite empty it again."""
+    with suppress(FileNotFoundError), open(f"{path}-journal", "rb") as journal:
+        header = journal.read(20)
+        return header.startswith(_ROLLBACK_MAGIC) and header[16:] == bytes(4)  # It had no pages before.
     return False
 
 
@@ -167,7 +176,8 @@ def _prepare(database: Database, path: Path) -> None:
     connection = database.connection
     connection.execute(
         f"PRAGMA page_size = {_PAGE_BYTES};"
-        "PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA cache_size = -16384;"
+        # Until the switch to WAL, a commit is the deletion of a file, which only EXTRA flushes.
+        "PRAGMA synchronous = EXTRA; PRAGMA fullfsync = ON; PRAGMA cache_size = -16384;"
         f"PRAGMA wal_autocheckpoint = {_LOG_PAGES}; PRAGMA journal_size_limit = {16 * _LOG_BYTES}"
     ).fetchall()
     if not connection.execute("SELECT count(*) FROM sqlite_schema").get:
@@ -178,6 +188,7 @@ def _prepare(database: Database, path: Path) -> None:
     if path.stat().st_size <= _VERIFY_UP_TO_BYTES and connection.execute("PRAGMA quick_check(1)").get != "ok":
         raise StoreError(f"{path} is corrupt: restore it from a backup")
     _switch_to_wal(database)
+    connection.execute("PRAGMA synchronous = FULL")
     database.last_batch()  # The first read opens the log.
 
 

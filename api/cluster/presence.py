@@ -25,7 +25,7 @@ _SURELY_LOCKED_AFTER: Final = 60.0
 
 _open_here: set[str] = set()
 _known_gone: set[str] = set()
-"""Those whose locks this process has removed. Any other that is missing may have been deleted by a cleaner."""
+"""Those whose locks this process has removed. A cleaner may have deleted any other that is missing."""
 
 
 def _digest(text: str, length: int) -> str:

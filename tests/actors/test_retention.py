@@ -5,7 +5,7 @@ from callboard import App, Engine, InvalidInput, NonRetryable, NotFound, Workflo
 from callboard.actors import removal
 from callboard.actors.requests import NewJob
 from callboard.persistence.opening import open_store
-from callboard.persistence.schema import CACHE, DEFINITIONS, RUN_FACTS, RUNS
+from callboard.persistence.schema import CACHE, DEFINITIONS, JOBS, RUN_FACTS, RUNS
 
 from tests.actors.calendar_rig import DAY, HOUR, MINUTE, calendar_rig
 
@@ -262,6 +262,32 @@ async def test_a_history_read_beside_a_sweep_is_whole_or_not_found():
         assert isinstance(result, NotFound) or result == history
         outcomes.add(type(result))
     assert outcomes == {list, NotFound}
+
+
+async def test_a_job_listed_beside_a_sweep_has_all_its_attempts_or_is_left_out():
+    async def prepare(rig):
+        await rig.engine.enqueue(refused)
+
+    outcomes = set()
+    async for _, _, page in races(prepare, lambda rig, _: rig.engine.list_jobs(), JOBS):
+        outcomes.add(tuple(len(job.attempts) for job in page.items))
+    assert outcomes == {(1,), ()}
+
+
+@pytest.mark.parametrize("call", ["get", "cancel", "retry", "history"])
+async def test_a_run_that_a_successor_deletes_in_the_middle_of_a_read_is_not_found(rig, call):
+    await rig.start(app)
+    run, _ = await failed_family(rig)
+    await rig.advance(MINUTE)
+    engine = await rig.start(app)
+
+    async def delete_once_its_row_is_read(query):
+        if query.table is RUNS:
+            rig.store.real._writer.connection.execute("DELETE FROM runs; DELETE FROM run_facts")
+
+    rig.store.after_select = delete_once_its_row_is_read
+    with pytest.raises(NotFound):
+        await getattr(engine.run(run.id), call)()
 
 
 async def test_a_replay_beside_a_sweep_wins_whole_or_is_not_found():

@@ -26,8 +26,23 @@ asyncio.run(main())
 """
 WITHOUT_FLUSHES = """
 from callboard.persistence import sqlite_file
-switch = sqlite_file._switch_to_wal
-sqlite_file._switch_to_wal = lambda db: (switch(db), db.connection.execute("PRAGMA synchronous = NORMAL"))
+prepare = sqlite_file._prepare
+sqlite_file._prepare = lambda db, path: (prepare(db, path), db.connection.pragma("synchronous", "NORMAL"))
+"""
+BACKUP_AND_COPY = """
+import asyncio, os
+from callboard import Engine
+from callboard.persistence import admin
+
+async def main():
+    async with Engine("store.db") as engine:
+        await engine.enqueue("t")
+        os.write(1, b"done with store.db")
+    for call, target in ((admin.backup, "backup.db"), (admin.copy, "copy.db")):
+        await call("store.db", target)
+        os.write(1, f"done with {target}".encode())
+
+asyncio.run(main())
 """
 
 
@@ -35,7 +50,7 @@ sqlite_file._switch_to_wal = lambda db: (switch(db), db.connection.execute("PRAG
 def strace(tmp_path):
     if not shutil.which("strace"):
         give_up("strace is not installed")
-    calls = "trace=write,writev,pwrite64,sendto,sendmsg,fsync,fdatasync"
+    calls = "trace=write,writev,pwrite64,sendto,sendmsg,fsync,fdatasync,/rename"
     # -D leaves the traced process as our own child, and -y names each descriptor's file.
     return ["strace", "-D", "-f", "--seccomp-bpf", "-y", "-s", "8192", "-e", calls, "-o", tmp_path / "trace"]
 
@@ -72,6 +87,21 @@ def test_enqueue_returns_only_after_the_flush(strace, tmp_path, prelude, expecte
     command = [*strace, sys.executable, "-c", prelude + EMBEDDED]
     ids = subprocess.run(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True, check=True).stdout.split()
     assert stories(tmp_path / "trace", ids) == [expected] * JOBS
+
+
+def test_a_new_store_a_backup_and_a_copy_are_flushed_with_their_folder(strace, tmp_path):
+    subprocess.run([*strace, sys.executable, "-c", BACKUP_AND_COPY], cwd=tmp_path, check=True)
+    until(lambda: "done with copy.db" in (tmp_path / "trace").read_text())
+    store, backup, copy, _ = re.split(r'"done with \S+"', (tmp_path / "trace").read_text())
+
+    def call(name, file):
+        return rf"{name}\(\d+<[^>]*{re.escape(file)}>.*"
+
+    folder = call("sync", tmp_path.name)
+    for calls, log in ((store, "store.db-wal"), (copy, "copy.db-wal")):
+        assert re.search(call("pwrite64", log) + folder, calls, re.S)
+    assert re.search(call("sync", "/backup") + r'rename[^\n]*/backup\.db".*' + folder, backup, re.S)
+    assert "sync(" in [line for line in copy.splitlines() if "/copy.db>" in line.partition(",")[0]][-1]
 
 
 def test_a_201_is_sent_only_after_the_flush(strace, serve, tmp_path, monkeypatch):
