@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, get_args, get_origin
 from pydantic import BaseModel, RootModel, TypeAdapter, ValidationError
 
 from ..workflow.codec import Json, decode, recode
+from ..workflow.schemas import holds_secrets, schema_nodes
 
 _JSON_TYPES: dict[Any, type] = {
     **{kind: kind for kind in (int, float, str, bool, list, dict)},
@@ -75,7 +76,8 @@ def _validator(annotation: Any) -> Callable[[Json], Any]:
     adapter: TypeAdapter[Any] = TypeAdapter(annotation)
     adapter.rebuild(raise_errors=True)
     validate_json = adapter.validator.validate_json
-    nodes = list(_schema_nodes(adapter.core_schema))
+    nodes = list(schema_nodes(adapter.core_schema))
+    secret = holds_secrets(adapter.core_schema)
     hazards = {hazard for node in nodes if (hazard := _hazard(node))}
     at_risk = re.compile("|".join(hazards)).search if hazards else None
     # Code that runs before validation hands on Python values, and strict mode then refuses the very
@@ -88,8 +90,8 @@ def _validator(annotation: Any) -> Callable[[Json], Any]:
         try:
             value = validate_json(text, by_alias=True, by_name=True)
         except ValidationError as error:
-            raise Misfit(_explain(error)) from None
-        _refuse_changes(decode(text), value, lenient=True)
+            raise Misfit(_explain(error, secret)) from None
+        _refuse_changes(decode(text), value, lenient=True, secret=secret)
         return value
 
     def validate(text: Json) -> Any:
@@ -98,25 +100,12 @@ def _validator(annotation: Any) -> Callable[[Json], Any]:
         except ValidationError as error:
             if has_early_code:
                 return validate_leniently(text)
-            raise Misfit(_explain(error)) from None
+            raise Misfit(_explain(error, secret)) from None
         if at_risk is not None and at_risk(text):
-            _refuse_changes(decode(text), value, lenient=False)
+            _refuse_changes(decode(text), value, lenient=False, secret=secret)
         return value
 
     return validate
-
-
-def _schema_nodes(schema: Any) -> Iterator[dict[str, Any]]:
-    waiting = [schema]
-    while waiting:
-        node = waiting.pop()
-        if isinstance(node, list | tuple):
-            waiting.extend(node)
-        elif isinstance(node, dict) and isinstance(node.get("type"), str):
-            yield node
-            waiting.extend(part for key, part in node.items() if key not in ("default", "metadata"))
-        elif isinstance(node, dict):
-            waiting.extend(node.values())
 
 
 def _hazard(node: dict[str, Any]) -> str | None:
@@ -128,7 +117,7 @@ def _hazard(node: dict[str, Any]) -> str | None:
     return _HAZARDS.get(node["type"])
 
 
-def _refuse_changes(sent: Any, built: Any, *, lenient: bool) -> None:
+def _refuse_changes(sent: Any, built: Any, *, lenient: bool, secret: bool) -> None:
     """Compares the two for changes of pydantic's making. A user's own validator may change what it likes."""
     if isinstance(built, RootModel):
         built = built.root
@@ -136,8 +125,10 @@ def _refuse_changes(sent: Any, built: Any, *, lenient: bool) -> None:
         built = built.value
     if isinstance(sent, list | dict):
         for part, built_part in _pairs(sent, built):
-            _refuse_changes(part, built_part, lenient=lenient)
+            _refuse_changes(part, built_part, lenient=lenient, secret=secret)
     elif _is_changed(sent, built, lenient):
+        if secret:
+            raise Misfit(f"a hidden value would be changed to fit {type(built).__name__}")
         raise Misfit(f"{_shorten(recode(sent))} would be changed to {_shorten(repr(built))}")
 
 
@@ -181,11 +172,11 @@ def _pairs(sent: list[Any] | dict[str, Any], built: Any) -> Iterator[tuple[Any, 
             yield from zip(sent.values(), built.values(), strict=False)
 
 
-def _explain(error: ValidationError) -> str:
+def _explain(error: ValidationError, secret: bool) -> str:
     problems = []
     for each in error.errors(include_url=False)[:_SHOWN_ERRORS]:
         place = f"at {_shorten('.'.join(map(str, each['loc'])))}: " if each["loc"] else ""
-        got = "" if each["type"] == "missing" else f" (got {_shorten(repr(each['input']))})"
+        got = "" if secret or each["type"] == "missing" else f" (got {_shorten(repr(each['input']))})"
         problems.append(f"{place}{each['msg']}{got}")
     if error.error_count() > _SHOWN_ERRORS:
         problems.append(f"and {error.error_count() - _SHOWN_ERRORS} more")

@@ -6,6 +6,7 @@ so it is imported only for a value that needs it.
 
 import dataclasses
 import math
+import sys
 from collections.abc import Iterable, Mapping
 from datetime import date, time, timedelta
 from decimal import Decimal
@@ -16,6 +17,7 @@ from uuid import UUID
 
 import orjson
 
+from .schemas import holds_secrets
 from .wording import show
 
 SMALLEST_INT: Final = -(2**63)
@@ -79,11 +81,16 @@ def _convert(value: Any, levels: int) -> Any:
     if isinstance(value, Enum):
         return to_plain(value.value, levels)
     if isinstance(value, date | time):
+        if value != value:  # pandas's NaT is a datetime.
+            raise Unencodable(f"{value} is not a time; use None")
         return value.isoformat()
     if isinstance(value, timedelta):
         from pydantic_core import to_jsonable_python
 
-        return to_jsonable_python(value)
+        whole = timedelta(value.days, value.seconds, value.microseconds)
+        if whole != value:
+            raise Unencodable(f"{show(value)} is finer than a microsecond; round it")
+        return to_jsonable_python(whole)
     if isinstance(value, Decimal) and not value.is_finite():
         raise Unencodable(f"{value!r} is not a finite number")
     if isinstance(value, UUID | Decimal):
@@ -98,6 +105,22 @@ def _convert(value: Any, levels: int) -> Any:
         return _text(str.__str__(value))
     if isinstance(value, int | float):
         return to_plain(int(value) if isinstance(value, int) else float(value), levels)
+    return to_plain(_from_numpy(value), levels)
+
+
+def _from_numpy(value: Any) -> bool | int | float:
+    """The last chance for a value of an unknown type. A program that has one of numpy's has imported it."""
+    if (numpy := sys.modules.get("numpy")) is not None:
+        if isinstance(value, numpy.bool_):
+            return bool(value)
+        if isinstance(value, numpy.integer) and not isinstance(value, numpy.timedelta64):
+            return int(value)
+        if isinstance(value, numpy.floating):
+            if numpy.isfinite(value) and float(value) != value:
+                raise Unencodable(f"{show(value)} does not fit in a 64-bit float")
+            return float(value)
+        if isinstance(value, numpy.ndarray):
+            raise Unencodable("an array of numpy's has no JSON form; use .tolist()")
     advice = next((text for kinds, text in _ADVICE if isinstance(value, kinds)), "")
     raise Unencodable(f"a value of type {type(value).__name__} has no JSON form{advice}")
 
@@ -167,18 +190,22 @@ def _dump_model(model: Any, levels: int) -> Any:
     by_alias = _reads_its_own_aliases(kind)
     try:
         data = kind.__pydantic_serializer__.to_python(
-            model, mode="json", by_alias=by_alias, round_trip=True, warnings=False
+            model, mode="json", by_alias=by_alias, round_trip=True, warnings=False, fallback=_from_numpy
         )
     except Exception as error:
         to_plain(_fields(model), levels)
+        if holds_secrets(kind.__pydantic_core_schema__):
+            raise Unencodable(f"{kind.__name__} could not be serialized") from None
         raise Unencodable(f"{kind.__name__} could not be serialized: {error}") from error
     try:
         rebuilt = kind.__pydantic_validator__.validate_json(orjson.dumps(data), by_alias=True, by_name=True)
     except Exception as error:
         to_plain(data, levels)
-        raise Unencodable(f"{kind.__name__} would not validate again: {_first_problem(error)}") from error
+        # pydantic's own message has the input, and a traceback would show it.
+        cause = None if holds_secrets(kind.__pydantic_core_schema__) else error
+        raise Unencodable(f"{kind.__name__} would not validate again: {_first_problem(error)}") from cause
     if rebuilt != model:
-        _require_same(model, rebuilt, levels)
+        _require_same(model, rebuilt, levels, holds_secrets(kind.__pydantic_core_schema__))
     return data
 
 
@@ -191,7 +218,7 @@ def _first_problem(error: Exception) -> str:
     return f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}".removeprefix(": ")
 
 
-def _require_same(given: Any, rebuilt: Any, levels: int) -> None:
+def _require_same(given: Any, rebuilt: Any, levels: int, secret: bool) -> None:
     """Passes differences that JSON always makes, such as an untyped tuple that returns as a list."""
     if given == rebuilt:
         return
@@ -207,11 +234,13 @@ def _require_same(given: Any, rebuilt: Any, levels: int) -> None:
         pairs = [(index, member, rebuilt[index]) for index, member in enumerate(given)]
     elif to_plain(given, levels) == to_plain(rebuilt, levels) or _same_instant(given, rebuilt):
         return
+    elif secret:
+        raise Unencodable("it would be read back changed")
     else:
         raise Unencodable(f"{show(given)} would be read back as {show(rebuilt)}")
     for key, member, member_rebuilt in pairs:
         try:
-            _require_same(member, member_rebuilt, levels - 1)
+            _require_same(member, member_rebuilt, levels - 1, secret)
         except Unencodable as error:
             error.trail.append((given, key))
             raise
