@@ -1,6 +1,9 @@
 """The sizes past which input is refused."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+
+from .errors import InvalidInput
+from .wording import show
 
 KIB = 1024
 MIB = 1024 * KIB
@@ -28,6 +31,17 @@ class Limits:
     """Longer error text is cut, not refused."""
     batch_jobs: int = 1_000
     page_items: int = 100
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if isinstance(value, float) and value.is_integer():  # Such as 1e6.
+                object.__setattr__(self, field.name, value := int(value))
+            least = 0 if field.name in ("edges", "nesting") else 1
+            if type(value) is not int or not least <= value < 2**63:
+                raise InvalidInput(
+                    f"Limits: {field.name} must be a whole number from {least} to 2**63-1, not {show(value)}"
+                )
 
 
 DEFAULT_LIMITS = Limits()
