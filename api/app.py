@@ -28,9 +28,8 @@ class App:
 
     def __init__(self, name: str | None = None) -> None:
         self.name = None if name is None else check_name(name, "the app's name")
-        # The file's name, unlike the module's, is the same whether it is run or imported.
-        path = PurePath(sys._getframe(1).f_code.co_filename)
-        self._home = path.parent.name if path.stem == "__init__" else path.stem
+        self._home = _calling_file()
+        self._schedule_files: dict[str, str] = {}
         self._schedules: dict[str, NewSchedule] = {}
         self._tasks: dict[str, Task[..., Any]] = {}
         self._limits: dict[str, Limit] = {}
@@ -48,9 +47,17 @@ class App:
         return MappingProxyType(self._schedules)
 
     @property
+    def schedule_files(self) -> Mapping[str, str]:
+        """Of the schedules that are declared outside the file that makes the app."""
+        return MappingProxyType(self._schedule_files)
+
+    @property
     def marks(self) -> list[str]:
         """What a later version of this app has in common with it, and another app has not."""
-        return [f"app {self.name}"] if self.name else [f"task {self._home}:{task}" for task in self._tasks]
+        if self.name:
+            return [f"app {self.name}"]
+        tasks = [f"task {self._home}:{task}" for task in self._tasks]
+        return tasks or [f"schedule {self._home}:{name}" for name in self._schedules]
 
     @overload
     def task(
@@ -142,17 +149,25 @@ class App:
         return self._add_limit(limit)
 
     def schedule(self, name: str, cron: str, target: Target, **options: Unpack[ScheduleOptions]) -> None:
-        """Starts a task or a workflow at the times that `cron` names. An engine stores it as it opens."""
+        """Starts a task or a workflow at the times that `cron` names, once an engine opens with the app."""
         plan = new_schedule(name, cron, target, DEFAULT_LIMITS, **options)
         if plan.name in self._schedules:
             raise InvalidInput(f"this app already has a schedule named {plan.name!r}")
         self._schedules[plan.name] = plan
+        if (file := _calling_file()) != self._home:
+            self._schedule_files[plan.name] = file
 
     def _add_limit(self, limit: Limit) -> Limit:
         known = self._limits.setdefault(limit.name, limit)
         if known != limit:
             raise InvalidInput(f"limit {limit.name!r} is declared twice, as {known} and as {limit}")
         return known
+
+
+def _calling_file() -> str:
+    """A file's name, unlike a module's, is the same whether it is run or imported."""
+    path = PurePath(sys._getframe(2).f_code.co_filename)
+    return path.parent.name if path.stem == "__init__" else path.stem
 
 
 def _check_count(count: int, what: str) -> int:
