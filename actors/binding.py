@@ -3,19 +3,22 @@
 import difflib
 import inspect
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import islice
 from typing import Any, TypeAlias
 
 from ..workflow.codec import decode
 from .delivery import Delivery
 from .handler_context import Context, Host
-from .rebuilding import Misfit, rebuilder
+from .rebuilding import Misfit, Rebuilder, rebuilder
 from .signature import Signature
+from .wrappers import MAY_BE_SUPPLIED, STARRED
 
 Binder: TypeAlias = Callable[[Delivery, Host], tuple[list[Any], dict[str, Any]]]
 """Gives the positional and keyword arguments for one attempt, or raises Refusal."""
 
 _NO_DEFAULT = inspect.Parameter.empty
+_POSITIONAL_ONLY = inspect.Parameter.POSITIONAL_ONLY
 _NOTHING: dict[str, Any] = {}
 
 
@@ -38,22 +41,46 @@ class _Slot:
         self.from_value: Callable[[Any], Any] = lambda value: self._compile().from_value(value)
 
     def _compile(self) -> "_Slot":
-        try:
-            self.from_text, self.from_value = rebuilder(self.signature.annotation(self.parameter))
-        except NameError as error:
-            raise Refusal(
-                f"the annotation of parameter {self.name!r} cannot be resolved: {_first_line(error)}. "
-                "It must be defined when the task runs, not only under TYPE_CHECKING"
-            ) from None
-        except Exception as error:
-            raise Refusal(
-                f"parameter {self.name!r} is annotated {self.parameter.annotation!r}, "
-                f"which cannot be built from JSON: {_first_line(error)}"
-            ) from None
+        self.from_text, self.from_value = _rebuilder_for(self.signature, self.parameter)
         return self
 
 
+def _rebuilder_for(signature: Signature, parameter: inspect.Parameter) -> Rebuilder:
+    try:
+        signature.import_for(parameter)
+        return rebuilder(signature.annotation(parameter))
+    except (NameError, ImportError) as error:
+        raise Refusal(
+            f"the annotation of parameter {parameter.name!r} cannot be resolved: {_first_line(error)}"
+        ) from None
+    except Exception as error:
+        raise Refusal(
+            f"parameter {parameter.name!r} is annotated {parameter.annotation!r}, "
+            f"which cannot be built from JSON: {_first_line(error)}"
+        ) from None
+
+
+def unusable_annotations(signature: Signature) -> dict[str, str]:
+    """By parameter, why it could take no value. Imports nothing: only workers may have what they need."""
+    causes = {}
+    for parameter in signature.parameters:
+        if parameter.kind in STARRED or signature.is_context(parameter):
+            continue
+        with suppress(Exception):
+            if signature.awaited_import(parameter) is not None:
+                continue
+        try:
+            _rebuilder_for(signature, parameter)
+        except Refusal as refusal:
+            causes[parameter.name] = str(refusal)
+    return causes
+
+
 def compile_binder(signature: Signature) -> Binder:
+    """The handler is called as a person would call it, which is what its decorators expect.
+
+    What came by name is passed by name, and a parameter with no value is left to its default.
+    """
     positional: list[_Slot] = []
     keyword_only: list[_Slot] = []
     more_args: _Slot | None = None
@@ -68,9 +95,13 @@ def compile_binder(signature: Signature) -> Binder:
             (keyword_only if parameter.kind is parameter.KEYWORD_ONLY else positional).append(slot)
     named = positional + keyword_only
     names = {slot.name for slot in named}
-    keyword_names = [slot.name for slot in keyword_only]
     by_position = [slot for slot in positional if not slot.is_context]
     places, first_keyword = len(by_position), len(positional)
+    # A positional-only parameter makes those before it positional too.
+    never_named = max(
+        (place for place, slot in enumerate(positional, 1) if slot.parameter.kind is _POSITIONAL_ONLY),
+        default=0,
+    )
     takes_leading = places > 0 or more_args is not None
 
     def bind(delivery: Delivery, host: Host) -> tuple[list[Any], dict[str, Any]]:
@@ -92,28 +123,34 @@ def compile_binder(signature: Signature) -> Binder:
                         raise Refusal(_too_many(len(args), index, len(given)))
                     source = f"args[{index}]"
                     given.append(slot.from_value(value))
+            place = 0
             for slot in named:
+                name = slot.name
+                place += 1
                 if slot.is_context:
-                    values.append(Context(delivery, host))
-                elif given and len(values) < first_keyword:
+                    value = Context(delivery, host)
+                elif given and place <= first_keyword:
                     values.append(given.pop(0))
+                    continue
                 else:
                     if payload is None:
                         payload = _NOTHING if delivery.payload == "{}" else decode(delivery.payload)
-                    name = slot.name
                     if name in payload:
                         source = "the payload"
-                        values.append(slot.from_value(payload[name]))
+                        value = slot.from_value(payload[name])
                     elif delivery.context is not None and (text := delivery.context.get(name)) is not None:
                         source = "the context"
-                        values.append(slot.from_text(text))
-                    elif slot.default is not _NO_DEFAULT:
-                        values.append(slot.default)
-                    else:
+                        value = slot.from_text(text)
+                    elif slot.default is _NO_DEFAULT:
                         raise Refusal(_missing(name, payload, delivery))
-            if keyword_names:
-                keywords.update(zip(keyword_names, values[first_keyword:], strict=True))
-                del values[first_keyword:]
+                    elif place < never_named and slot.default is not MAY_BE_SUPPLIED:
+                        value = slot.default  # It holds the place of a later one.
+                    else:
+                        continue
+                if place <= never_named or (given and place <= first_keyword):
+                    values.append(value)
+                else:
+                    keywords[name] = value
             if given:
                 values += given
             if (slot := more_keywords) is not None:
@@ -139,9 +176,14 @@ def _missing(name: str, payload: dict[str, Any], delivery: Delivery) -> str:
     # Only the payload is searched for a likeness: listing a large run's context would cost too much.
     close = difflib.get_close_matches(name, [key[:100] for key in islice(payload, 200)], n=1)
     hint = f" (the payload has {close[0]!r})" if close else ""
-    if name in ("ctx", "context"):
-        hint += f"; to be given the job's Context, annotate it: `{name}: callboard.Context`"
+    hint += context_hint(name)
     return f"parameter {name!r} has no value: it is not in {where}, and has no default{hint}"
+
+
+def context_hint(name: str) -> str:
+    if name not in ("ctx", "context"):
+        return ""
+    return f"; to be given the job's Context, annotate it: `{name}: callboard.Context`"
 
 
 def _first_line(error: Exception) -> str:

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from datetime import MAXYEAR, MINYEAR, datetime
 from typing import Any, Unpack
 
-from ..workflow.codec import encode, encode_object
+from ..workflow.codec import decode, encode, encode_object
 from ..workflow.declaration import Declared
 from ..workflow.definition import EMPTY_OBJECT
-from ..workflow.errors import EncodingError, InvalidInput
+from ..workflow.errors import InvalidInput
 from ..workflow.limits import Limits
 from ..workflow.options import Duration, Options, check_name, check_options, seconds
 from ..workflow.wording import show, suggest
@@ -53,13 +53,16 @@ def new_jobs(
         None if key is None else check_name(key, "the idempotency key"),
         EMPTY_OBJECT if metadata is None else encode_object(metadata, "the metadata", limits),
     )
+    check = None if isinstance(task, str) else task.payload_check(len(args) if args else 0)
     jobs: list[NewJob] = []
     for payload in payloads:
         try:
             text = EMPTY_OBJECT if payload is None else encode_object(payload, "the payload", limits)
+            if check is not None:
+                check((payload if type(payload) is dict else decode(text)).keys())
         except InvalidInput as error:
             if jobs:
-                raise EncodingError(f"payloads[{len(jobs)}]: {error}") from None
+                raise type(error)(f"payloads[{len(jobs)}]: {error}") from None
             raise
         jobs.append(NewJob(name, text, *shared))
     if key is not None and len(jobs) > 1:

@@ -3,13 +3,14 @@
 import functools
 import inspect
 import re
-import sys
 from collections.abc import Callable, Mapping
 from types import NoneType, SimpleNamespace, UnionType
 from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
 
 from ..workflow.errors import InvalidInput
 from .handler_context import Context
+from .typing_imports import run_imports, typing_imports
+from .wrappers import parameters_of
 
 _SPELLS_CONTEXT = re.compile(r"""['"]?(Optional\[)?(callboard\.)?Context\]?( \| None)?['"]?""")
 
@@ -33,13 +34,8 @@ def layers(function: Any) -> list[Any]:
 class Signature:
     def __init__(self, function: Callable[..., Any], local_names: Mapping[str, Any]) -> None:
         """`local_names` are those of the scope in which the task was declared."""
-        options: dict[str, Any] = {}
-        if sys.version_info >= (3, 14):
-            from annotationlib import Format
-
-            options["annotation_format"] = Format.FORWARDREF
         try:
-            self.parameters = tuple(inspect.signature(function, **options).parameters.values())
+            self.parameters = tuple(parameters_of(function))
         except (TypeError, ValueError) as error:
             raise InvalidInput(f"{function!r} cannot be a task: its parameters cannot be read") from error
         self._globals: dict[str, Any] = getattr(layers(function)[-1], "__globals__", {})
@@ -53,6 +49,23 @@ class Signature:
             return Any
         holder = SimpleNamespace(__annotations__={"value": parameter.annotation})
         return get_type_hints(holder, self._globals, self._locals, include_extras=True)["value"]
+
+    def import_for(self, parameter: inspect.Parameter) -> None:
+        """Makes the imports under `if TYPE_CHECKING:` that its annotation needs. Raises what they raise."""
+        while (name := self.awaited_import(parameter)) is not None:
+            self._locals[name] = run_imports(name, self._typing_imports[name], self._globals)
+
+    def awaited_import(self, parameter: inspect.Parameter) -> str | None:
+        try:
+            self.annotation(parameter)
+        except NameError as error:
+            if error.name in self._typing_imports and error.name not in self._locals:
+                return error.name
+        return None
+
+    @functools.cached_property
+    def _typing_imports(self) -> dict[str, list[str]]:
+        return typing_imports(self._globals)
 
     def is_context(self, parameter: inspect.Parameter) -> bool:
         if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):

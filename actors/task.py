@@ -2,15 +2,16 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Set
 from typing import Any, Generic, Literal, ParamSpec, TypeAlias, TypeVar, get_args
 
 from ..workflow.declaration import Limit, Parameter, TaskDeclaration
 from ..workflow.errors import InvalidInput
 from ..workflow.options import Overrides, check_name
-from .binding import Binder, compile_binder
+from .binding import Binder, compile_binder, unusable_annotations
+from .payload_check import PayloadCheck
 from .signature import Signature, layers
-from .task_version import derive_version
+from .task_version import DerivedVersion
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -46,23 +47,44 @@ class Task(Generic[P, R]):
         self.is_async = inspect.iscoroutinefunction(outermost)
         self.executor = _choose_executor(self.name, function, self.is_async, executor)
         self._signature = Signature(function, local_names or {})
+        _refuse_unbound_method(self.name, function, self._signature)
         self._options = options
         self.limits = self._check_limits(limits)
-        # Derived now, before a call can change a mutable default.
-        self.version = derive_version(function) if version is None else _check_version(version)
+        self._version = DerivedVersion(function) if version is None else _check_version(version)
+        self._declaration: TaskDeclaration | None = None
+        self._payload_checks: dict[int, PayloadCheck] = {}
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         return self.function(*args, **kwargs)
 
+    def __reduce__(self) -> str:
+        """By name, as a function is, so that multiprocessing can call it."""
+        return str(getattr(self, "__qualname__", self.name))
+
     def __repr__(self) -> str:
         return f"<Task {self.name!r}>"
 
-    @functools.cached_property
+    @property
+    def version(self) -> str:
+        return self._version if isinstance(self._version, str) else self._version.get()
+
+    @property
     def declaration(self) -> TaskDeclaration:
-        parameters, takes_more_args, reads_everything = self._read_signature()
-        return TaskDeclaration(
-            self.name, self.version, self._options, self.limits, parameters, takes_more_args, reads_everything
-        )
+        version, known = self.version, self._declaration
+        if known is None or known.version is not version:
+            known = TaskDeclaration(self.name, version, self._options, self.limits, *self._read_signature())
+            self._declaration = known
+        return known
+
+    def payload_check(self, args: int) -> Callable[[Set[str]], None]:
+        """Checks the keys of a job that has so many `args`. Both raise InvalidInput."""
+        check = self._payload_checks.get(args)
+        if check is None:
+            unusable = unusable_annotations(self._signature)
+            check = PayloadCheck(self.declaration, args, unusable)
+            if not unusable:  # An annotation may name a class that is yet to be defined.
+                self._payload_checks[args] = check
+        return check
 
     @functools.cached_property
     def bind(self) -> Binder:
@@ -90,7 +112,7 @@ class Task(Generic[P, R]):
                 continue
             parameters, _, reads_everything = self._read_signature()
             names = [parameter.name for parameter in parameters]
-            if not reads_everything and limit.key not in names:
+            if not reads_everything and limit.key.partition(".")[0] not in names:
                 raise InvalidInput(
                     f"task {self.name!r}: limit {limit.name!r} has the key {limit.key!r}, which is not one "
                     f"of the task's parameters ({', '.join(names) or 'it has none'})"
@@ -103,6 +125,15 @@ def _own_name(function: Callable[..., Any]) -> str:
     if name == "<lambda>":
         raise InvalidInput(f"{function!r} has no name of its own: give the task one with name=")
     return name
+
+
+def _refuse_unbound_method(name: str, function: object, signature: Signature) -> None:
+    *_, owner, method = f".{getattr(function, '__qualname__', '')}".split(".")
+    if owner.isidentifier() and signature.parameters and signature.parameters[0].name in ("self", "cls"):
+        raise InvalidInput(
+            f"task {name!r} is a method of {owner}, and a job has nothing to call it on: "
+            f"declare a bound method, as in app.task({owner}().{method}), or make it a static method"
+        )
 
 
 def _check_version(version: str | int) -> str:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
+from .reach import Reach
 from .signature import layers
 
 # The compiler adds these to mark lines and to widen arguments, so they follow the layout.
@@ -21,10 +22,32 @@ _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 _DEEPEST = 40
 
 
-def derive_version(function: Callable[..., Any]) -> str:
+class DerivedVersion:
     """Reads bytecode, so it needs no source file, and differs between minor releases of Python."""
-    described = ascii([_describe(layer, ()) for layer in layers(function)])
-    return hashlib.sha256(described.encode()).hexdigest()[:16]
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._layers = layers(function)
+        # Described now, before a call can change a mutable default.
+        self._own = [_describe(layer, ()) for layer in self._layers]
+        self._undefined: list[Callable[[], bool]] = []
+        self._text = ""
+
+    def get(self) -> str:
+        """Worked out at first use, and again if a name that the task needs has been defined since.
+
+        A helper may stand further down the module than both the task and a workflow that uses it.
+        """
+        if not self._text or (self._undefined and any(is_defined() for is_defined in self._undefined)):
+            reach = Reach(self._layers, _digest_of_code)
+            described = ascii(self._own + reach.descriptions())
+            self._text, self._undefined = hashlib.sha256(described.encode()).hexdigest()[:16], reach.undefined
+        return self._text
+
+
+@functools.lru_cache(maxsize=8192)
+def _digest_of_code(code: CodeType) -> str:
+    """Remembered, because an app's tasks share most of what they reach."""
+    return hashlib.sha256(ascii(_describe(code, ())).encode()).hexdigest()
 
 
 def _describe(value: Any, within: tuple[int, ...]) -> str:

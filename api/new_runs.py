@@ -10,7 +10,7 @@ from .workflow.definition import Definition
 from .workflow.errors import InvalidInput
 from .workflow.limits import Limits
 from .workflow.options import check_name, check_queue_name
-from .workflow.wording import past_limit
+from .workflow.wording import bare, past_limit, show
 
 
 def new_run(
@@ -34,7 +34,18 @@ def new_run(
     _check_whole("the workflow", byte_length(run.definition.graph_text), limits)
     members = run.definition.context | run.context
     _check_whole("the context", sum(map(byte_length, chain(members, members.values()))), limits)
+    if run.definition.optional_values:
+        _check_spelling(members, run.definition.optional_values)
     return run
+
+
+def _check_spelling(context: dict[str, str], optional: dict[str, str]) -> None:
+    """A context may hold anything, but a slip here would leave a parameter to its default without a word."""
+    for key in context:
+        if (meant := optional.get(bare(key), key)) not in context:
+            raise InvalidInput(
+                f"the context has {show(key)}, which no step names; did you mean {show(meant)}?"
+            )
 
 
 def _check_whole(what: str, size: int, limits: Limits) -> None:

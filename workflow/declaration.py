@@ -1,5 +1,6 @@
 """What the engine knows of a task without having its function."""
 
+from collections.abc import Callable, Set
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
@@ -43,7 +44,9 @@ class TaskDeclaration:
 
 @runtime_checkable
 class Declared(Protocol):
-    """A decorated task, as the builder sees it."""
+    """A decorated task, as the builder and `enqueue` see it."""
 
     @property
     def declaration(self) -> TaskDeclaration: ...
+
+    def payload_check(self, args: int) -> Callable[[Set[str]], None]: ...

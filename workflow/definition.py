@@ -107,6 +107,8 @@ class Definition:
     """Each step's place in `order`."""
     declarations: tuple[TaskDeclaration, ...] = field(default=(), repr=False)
     """Of the decorated tasks that the builder was given, those of children included."""
+    optional_values: dict[str, str] = field(default_factory=dict, repr=False)
+    """By its `bare` spelling, each name that those tasks take from the context and have a default for."""
 
     def __repr__(self) -> str:
         return f"<Definition {self.name!r} version {self.version}, {len(self.steps)} steps>"

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Final, get_args
 
 from .codec import decode, encode, encode_object
 from .context import PARENT
-from .declaration import TaskDeclaration
+from .declaration import Declared, TaskDeclaration
 from .definition import Condition, Kind, Policy
 from .errors import InvalidInput, WorkflowError
 from .limits import Limits
@@ -51,8 +51,9 @@ class Draft:
     fields: dict[str, Any] = field(default_factory=dict)
     """Those of a StepSpec's fields that were set and that name no other step."""
     child: "Definition | None" = None
-    declaration: TaskDeclaration | None = None
-    compensator: TaskDeclaration | None = None
+    task: Declared | None = None
+    compensator: Declared | None = None
+    """Tasks are asked for their declarations as late as can be, when what they use has been defined."""
 
 
 def draft_step(
@@ -127,18 +128,18 @@ def _read_gathers(draft: Draft, value: object, what: str, limits: Limits) -> Non
     draft.gathers = step_names(value, what)
 
 
-def _named_task(value: Any, what: str) -> tuple[str, TaskDeclaration | None]:
+def _named_task(value: Any, what: str) -> tuple[str, Declared | None]:
     if isinstance(value, str):
         return check_name(value, what), None
     declaration = getattr(value, "declaration", None)
     if isinstance(declaration, TaskDeclaration):
-        return check_name(declaration.name, what), declaration
+        return check_name(declaration.name, what), value
     hint = "; decorate the function with @app.task" if callable(value) else ""
     raise InvalidInput(f"{what} must be a task or a task's name, not {show(value)}{hint}")
 
 
 def _read_task(draft: Draft, value: object, what: str, limits: Limits) -> None:
-    draft.fields["task"], draft.declaration = _named_task(value, what)
+    draft.fields["task"], draft.task = _named_task(value, what)
 
 
 def _read_compensate(draft: Draft, value: object, what: str, limits: Limits) -> None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import heapq
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from .errors import InvalidInput, WorkflowError
 from .limits import Limits
 from .options import DAY, Duration, check_integer, check_name, seconds
 from .predicate import Path, write_path
-from .wording import nearest, show, suggest
+from .wording import bare, misspelt, show, suggest
 from .writing import write_graph
 
 LONGEST_RUN: Final = 30 * DAY
@@ -195,7 +196,7 @@ def _cycle(steps: Sequence[StepSpec], waiting: list[int]) -> WorkflowError:
 
 
 def _declarations(drafts: Sequence[Draft], children: list[Definition]) -> tuple[TaskDeclaration, ...]:
-    given = [task for draft in drafts for task in (draft.declaration, draft.compensator) if task is not None]
+    given = [task.declaration for draft in drafts for task in (draft.task, draft.compensator) if task]
     for child in set(children):
         given.extend(child.declarations)
     by_name: dict[str, TaskDeclaration] = {}
@@ -212,8 +213,11 @@ def _check_reads(definition: Definition, drafts: Sequence[Draft]) -> None:
     dotted = [name for name in by_name if "." in name] if definition.strict_paths else []
     dotted_paths = {tuple(name.split(".")) for name in dotted}
     reads: dict[tuple[int, int], str] = {}
+    names: set[str] = set()
+    optional: set[str] = set()
     for step, draft in zip(definition.steps, drafts, strict=True):
         for reader, path in _paths(step):
+            names.add(path[0])
             if path[0] in by_name:
                 reads.setdefault((by_name[path[0]].index, step.index), f"{reader} reads")
             elif dotted_paths:
@@ -221,10 +225,16 @@ def _check_reads(definition: Definition, drafts: Sequence[Draft]) -> None:
         for member in step.gathers or ():
             reads.setdefault((member, step.index), "it gathers")
         for task, name in _named_parameters(step, draft):
+            names.add(name)
+            optional.update(
+                each.name for each in task.parameters or () if each.name == name and not each.required
+            )
             # A step never sees its own result, so its own name can only mean the run's value.
             if name in by_name and name != step.name:
                 reader = f"task {show(task.name)} has a parameter named after"
                 reads.setdefault((by_name[name].index, step.index), reader)
+    spellings = Counter(map(bare, names if optional else ()))
+    definition.optional_values.update((bare(name), name) for name in optional if spellings[bare(name)] == 1)
     wrong = not_ancestors(definition, reads) if reads else set()
     for (source, index), reader in reads.items():
         if (source, index) in wrong:
@@ -253,9 +263,9 @@ def _check_not_split(step: StepSpec, reader: str, path: Path, dotted_paths: set[
 
 def _named_parameters(step: StepSpec, draft: Draft) -> Iterator[tuple[TaskDeclaration, str]]:
     """The parameters that only the context can fill. Raises if the arguments cannot fit the task."""
-    task, compensator = draft.declaration, draft.compensator
-    if task is None and compensator is None:
+    if draft.task is None and draft.compensator is None:
         return
+    task, compensator = (each.declaration if each else None for each in (draft.task, draft.compensator))
     payload = decode(step.payload)
     if task is not None and task.parameters is not None:
         leading = step.kind != "task" or step.gathers is not None
@@ -264,9 +274,10 @@ def _named_parameters(step: StepSpec, draft: Draft) -> Iterator[tuple[TaskDeclar
         if args and args + leading > room and not task.takes_more_args:
             given = f"{args} in args" + (" after the leading value" if leading else "")
             raise _refuse(step, f"task {show(task.name)} takes {room} by position, but is given {given}")
-        unfilled = [name for name in _after_positions(task, args + leading) if name not in payload]
-        if payload and not task.reads_everything:
-            _check_payload_spelling(step, draft, task, payload, unfilled)
+        by_name = _after_positions(task, args + leading)
+        if payload:
+            _check_payload(step, task, compensator, payload, by_name)
+        unfilled = [name for name in by_name if name not in payload]
         yield from (
             (task, name) for name in unfilled if not (step.kind == "fan_out" and name == step.item_key)
         )
@@ -280,15 +291,31 @@ def _after_positions(task: TaskDeclaration, filled: int) -> list[str]:
     return [parameter.name for parameter in parameters if parameter.name not in by_position]
 
 
-def _check_payload_spelling(
-    step: StepSpec, draft: Draft, task: TaskDeclaration, payload: dict[str, object], unfilled: list[str]
+def _check_payload(
+    step: StepSpec,
+    task: TaskDeclaration,
+    compensator: TaskDeclaration | None,
+    payload: dict[str, object],
+    by_name: list[str],
 ) -> None:
-    """A key that nothing reads is harmless, unless it was meant for a parameter that now goes without."""
-    readers = [task] if draft.compensator is None else [task, draft.compensator]
-    read = {parameter.name for reader in readers for parameter in reader.parameters or ()}
-    read.update(limit.key for limit in task.limits if limit.key)
-    for key in sorted(payload.keys() - read) if unfilled else ():
-        if (meant := nearest(key, unfilled, likeness=0.85)) is not None:
-            raise _refuse(
-                step, f"task {show(task.name)} has no parameter {show(key)}; did you mean {show(meant)}?"
-            )
+    """Refuses a key that nothing can read. Where any might be read, it refuses only a slip of the pen."""
+    read = {*by_name, *(_after_positions(compensator, 1) if compensator else ())}
+    others = [key for key in payload if key not in read]
+    if not others:
+        return
+    parameters = [*(task.parameters or ()), *((compensator and compensator.parameters) or ())]
+    unfilled = [each for each in parameters if each.name in read and each.name not in payload]
+    reads_any = task.reads_everything or (
+        step.compensate is not None and (compensator is None or compensator.reads_everything)
+    )
+    for key in others:
+        if reads_any:
+            meant = misspelt(key, [each.name for each in unfilled if not each.required])
+            if meant is None:
+                continue
+            hint = f"; did you mean {show(meant)}?"
+        elif any(each.name == key for each in task.parameters or ()):
+            raise _refuse(step, f"task {show(task.name)} is given {show(key)} by position and in the payload")
+        else:
+            hint = suggest(key, [each.name for each in unfilled])
+        raise _refuse(step, f"task {show(task.name)} has no parameter {show(key)}{hint}")

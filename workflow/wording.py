@@ -5,6 +5,7 @@ import heapq
 import reprlib
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
+from string import digits
 
 _BRIEF = reprlib.Repr()
 _BRIEF.maxstring = _BRIEF.maxother = 100
@@ -49,6 +50,17 @@ def nearest(word: object, valid: Iterable[str], likeness: float = 0.6) -> str | 
     likely = heapq.nsmallest(_NAMES_COMPARED, by_start, lambda name: len(pairs ^ set(pairwise(name))))
     matches = difflib.get_close_matches(start, likely, n=1, cutoff=likeness)
     return by_start[matches[0]] if matches else None
+
+
+def bare(name: str) -> str:
+    """The same for `dry_run`, `dryRun`, `dry-run` and `dryrun`."""
+    return name.lower().replace("_", "").replace("-", "")
+
+
+def misspelt(word: str, valid: Iterable[str]) -> str | None:
+    """The name that a word is so like that it is surely a slip. `line2` is not one for `line1`."""
+    match = nearest(word, valid, likeness=0.85)
+    return None if match is None or match.rstrip(digits) == word.rstrip(digits) else match
 
 
 def suggest(word: object, valid: Iterable[str]) -> str:

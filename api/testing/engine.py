@@ -3,12 +3,14 @@
 import asyncio
 import threading
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from datetime import datetime, timedelta
+from functools import partial
 from random import Random
-from typing import Any, Final, overload
+from typing import Any, Final, cast, overload
 
 from ..actors.attempt import Attempt
+from ..actors.endings import current_delivery
 from ..actors.handler_context import Host
 from ..actors.service import DEFAULT_TENANT, Service
 from ..actors.task import Task
@@ -36,6 +38,17 @@ class _Store(MemoryStore):
     async def commit(self, batch: Batch) -> None:
         if not self.crashed:
             await super().commit(batch)
+
+
+class _WatchedService:
+    """The real service, with its waits passed through `watch`."""
+
+    def __init__(self, service: Service, watch: Callable[..., Awaitable[Any]]) -> None:
+        self._service, self._watch = service, watch
+
+    def __getattr__(self, name: str) -> Any:
+        member = getattr(self._service, name)
+        return partial(self._watch, member) if name in ("wait_run", "wait_job") else member
 
 
 class TestEngine(Engine):
@@ -167,7 +180,26 @@ class TestEngine(Engine):
     def service(self) -> Service:
         if self._restarting:
             raise Unavailable("the engine is restarting")
-        return super().service
+        return cast(Service, _WatchedService(super().service, self._wait))
+
+    async def _wait(
+        self, wait: Callable[..., Awaitable[Any]], id: str, timeout: float | None, *more: Any
+    ) -> Any:
+        """A handle's `wait()` does not move the clock, so one that needs that fails instead of hanging."""
+        waiting = asyncio.ensure_future(wait(id, timeout, *more))
+        try:
+            while timeout is None and current_delivery() is None:
+                before = self._virtual_clock.now(), len(self.calls)
+                if (await asyncio.wait([waiting], timeout=self._patience))[0]:
+                    break
+                if before == (self._virtual_clock.now(), len(self.calls)) and not self._working():
+                    raise TimeoutError(
+                        f"nothing has happened to {id} in {self._patience:g} s of real time. "
+                        "wait() does not move the clock: use engine.finish(handle)"
+                    )
+            return await waiting
+        finally:
+            waiting.cancel()
 
     # Settling
 

@@ -1,7 +1,6 @@
 """The tasks that a test engine runs: each records its calls, and runs either the real handler or a fake."""
 
 import asyncio
-import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Final
@@ -9,8 +8,10 @@ from typing import Any, Final
 from ..actors.delivery import Delivery
 from ..actors.handler_context import Context, Host
 from ..actors.task import Task
+from ..actors.wrappers import MAY_BE_SUPPLIED, POSITIONAL
 from ..app import App
 from ..workflow.errors import InvalidInput
+from ..workflow.wording import nearest
 
 
 async def _hang() -> None:
@@ -41,9 +42,8 @@ class StandIn(Task[..., Any]):
     """Declares exactly what the real task does, so that options, limits and cache keys are the real ones."""
 
     def __init__(self, real: Task[..., Any], started: Callable[[Call, Host], None]) -> None:
-        vars(self).update(vars(real), declaration=real.declaration, bind=self._bind)
+        vars(self).update(vars(real), _declaration=real.declaration, bind=self._bind)
         self._real = real
-        self._parameters = inspect.Signature(real._signature.parameters)
         self._started = started
         self._fake: Task[..., Any] | None = None
         self._become(real)
@@ -89,10 +89,16 @@ class StandIn(Task[..., Any]):
     def _by_name(self, delivery: Delivery, host: Host) -> dict[str, Any]:
         args, keywords = self._real.bind(delivery, host)
         named: dict[str, Any] = {}
-        for name, value in self._parameters.bind(*args, **keywords).arguments.items():
-            is_keywords = self._parameters.parameters[name].kind is inspect.Parameter.VAR_KEYWORD
-            named |= value if is_keywords else {name: value}
-        return named
+        for each in self._real._signature.parameters:
+            if each.kind in POSITIONAL and args:
+                named[each.name] = args.pop(0)
+            elif each.kind is each.VAR_POSITIONAL and args:
+                named[each.name] = tuple(args)
+            elif each.name in keywords:
+                named[each.name] = keywords[each.name]
+            elif each.default is not each.empty and each.default is not MAY_BE_SUPPLIED:
+                named[each.name] = each.default
+        return named | keywords
 
 
 class StandIns(App):
@@ -103,8 +109,11 @@ class StandIns(App):
         if app is not None and not isinstance(app, App):
             raise InvalidInput(f"app must be a callboard.App, not {type(app).__name__}")
         real = dict(app.tasks if app else {})
+        unfaked = [name for name in real if name not in map(_name, fakes)]
         for task in fakes:
             if (name := _name(task)) not in real:
+                if isinstance(task, str):
+                    _refuse_near_miss(name, unfaked)
                 real[name] = task if isinstance(task, Task) else Task(_any_signature, name=name)
         self._stand_ins = {name: StandIn(task, started) for name, task in real.items()}
         if app is not None:
@@ -117,6 +126,17 @@ class StandIns(App):
         if (name := _name(task)) not in self._stand_ins:
             raise InvalidInput(f"the app has no task {name!r}: to fake one that it lacks, list it in fakes=")
         self._stand_ins[name].fake(fake)
+
+
+def _refuse_near_miss(name: str, unfaked: list[str]) -> None:
+    """A slip in a fake's name would let the real task run."""
+    # `mock.patch` takes a dotted path, so people write one here too.
+    meant = nearest(name, unfaked, likeness=0.8) or nearest(name.rpartition(".")[2], unfaked, likeness=1)
+    if meant is not None:
+        raise InvalidInput(
+            f"the app has no task {name!r}; did you mean {meant!r}? If {name!r} is another task, "
+            f"give it as one: App().task(function, name={name!r})"
+        )
 
 
 def _name(task: object) -> str:

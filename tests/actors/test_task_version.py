@@ -3,7 +3,7 @@ import subprocess
 import sys
 
 import pytest
-from callboard.actors.task_version import derive_version
+from callboard.actors.task_version import DerivedVersion
 
 SOURCE = """
 def price(items, rate=2, *, marker=object(), kinds=frozenset("abcdef")):
@@ -23,7 +23,7 @@ def price(items, rate=2, *, marker=object(), kinds=frozenset("abcdef")):
 def version(source, filename="a.py"):
     names = {}
     exec(compile(source, filename, "exec"), names)
-    return derive_version(names["price"])
+    return DerivedVersion(names["price"]).get()
 
 
 @pytest.mark.parametrize(
@@ -67,7 +67,7 @@ def test_the_function_beneath_a_decorator_counts():
 
 
 def test_the_version_is_the_same_in_another_process_with_another_hash_seed():
-    program = f"from callboard.actors.task_version import derive_version{SOURCE}print(derive_version(price))"
+    program = f"from callboard.actors.task_version import *{SOURCE}print(DerivedVersion(price).get())"
     environment = os.environ | {"PYTHONHASHSEED": "12345"}
     printed = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
     assert printed.strip() == version(SOURCE)

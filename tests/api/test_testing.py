@@ -357,3 +357,13 @@ async def test_finish_gives_up_although_a_schedule_keeps_firing():
     async with TestEngine(busy, fakes={"report": None}, patience=0.3) as engine:
         with pytest.raises(TimeoutError, match="'ask' waits for approval"):
             await engine.finish(await engine.submit(Workflow("w").gate("ask")))
+
+
+async def test_a_wait_that_needs_the_clock_to_move_fails_instead_of_hanging():
+    async with TestEngine(fakes={"later": "done"}, patience=0.3) as engine:
+        job = await engine.enqueue("later", delay=60)
+        with pytest.raises(TimeoutError, match=r"use engine\.finish"):
+            await job.wait()
+        waiting = asyncio.create_task(job.wait())
+        await engine.advance(60)
+        assert (await waiting).result == "done"

@@ -18,7 +18,8 @@ from callboard.workflow.when import at
 def task(name, *parameters, more=False):
     declared = tuple(Parameter(each.lstrip("*"), positional=each[0] != "*") for each in parameters)
     return SimpleNamespace(
-        declaration=TaskDeclaration(name, parameters=declared, takes_more_args=more, reads_everything=False)
+        declaration=TaskDeclaration(name, parameters=declared, takes_more_args=more, reads_everything=False),
+        payload_check=lambda args: None,
     )
 
 
@@ -36,7 +37,9 @@ def test_every_option_reaches_its_step():
     built = (
         Workflow("w", 2, timedelta(hours=1), context={"k": 1}, metadata={"m": 2})
         .step("late", "t", after=["a", "a"], condition="always", on_failure="skip", metadata={"n": 1})
-        .step("a", task("a_task", "x"), args=(1,), payload={"p": 1}, queue="io", cache=timedelta(minutes=1))
+        .step(
+            "a", task("a_task", "x", "p"), args=(1,), payload={"p": 1}, queue="io", cache=timedelta(minutes=1)
+        )
         .fan_out("each", child, after="a", item_key="file", max_parallel=2, tolerate=1, max_items=9)
         .fan_out("again", "t", after="each")
         .fan_in("sum", "t", after="again")
@@ -145,7 +148,7 @@ def test_a_parameter_that_the_context_does_not_fill_may_have_any_name():
     workflow = (
         two()
         .step("by_args", task("f", "other", more=True), args=[1, 2])
-        .step("by_payload", task("g", "other"), payload={"other": 1, "note": 2})
+        .step("by_payload", task("g", "other"), payload={"other": 1})
         .fan_out("by_item", task("g", "other"), after="first")
         .step("order", task("h", "order"))
     )
