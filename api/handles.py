@@ -4,6 +4,7 @@ import time
 from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING, Any, Literal
 
+from .actors.nested_waits import watched
 from .actors.requests import Decision
 from .actors.run_analysis import RunAnalysis, analyze_run
 from .actors.views import Event, JobView, RunView
@@ -62,7 +63,9 @@ class RunHandle(_Handle):
         """The run once it has ended, however it ended. Raises TimeoutError, saying what it is waiting for."""
         countdown = None if timeout is None else _Countdown(timeout)
         while True:
-            run = await self._engine.service.wait_run(self.id, countdown.left() if countdown else None)
+            run = await watched(
+                self._engine.service.wait_run, self.id, countdown.left() if countdown else None
+            )
             if run.done:
                 return run
             if countdown and not countdown.left():
@@ -158,7 +161,9 @@ class JobHandle(_Handle):
         """The job once it has ended, however it ended. Raises TimeoutError, saying what it is waiting for."""
         countdown = None if timeout is None else _Countdown(timeout)
         while True:
-            job = await self._engine.service.wait_job(self.id, countdown.left() if countdown else None)
+            job = await watched(
+                self._engine.service.wait_job, self.id, countdown.left() if countdown else None
+            )
             if job.ended_at is not None:
                 return job
             if countdown and not countdown.left():
