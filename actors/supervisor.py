@@ -13,7 +13,8 @@ from ..workflow.codec import error_text
 from ..workflow.errors import Conflict, NotFound
 from ..workflow.job import Job
 from ..workflow.run import Run
-from ..workflow.states import LIVE_RUN
+from ..workflow.states import COMPENSATION_FAILED, COMPLETED, COMPLETED_WITH_FAILURES, LIVE_RUN
+from ..workflow.step import CANCEL
 from ..workflow.turn import (
     ChildEnded,
     Effect,
@@ -28,6 +29,7 @@ from ..workflow.turn import (
     Turn,
     Wake,
 )
+from ..workflow.wording import printable
 from .queue import Queue
 from .runtime import Actor, Mail
 from .timers import Timer
@@ -57,31 +59,35 @@ class Supervisor(Actor[Turn]):
     def receive(self, mail: Mail) -> None:
         hub = self._hub
         turn = Turn(self.run, hub.world, hub.runtime.now)
+        aborted = False
         for message, values in mail:
             try:
                 message(turn, *values)
             except Exception as fault:
                 self._abort(turn, fault)
-        self._act(turn)
+                aborted = True
+        self._act(turn, aborted)
 
     def ask(self, message: Callable[[Turn, *Values], None], *values: *Values) -> None:
         """A whole turn for a user's command, whose refusal is raised to the caller."""
         self._hub.drain()
         turn = Turn(self.run, self._hub.world, self._hub.clock.now())
+        aborted = False
         try:
             message(turn, *values)
         except (Conflict, NotFound):
             raise
         except Exception as fault:
             self._abort(turn, fault)
-        self._act(turn)
+            aborted = True
+        self._act(turn, aborted)
         self._hub.drain()
 
     def _abort(self, turn: Turn, fault: Exception) -> None:
         log.error("Run %s met a fault in the engine", self.run.id, exc_info=fault, extra={"run": self.run.id})
         machine.abort(turn, error_text(f"internal error in Callboard: {type(fault).__name__}: {fault}"))
 
-    def _act(self, turn: Turn) -> None:
+    def _act(self, turn: Turn, aborted: bool) -> None:
         hub, run = self._hub, self.run
         for effect in turn.effects:
             if type(effect) is Job:
@@ -96,12 +102,36 @@ class Supervisor(Actor[Turn]):
         if run.state not in LIVE_RUN:
             hub.endings.notify(run.id)
             if self._ending != (ending := (run.retries, run.state)):
+                if run.state != COMPLETED and not aborted:
+                    self._log_failure()
                 self._ending = ending
                 hub.activity.run_ended(run)
                 if run.trace is not None and (record := run_span(run)) is not None:
                     hub.journal.after(record)
             while self._timers:
                 hub.timers.cancel(self._timers.popitem()[1])
+        elif self._ending is not None:
+            # A rollback that is tried again does not count in `retries`, and may end as it did before.
+            self._ending = (self._ending[0], run.state)
+
+    def _log_failure(self) -> None:
+        run = self.run
+        # A run that had already ended is only being undone, which is news if that fails too.
+        ended_before = self._ending is not None and self._ending[0] == run.retries
+        if run.state == COMPLETED_WITH_FAILURES:
+            level = logging.WARNING
+        elif run.state == COMPENSATION_FAILED or (run.error and run.cause != CANCEL and not ended_before):
+            level = logging.ERROR
+        else:
+            return
+        stuck = [
+            f"step {step.spec.name!r} could not be undone: {step.undo_error}"
+            for step in run.steps
+            if step.state == COMPENSATION_FAILED
+        ]
+        why = "; ".join(filter(None, (run.error, *stuck[:1]))) or "a child run could not be undone"
+        text = printable(f"Run {run.id} of workflow {run.definition.name!r} ended {run.state}: {why}")
+        self._hub.journal.after(partial(log.log, level, "%s", text, extra={"run": run.id}))
 
     def _carry_out(self, effect: Effect, now: float) -> None:
         hub, run = self._hub, self.run
@@ -131,8 +161,8 @@ class Supervisor(Actor[Turn]):
             case HoldJobs(job_ids, held):
                 for queue, jobs in groupby(map(hub.jobs.__getitem__, job_ids), attrgetter("options.queue")):
                     hub.queues[queue].tell(Queue.hold, list(jobs), held)
-            case TellChild(child_id, order, repeated):
-                hub.supervisors[child_id].tell(machine.parent_orders, order, repeated)
+            case TellChild(child_id, order, number):
+                hub.supervisors[child_id].tell(machine.parent_orders, order, number)
             case Expand(index):
                 hub.expansions.append((self, index))
             case StopMore(index):

@@ -12,7 +12,7 @@ from .predicate import MISSING, follow, json_type
 from .run import Parentage, Run
 from .scanning import deeper_than
 from .states import PAUSED, PENDING, READY
-from .step import Step
+from .step import HALT, Step
 from .turn import Effect, Expand, Order, StartChild, StopJob, StopMore, TellChild, Turn
 from .wording import past_limit
 
@@ -171,16 +171,18 @@ def active_ids(step: Step) -> Iterator[str]:
     return (id for state, id in zip(items.states, items.ids, strict=True) if state == READY and id)
 
 
-def stops(run: Run, step: Step, error: str, repeated: bool = False) -> Iterator[Effect]:
+def stops(run: Run, step: Step, error: str) -> Iterator[Effect]:
     """One for each item that is still active when the iterator reaches it."""
     if step.spec.child is None:
         return (StopJob(id, error, let_finish=False) for id in active_ids(step))
     order: Order = "abandon" if run.rollback_declined else "cancel"
-    return (TellChild(id, order, repeated) for id in active_ids(step))
+    # A halt, which can only be the first stop, passes over clean-up steps.
+    number = run.stops - (run.cause == HALT and step.spec.condition != "on_success")
+    return (TellChild(id, order, number) for id in active_ids(step))
 
 
-def stop_active(turn: Turn, step: Step, error: str, repeated: bool = False) -> None:
-    step.fan.to_stop = stops(turn.run, step, error, repeated)
+def stop_active(turn: Turn, step: Step, error: str) -> None:
+    step.fan.to_stop = stops(turn.run, step, error)
     stop_more(turn, step)
 
 

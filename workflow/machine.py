@@ -70,10 +70,12 @@ def recover(turn: Turn) -> None:
             turn.effects.append(Wake(step.spec.index, step.due_at))
         elif step.state == RUNNING and step.items is not None:
             if scheduling.is_stopping(run, step):
-                items.stop_active(turn, step, scheduling.stop_error(run), repeated=True)
+                items.stop_active(turn, step, scheduling.stop_error(run))
             elif items.doomed(turn, step):
-                items.stop_active(turn, step, _DOOMED, repeated=True)
+                items.stop_active(turn, step, _DOOMED)
             scheduling.advance_items(turn, step)
+        elif step.state == READY and step.job_id is not None and run.rollback_declined:
+            scheduling.stop_job(turn, step, step.job_id)
     scheduling.advance(turn)
 
 
@@ -106,8 +108,11 @@ def job_changed(turn: Turn, job: Job, state: str) -> None:
             turn.effects.append(Remember(step.cache_key, job.task, job.result or "null", step.spec.cache_ttl))
     elif state in LIVE_JOB:
         run.step_requeued(turn.now, step.spec.index, _last_error(job), job.due_at, job.timed_out)
+        if run.rollback_declined:
+            scheduling.stop_job(turn, step, job.id)
     elif state == CANCELLED and scheduling.is_stopping(run, step):
-        scheduling.cancel(turn, step)
+        was_lost = job.failures is not None and job.failures[-1].ending in ("lost", "released")
+        scheduling.cancel(turn, step, was_lost and run.rollback_declined and step.spec.compensate is not None)
     else:
         scheduling.fail(turn, step, _final_error(job), job.timed_out)
     scheduling.advance(turn)
@@ -199,7 +204,7 @@ def child_ended(turn: Turn, child: ChildEnded) -> None:
         scheduling.advance(turn)
 
 
-def parent_orders(turn: Turn, order: Order, repeated: bool) -> None:
+def parent_orders(turn: Turn, order: Order, number: int | None) -> None:
     run = turn.run
     if order in ("retry", "retry_paused"):
         _retry(turn, paused=order == "retry_paused")
@@ -212,13 +217,9 @@ def parent_orders(turn: Turn, order: Order, repeated: bool) -> None:
         return
     elif order in ("pause", "resume"):
         scheduling.set_paused(turn, order == "pause")
-    elif not (repeated and _has_obeyed(run, order)):
-        scheduling.stop(turn, CANCEL, scheduling.PARENT_ENDED, rollback_declined=order == "abandon")
+    elif number != run.obeyed:
+        scheduling.stop(turn, CANCEL, scheduling.PARENT_ENDED, order == "abandon", number)
         scheduling.advance(turn)
-
-
-def _has_obeyed(run: Run, order: Order) -> bool:
-    return run.stop in (CANCEL, DEADLINE) and (order == "cancel" or run.rollback_declined)
 
 
 def wake(turn: Turn, index: int, at: float) -> None:
@@ -338,7 +339,7 @@ def decide(
     if step.spec.kind != "gate":
         raise Conflict(f"step {name!r} is not a gate", "not_a_gate")
     if step.decision is not None:
-        if key is not None and key == step.decision.idempotency_key:
+        if key is not None and (key, approved) == (step.decision.idempotency_key, step.decision.approved):
             return
         verdict = "approved" if step.decision.approved else "rejected"
         decider = f" by {step.decision.by}" if step.decision.by else ""

@@ -60,6 +60,7 @@ class Run:
         "log",
         "log_start",
         "metadata",
+        "obeyed",
         "open",
         "parent",
         "queue",
@@ -69,6 +70,7 @@ class Run:
         "state",
         "steps",
         "stop",
+        "stops",
         "stored",
         "tabled",
         "tenant",
@@ -111,6 +113,10 @@ class Run:
         """What first stopped it, which decides how it ends."""
         self.stop: str | None = None
         """The furthest-reaching stop so far: a halt spares clean-up steps, the others do not."""
+        self.stops = 0
+        """How many times it has been stopped since it last went forward."""
+        self.obeyed: int | None = None
+        """The number of its parent's last order to stop that reached it."""
         self.rollback_declined = False
         self.undoing = 0
         """Compensators and child rollbacks under way."""
@@ -174,14 +180,19 @@ class Run:
         self.ended_at = None if state in LIVE_RUN else at
         self.log.append(("moved", at, state, error))
 
-    def stopped(self, at: float, cause: str, error: str, rollback_declined: bool) -> None:
+    def stopped(
+        self, at: float, cause: str, error: str, rollback_declined: bool, order_number: int | None = None
+    ) -> None:
+        self.stops += 1
+        if order_number is not None:
+            self.obeyed = order_number
         if self.stop is None or self.stop == HALT:
             self.stop = cause
         self.cause = self.cause or cause
         self.error = self.error or error
         self.rollback_declined |= rollback_declined
         self.row_changed = True
-        self.log.append(("stopped", at, cause, error, rollback_declined))
+        self.log.append(("stopped", at, cause, error, rollback_declined, order_number))
 
     def recalled(self, at: float, cause: str | None) -> None:
         """Its parent's rollback reached it."""
@@ -193,7 +204,8 @@ class Run:
 
     def revived(self, at: float, deadline_at: float | None) -> None:
         self._move(RUNNING)
-        self.error = self.cause = self.stop = self.ended_at = self.lineage = None
+        self.error = self.cause = self.stop = self.ended_at = self.lineage = self.obeyed = None
+        self.stops = 0
         self.rollback_declined = False
         self.retries += 1
         self.deadline_at = deadline_at

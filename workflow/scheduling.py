@@ -204,18 +204,27 @@ def stop_error(run: Run) -> str:
     return PARENT_ENDED if run.error == PARENT_ENDED else _STOP_ERRORS[run.stop or HALT]
 
 
-def cancel(turn: Turn, step: Step) -> None:
-    _leave(turn, step, CANCELLED, turn.run.stop or HALT, stop_error(turn.run))
+def cancel(turn: Turn, step: Step, may_have_acted: bool = False) -> None:
+    _leave(turn, step, CANCELLED, turn.run.stop or HALT, stop_error(turn.run), may_have_acted)
+
+
+def stop_job(turn: Turn, step: Step, job_id: str) -> None:
+    """An attempt that could be undone goes on. A lost one is delivered again only if it will be undone."""
+    run = turn.run
+    let_finish = step.spec.compensate is not None and (step.state == RUNNING or not run.rollback_declined)
+    turn.effects.append(StopJob(job_id, stop_error(run), let_finish))
 
 
 def is_stopping(run: Run, step: Step) -> bool:
     return run.stop is not None and (run.stop != HALT or step.spec.condition == "on_success")
 
 
-def stop(turn: Turn, cause: str, error: str, rollback_declined: bool = False) -> None:
+def stop(
+    turn: Turn, cause: str, error: str, rollback_declined: bool = False, order_number: int | None = None
+) -> None:
     """A step with a job or items settles when they report back; the others are cancelled here."""
     run = turn.run
-    run.stopped(turn.now, cause, error, rollback_declined)
+    run.stopped(turn.now, cause, error, rollback_declined, order_number)
     resumes = cause != HALT and run.state == PAUSED
     for step in run.steps:
         if step.state not in UNSETTLED_STEP or not is_stopping(run, step):
@@ -223,7 +232,7 @@ def stop(turn: Turn, cause: str, error: str, rollback_declined: bool = False) ->
         if step.state not in (READY, RUNNING):
             cancel(turn, step)
         elif step.job_id is not None:
-            turn.effects.append(StopJob(step.job_id, stop_error(run), step.spec.compensate is not None))
+            stop_job(turn, step, step.job_id)
             if resumes:
                 turn.effects.append(HoldJobs([step.job_id], held=False))
         else:

@@ -100,8 +100,8 @@ Order: TypeAlias = Literal[
 class TellChild:
     run_id: str
     order: Order
-    repeated: bool = False
-    """From a new leader, which cannot know whether the child was told to stop already."""
+    number: int | None = None
+    """Of an order to stop. A new leader repeats the last one, and a child that had it ignores it."""
 
 
 @dataclass(slots=True)

@@ -13,6 +13,7 @@ from tests.model.rig import WatchedStore
 _RUN_FIELDS = (
     *("tenant", "created_at", "metadata", "queue", "idempotency_key", "key_scope", "parent", "state"),
     *("error", "cause", "stop", "rollback_declined", "undoing", "retries", "deadline_at", "ended_at"),
+    *("stops", "obeyed"),
 )
 _NOT_STORED_OF_A_JOB = ("context", "held", "set_aside", "batch", "stored")
 

@@ -56,12 +56,14 @@ class Model(GoingBack):
 
     def report(self, place, ending, result=None, retry_after=None):
         # Reading: outcomes that arrive together all count, even if the first of them stops the run.
-        _, step, holder = self.jobs()[place]
+        run, step, holder = self.jobs()[place]
         job = holder.job
         # Reading: an attempt that was handed back may have begun, so it counts as a lost one does.
         job.running, job.interrupted = False, ending in ("lost", "released")
         step.timed_out |= ending == "timed_out" and step.state == "active"
-        if job.interrupted:
+        if job.interrupted and step.stopped_by and run.declined:
+            self._cancel_step(run, step, step.stopped_by)
+        elif job.interrupted:
             self.reached["redelivered though the run stopped"] += bool(step.stopped_by)
         elif ending == "completed":
             job.verdict, job.result = "completed", result
@@ -109,7 +111,9 @@ class Model(GoingBack):
         run = self.runs()[path]
         step = run.steps[name]
         if step.decision:
-            return decision["key"] is not None and step.decision["key"] == decision["key"]
+            return decision["key"] is not None and all(
+                step.decision[part] == decision[part] for part in ("key", "approved")
+            )
         if step.state not in UNSETTLED:
             return False
         step.decision = decision
@@ -404,6 +408,11 @@ class Model(GoingBack):
         step.stopped_by, job = cause, step.job
         if step.state == "active" and step.plan.kind in ("fan_out", "sub_workflow"):
             self._stop_items(run, step)
+        elif job and step.plan.compensate and run.declined and job.interrupted and not job.running:
+            # Reading: it may have acted, and nothing will find out, so its outcome is unknown.
+            self.reached["not redelivered, since nothing is undone"] += 1
+            step.timed_out = True
+            self._settle(step, "cancelled", cause)
         elif not job or not (job.verdict or (step.plan.compensate and (job.running or job.interrupted))):
             self._settle(step, "cancelled", cause)
 

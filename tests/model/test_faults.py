@@ -182,3 +182,45 @@ async def test_a_runs_error_is_cut_to_the_limit_with_the_steps_name_in_it(rig):
     await rig.service.decide(run_id, "review", Decision(False, reason="x" * DEFAULT_LIMITS.error_bytes))
     error = (await rig.service.get_run(run_id)).error
     assert error.startswith("step 'review' failed") and len(error) <= DEFAULT_LIMITS.error_bytes
+
+
+SAGA = Workflow("saga").step("charge", "charge", compensate="refund")
+
+
+@pytest.mark.parametrize(
+    "workflow", [SAGA, Workflow("w").sub_workflow("child", SAGA)], ids=["own", "child's"]
+)
+@pytest.mark.parametrize("lost_first", [False, True])
+async def test_a_lost_step_that_would_never_be_undone_does_not_start_again(rig, workflow, lost_first):
+    run_id = await rig.submit(workflow)
+    started = (await claim(rig))["charge"]
+    if lost_first:
+        await rig.report((started, "lost"))
+    await rig.service.cancel_run(run_id, compensate=False)
+    await rig.crash()
+    await rig.start()
+    assert await work(rig) == []
+    assert (await states(rig, run_id))[0] == "cancelled"
+    assert (await rig.service.get_run(started.run_id)).outcome_unknown == ["charge"]
+
+
+@pytest.mark.parametrize("paused_after", [False, True])
+async def test_a_crash_in_a_cancel_ends_the_pauses_from_before_it_and_no_others(rig, paused_after):
+    run_id = await rig.submit(Workflow("w").fan_out("f", SAGA, items_from="items"), {"items": [*range(9)]})
+    await rig.settle()
+    last = max(delivery.run_id for delivery in await rig.claim())
+    await rig.service.cancel_run(last)
+    await rig.service.pause_run(last)
+    images = []
+    rig.store.after_commit = lambda _: images.append(rig.store.image())
+    with patch("callboard.actors.hub.STOPS_PER_BATCH", 1):
+        rig.hub.world.stops = 1
+        await rig.service.cancel_run(run_id)
+        await rig.settle()
+    if paused_after:
+        await rig.service.pause_run(last)
+    await rig.crash()
+    if not paused_after:
+        rig.store.load(images[0])
+    await rig.start(worker_died=False)
+    assert (await states(rig, last))[0] == ("paused" if paused_after else "running")
