@@ -17,6 +17,7 @@ from ..workflow.errors import Conflict, InvalidInput, NotFound
 from ..workflow.ids import ID_PATTERN, MOST_AHEAD, first_id_at
 from ..workflow.job import Job
 from ..workflow.run import Run
+from ..workflow.wording import show
 from .hub import Hub
 from .requests import Paging
 from .views import Page
@@ -33,6 +34,11 @@ _LARGEST_INTEGER: Final = 2**63 - 1
 
 def not_found(kind: str, id: object) -> NotFound:
     return NotFound(error_text(f"{kind} not found: {str(id)[:200]}"))
+
+
+def key_reused(key: str, kind: str, first: str | None, now: str) -> Conflict:
+    message = f"the idempotency key {show(key)} was already used for {kind} {show(first)}, not {show(now)}"
+    return Conflict(message, "key_reused")
 
 
 class Calls:
@@ -105,9 +111,14 @@ class Calls:
         return min(max(paging.limit, 1), self._hub.world.limits.page_items)
 
     async def _page(
-        self, table: Table, paging: Paging, tests: Sequence[Test], limit: int | None = None
+        self,
+        table: Table,
+        paging: Paging,
+        tests: Sequence[Test],
+        limit: int | None = None,
+        columns: Sequence[str] | None = None,
     ) -> Page[Row]:
-        """Tests whose operand is None are left out."""
+        """Tests whose operand is None are left out. `columns`, if given, start with the id."""
         hub, limit = self._hub, limit or self._page_size(paging)
         where: list[Test] = [("tenant", "=", self._tenant), *_time_window(table, paging)]
         for test in tests:
@@ -121,7 +132,7 @@ class Calls:
         offset = 0 if after else min(max(paging.offset, 0), _LARGEST_INTEGER)
         await hub.journal.checkpointed()
         rows = await hub.archive.select(
-            Query(table, where + after, not paging.oldest_first, limit + 1, offset)
+            Query(table, where + after, not paging.oldest_first, limit + 1, offset, columns)
         )
         total = await hub.archive.count_rows(Query(table, where)) if paging.include_total else None
         return Page(rows[:limit], str(rows[limit - 1][0]) if len(rows) > limit else None, total)

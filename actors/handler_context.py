@@ -4,7 +4,11 @@ import asyncio
 from collections.abc import Coroutine, Iterator, Mapping
 from concurrent.futures import Future
 from functools import cached_property
+from hashlib import sha256
+from itertools import count
 from typing import Any, Protocol, Unpack
+
+import orjson
 
 from ..workflow.codec import Json, decode, encode
 from ..workflow.context import Values
@@ -72,6 +76,8 @@ class Context:
         self._delivery = delivery
         self._host = host
         self._values: LazyValues | None = None
+        self._calls: dict[str, Iterator[int]] = {}
+        """Numbers this attempt's identical enqueues."""
 
     def __repr__(self) -> str:
         return f"<Context of job {self.job_id}, attempt {self.attempt}>"
@@ -143,7 +149,10 @@ class Context:
     def enqueue(
         self, task: Declared | str, payload: object = None, **options: Unpack[EnqueueOptions]
     ) -> Coroutine[Any, Any, str]:
-        """Enqueues a job from an `async def` handler. Await it for the job's id, once that is stored."""
+        """Enqueues a job from an `async def` handler. Await it for the job's id, once that is stored.
+
+        A call that an earlier attempt made gives that call's job, unless `idempotency_key=None` is passed.
+        """
         try:
             asyncio.get_running_loop()
         except RuntimeError:
@@ -151,7 +160,7 @@ class Context:
                 "ctx.enqueue() is for `async def` handlers; here, call ctx.enqueue_blocking()"
             ) from None
         # Started here rather than in the coroutine, so that a forgotten `await` loses no job.
-        answer = self._host.enqueue(new_jobs(task, (payload,), self._host.limits, **options))
+        answer = self._start(task, payload, options)
         self._host.unconfirmed += (answer,)
         return self._confirm(answer)
 
@@ -161,7 +170,23 @@ class Context:
         """Enqueues a job from a `def` handler, and returns its id once it is stored."""
         if self._host.on_loop():
             raise RuntimeError("ctx.enqueue_blocking() would block the event loop; use `await ctx.enqueue()`")
-        return self._host.enqueue(new_jobs(task, (payload,), self._host.limits, **options)).result()[0]
+        return self._start(task, payload, options).result()[0]
+
+    def _start(self, task: Declared | str, payload: object, options: EnqueueOptions) -> Future[list[str]]:
+        (job,) = new_jobs(task, (payload,), self._host.limits, **options)
+        if "idempotency_key" not in options:
+            job.call_key = self._call_key(job)
+        return self._host.enqueue([job])
+
+    def _call_key(self, job: NewJob) -> str:
+        """The same on each attempt. A replay and a run's retry make another job, and so other keys.
+
+        Times and metadata are left out, since they often come from the clock.
+        """
+        call = (job.task, dict(job.options).get("queue"), decode(job.payload), decode(job.args or "[]"))
+        digest = sha256(orjson.dumps(call, option=orjson.OPT_SORT_KEYS)).hexdigest()[:32]
+        number = next(self._calls.setdefault(digest, count()))  # Atomic, for a handler's own threads.
+        return f"{self.job_id}:{self._delivery.uncounted_retries}.{digest}.{number}"
 
     async def _confirm(self, answer: Future[list[str]]) -> str:
         try:

@@ -4,18 +4,19 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ..persistence.schema import DEAD_LETTERS, JOBS, RECEIPTS, Row
-from ..persistence.store import Test
+from ..persistence.store import Query, Test
 from ..workflow.codec import Json, join_object
 from ..workflow.errors import Conflict, InvalidInput
 from ..workflow.job import Job
 from ..workflow.states import LIVE_JOB
-from .calls import Calls, not_found, write
+from .calls import Calls, key_reused, not_found, write
 from .queue import Queue
 from .requests import DeadLetterFilter, JobFilter, NewJob
 from .viewing import dead_letter_view, job_view
-from .views import DeadLetterView, JobView, Page
+from .views import DeadLetterView, JobView, Page, Replayable
 
 _CANCELLED = "cancelled by user"
+_LETTERS_PER_READ = 5000
 
 
 class JobCalls(Calls):
@@ -29,29 +30,69 @@ class JobCalls(Calls):
             raise InvalidInput(
                 f"a batch has {len(jobs):,} jobs, over the limit of {most:,} (Limits.batch_jobs)"
             )
-        keys = {job.idempotency_key for job in jobs if job.idempotency_key is not None}
-        receipt_ids = {key: self._receipt_id("job", key) for key in keys}
+        receipt_ids = [self._receipt_id_of(job) for job in jobs]
         batch_ids = [] if idempotency_key is None else [self._receipt_id("batch", idempotency_key)]
-        receipts = (
-            await hub.archive.find(RECEIPTS, [*batch_ids, *receipt_ids.values()]) if keys or batch_ids else {}
-        )
-        if batch_ids and batch_ids[0] in receipts:
-            return list(receipts[batch_ids[0]][1])
+        wanted = {id for id, job in zip(receipt_ids, jobs, strict=True) if id and self._may_repeat(job)}
+        receipts: dict[str, Row] = {}
+        if wanted or batch_ids:
+            receipts, tasks = await self._receipts([*batch_ids, *wanted])
+            if idempotency_key is not None and batch_ids[0] in receipts:
+                first_ids = receipts[batch_ids[0]][1]
+                _check_same_batch(idempotency_key, [tasks[id] for id in first_ids], jobs)
+                return list(first_ids)
+            first_tasks = {id: tasks[receipt[1][0]] for id, receipt in receipts.items()}
+            for receipt_id, job in zip(receipt_ids, jobs, strict=True) if wanted else ():
+                if receipt_id is not None and job.idempotency_key is not None:
+                    first = first_tasks.setdefault(receipt_id, job.task)
+                    if first not in (None, job.task):
+                        raise key_reused(job.idempotency_key, "task", first, job.task)
 
         now, ids = hub.clock.now(), []
-        for job in jobs:
-            if job.idempotency_key is None:
+        for receipt_id, job in zip(receipt_ids, jobs, strict=True):
+            if receipt_id is None:
                 ids.append(hub.enqueue(tenant, job, now).id)
                 continue
-            receipt_id = receipt_ids[job.idempotency_key]
             if receipt_id not in receipts:
                 id = hub.enqueue(tenant, job, now).id
-                receipts[receipt_id] = [receipt_id, [id], id, None]
+                # A handler's call can be repeated for as long as its own job lasts, however soon this ends.
+                caller = self._caller(job)
+                subject = id if caller is None else caller.run_id or caller.id
+                receipts[receipt_id] = [receipt_id, [id], subject, None]
                 hub.journal.put(RECEIPTS, receipts[receipt_id])
-            ids.append(receipts[receipt_id][2])
+            ids.append(receipts[receipt_id][1][0])
         if batch_ids and ids:
             hub.journal.put(RECEIPTS, [batch_ids[0], ids.copy(), ids[-1], None])
         return ids
+
+    def _receipt_id_of(self, job: NewJob) -> str | None:
+        if job.idempotency_key is not None:
+            return self._receipt_id("job", job.idempotency_key)
+        return None if job.call_key is None else self._receipt_id("handler", job.call_key)
+
+    def _caller(self, job: NewJob) -> Job | None:
+        """The job whose handler enqueues this one under a default key, if it is still in memory."""
+        if job.call_key is None or job.idempotency_key is not None:
+            return None
+        caller = self._hub.jobs.get(job.call_key.partition(":")[0])
+        return caller if caller is not None and caller.tenant == self._tenant else None
+
+    def _may_repeat(self, job: NewJob) -> bool:
+        """A handler on its job's first delivery repeats nothing, which spares most calls a read."""
+        caller = self._caller(job)
+        return caller is None or caller.deliveries > 1
+
+    async def _receipts(self, ids: list[str]) -> tuple[dict[str, Row], dict[str, str | None]]:
+        """The receipts as they are when this returns, and their jobs' tasks: None for one that is deleted."""
+        hub = self._hub
+        tasks: dict[str, str | None] = {}
+        while True:
+            receipts = await hub.archive.find(RECEIPTS, ids)
+            job_ids = [id for receipt in receipts.values() for id in receipt[1] if id not in tasks]
+            tasks.update((id, hub.jobs[id].task if id in hub.jobs else None) for id in job_ids)
+            if not (stored := [id for id in job_ids if id not in hub.jobs]):
+                return receipts, tasks
+            query = Query(JOBS, [("id", "in", stored)], columns=["id", "task"])
+            tasks.update((id, task) for id, task in await hub.archive.select(query))
 
     async def get_job(self, job_id: str) -> JobView:
         return await self.wait_job(job_id, 0)
@@ -118,17 +159,36 @@ class JobCalls(Calls):
                     return row
         raise not_found("dead letter", letter_id)
 
+    async def _letter_views(self, rows: list[Row]) -> list[DeadLetterView]:
+        views = [dead_letter_view(row) for row in rows]
+        run_ids = await self._hub.dead_letters.run_ids([view.job_id for view in views])
+        return [replace(view, run_id=run_ids.get(view.job_id)) for view in views]
+
     async def get_dead_letter(self, letter_id: int) -> DeadLetterView:
-        view = dead_letter_view(await self._letter(letter_id))
+        (view,) = await self._letter_views([await self._letter(letter_id)])
         await self._hub.journal.flushed()
         return view
 
     async def list_dead_letters(self, where: DeadLetterFilter) -> Page[DeadLetterView]:
-        tests: list[Test] = [("task", "=", where.task), ("queue", "=", where.queue)]
-        if where.replayed is not None:
-            tests.append(("replayed_at", "not null" if where.replayed else "null", True))
-        page = await self._page(DEAD_LETTERS, where, tests)
-        return Page([dead_letter_view(row) for row in page.items], page.next_cursor, page.total)
+        page = await self._page(DEAD_LETTERS, where, _letter_tests(where))
+        return Page(await self._letter_views(page.items), page.next_cursor, page.total)
+
+    async def list_replayable(self, where: DeadLetterFilter) -> Replayable:
+        most = max(where.limit, 1)
+        # Newest first, so that the letters which are written meanwhile are never met.
+        where = replace(where, replayed=False, oldest_first=False, offset=0, cursor=None, include_total=False)
+        ids: list[int] = []
+        in_runs = 0
+        while True:
+            page = await self._page(
+                DEAD_LETTERS, where, _letter_tests(where), _LETTERS_PER_READ, ["id", "job_id"]
+            )
+            of_steps = await self._hub.dead_letters.run_ids([job_id for _, job_id in page.items])
+            ids += (id for id, job_id in page.items if job_id not in of_steps)
+            in_runs += len(of_steps)
+            if page.next_cursor is None:
+                return Replayable(ids[::-1][:most], max(len(ids) - most, 0), in_runs)
+            where.cursor = page.next_cursor
 
     @write
     async def replay_dead_letter(self, letter_id: int) -> str:
@@ -136,6 +196,20 @@ class JobCalls(Calls):
         context = await self._context(job)
         # Read again, since someone else may have replayed it while the job was loading.
         return self._hub.dead_letters.replay(await self._letter(letter_id), job, context).id
+
+
+def _check_same_batch(key: str, first_tasks: list[str | None], jobs: Sequence[NewJob]) -> None:
+    """The first batch's jobs that retention has deleted may have been of any task."""
+    known, wanted = {task for task in first_tasks if task is not None}, {job.task for job in jobs}
+    if known and wanted - known and (None not in first_tasks or known.isdisjoint(wanted)):
+        raise key_reused(key, "task", min(known), min(wanted - known))
+
+
+def _letter_tests(where: DeadLetterFilter) -> list[Test]:
+    tests: list[Test] = [("task", "=", where.task), ("queue", "=", where.queue)]
+    if where.replayed is not None:
+        tests.append(("replayed_at", "not null" if where.replayed else "null", True))
+    return tests
 
 
 def _tests(where: JobFilter) -> list[Test]:

@@ -6,14 +6,15 @@ from typing import TypeVarTuple
 
 from ..persistence.schema import RECEIPTS, RUNS
 from ..persistence.snapshots import StoredRun
-from ..persistence.store import Test
+from ..persistence.store import Query, Test
 from ..workflow import machine
 from ..workflow.definition import Definition
 from ..workflow.errors import InvalidInput, StoreError
+from ..workflow.retry import redone
 from ..workflow.run import Run
 from ..workflow.states import WAITING_APPROVAL
 from ..workflow.turn import Turn
-from .calls import Calls, earliest_shown_as, not_found, write
+from .calls import Calls, earliest_shown_as, key_reused, not_found, write
 from .history import events
 from .requests import Decision, NewRun, Paging, RunFilter
 from .viewing import gate_view, run_summary, run_view
@@ -32,10 +33,20 @@ class RunCalls(Calls):
             return hub.submit(self._tenant, run).id
         receipt_id = self._receipt_id("run", run.idempotency_key)
         for receipt in (await hub.archive.find(RECEIPTS, [receipt_id])).values():
+            first = await self._workflow_of(receipt[2])
+            if first not in (None, run.definition.name):
+                raise key_reused(run.idempotency_key, "workflow", first, run.definition.name)
             return str(receipt[2])
         run_id = hub.submit(self._tenant, run).id
         hub.journal.put(RECEIPTS, [receipt_id, [run_id], run_id, None])
         return run_id
+
+    async def _workflow_of(self, run_id: str) -> str | None:
+        """None if retention has just deleted the run."""
+        if (supervisor := self._hub.supervisors.get(run_id)) is not None:
+            return supervisor.run.definition.name
+        rows = await self._hub.archive.select(Query(RUNS, [("id", "in", [run_id])], columns=["name"]))
+        return rows[0][0] if rows else None
 
     async def get_run(self, run_id: str) -> RunView:
         return await self._shown(await self._run(run_id))
@@ -113,18 +124,23 @@ class RunCalls(Calls):
     @write
     async def _retry(self, run_id: str) -> None:
         hub = self._hub
-        run = await self._run(run_id)
-        if run_id not in hub.supervisors:
-            machine.check_retry(run)
-            with hub.journal.pinned():
-                family = await hub.archive.families([run_id])
-                if not family:
+        machine.check_retry(await self._run(run_id))
+        # Pinned, so that neither the run nor its letters can leave memory between the reads and the turn.
+        with hub.journal.pinned():
+            letters = await hub.dead_letters.of_family(run_id)
+            if run_id not in hub.supervisors:
+                stored = await hub.archive.families([run_id])
+                if not stored:
                     raise not_found("workflow", run_id)
                 if run_id not in hub.supervisors:
-                    hub.memory.adopt(family)
-                # Inside the pin, so that the run cannot be evicted between the check and the turn.
-                return hub.supervisors[run_id].ask(machine.retry)
-        hub.supervisors[run_id].ask(machine.retry)
+                    machine.check_retry(stored[0])
+                    hub.memory.adopt(stored)
+            supervisor = hub.supervisors[run_id]
+            hub.drain()
+            family = {id: member.run for id, member in (supervisor.family or {}).items()}
+            replaced = list(redone(supervisor.run, family)) if letters else []
+            supervisor.ask(machine.retry)
+            hub.dead_letters.settle(letters, replaced)
 
     async def list_runs(self, where: RunFilter) -> Page[RunSummary]:
         tests: list[Test] = [

@@ -18,6 +18,8 @@ from .routing import Routes
 
 routes = Routes("dlq")
 
+_REPLAYS_AT_ONCE = 100
+
 
 def _number(call: Call) -> int:
     text = call.request.match_info["number"]
@@ -54,23 +56,25 @@ class Replay(Closed):
 
 class Replays(Closed):
     replayed: int
+    remaining: int
+    in_runs: int
     results: list[Replay]
 
 
 @routes.on("POST", "/dlq/replay", body=BulkFilter, reply=Replays)
 async def replay_dead_letters(call: Call) -> object:
-    """Replay the dead letters that match and have not been replayed, oldest first."""
-    where = DeadLetterFilter(replayed=False, **call.body(BulkFilter).keywords(call.limits))
+    """Replay, oldest first, the open dead letters that match now. Steps' letters are left alone."""
+    where = DeadLetterFilter(**call.body(BulkFilter).keywords(call.limits))
     # A call id covers one write, and this is many. Each letter is replayed only once in any case.
     service, results = call.host.service(call.tenant), list[Replay]()
-    while where.limit > 0:
-        page = await service.list_dead_letters(where)
+    found = await service.list_replayable(where)
+    for start in range(0, len(found.ids), _REPLAYS_AT_ONCE):
         # Together, so that they share commits.
-        results += await asyncio.gather(*[_replay(service, letter.id) for letter in page.items])
-        where.cursor, where.limit = page.next_cursor, where.limit - len(page.items)
-        if where.cursor is None:
-            break
-    return {"replayed": sum("job_id" in result for result in results), "results": results}
+        results += await asyncio.gather(
+            *[_replay(service, number) for number in found.ids[start : start + _REPLAYS_AT_ONCE]]
+        )
+    replayed = sum("job_id" in result for result in results)
+    return {"replayed": replayed, "remaining": found.remaining, "in_runs": found.in_runs, "results": results}
 
 
 async def _replay(service: Service, number: int) -> Replay:

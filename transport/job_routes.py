@@ -24,7 +24,15 @@ from .streams import EVENT_STREAM, LONGEST_STREAM, Messages, message, send_event
 routes = Routes("jobs")
 
 
-@routes.on("POST", "/jobs", body=CreateJob, status=201, reply=JobCreated, headers=(IDEMPOTENCY_HEADER,))
+@routes.on(
+    "POST",
+    "/jobs",
+    body=CreateJob,
+    status=201,
+    reply=JobCreated,
+    errors=(409,),
+    headers=(IDEMPOTENCY_HEADER,),
+)
 async def create_job(call: Call) -> object:
     """Enqueue a job. A repeated idempotency key gives the first job's id."""
     job = call.body(CreateJob).new_job(call.limits)
@@ -45,7 +53,13 @@ class BatchCreated(Closed):
 
 
 @routes.on(
-    "POST", "/jobs/batch", body=CreateBatch, status=201, reply=BatchCreated, headers=(IDEMPOTENCY_HEADER,)
+    "POST",
+    "/jobs/batch",
+    body=CreateBatch,
+    status=201,
+    reply=BatchCreated,
+    errors=(409,),
+    headers=(IDEMPOTENCY_HEADER,),
 )
 async def create_batch_jobs(call: Call) -> object:
     """Enqueue all of these jobs, or none. A repeated idempotency key gives the first batch's ids."""

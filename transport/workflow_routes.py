@@ -52,6 +52,7 @@ class WorkflowCreated(Closed):
     body=CreateWorkflow,
     status=201,
     reply=WorkflowCreated,
+    errors=(409,),
     headers=(IDEMPOTENCY_HEADER,),
 )
 async def create_workflow(call: Call) -> object:

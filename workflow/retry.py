@@ -1,13 +1,21 @@
 """The rules for which steps a retry resets."""
 
+from collections.abc import Iterator, Mapping
+
 from .rollback import can_be_undone, is_undone
-from .states import CACHE_HIT, COMPENSATED, COMPLETED
-from .step import WHEN
+from .run import Run
+from .states import CACHE_HIT, COMPENSATED, COMPENSATION_FAILED, COMPLETED
+from .step import UNDO_DONE, UNDO_STUCK, WHEN, Step
 from .turn import Turn
 
 
 def reset_steps(turn: Turn) -> None:
-    run = turn.run
+    for step, undone, afresh in _resets(turn.run):
+        turn.run.step_reset(turn.now, step.spec.index, undone, afresh)
+
+
+def _resets(run: Run) -> Iterator[tuple[Step, bool, bool]]:
+    """Each step to reset, whether it was undone, and whether it forgets its items."""
     # Each holds the steps that are so, and everything downstream of them.
     undone_above: set[int] = set()
     reset_above: set[int] = set()
@@ -29,4 +37,32 @@ def reset_steps(turn: Turn) -> None:
         if reset or after_reset:
             reset_above.add(index)
         if reset:
-            run.step_reset(turn.now, index, undone, afresh=step.result is not None or after_undone)
+            yield step, undone, step.result is not None or after_undone
+
+
+def redone(run: Run, family: Mapping[str, Run]) -> Iterator[str]:
+    """The ids of the jobs that a retry of the run would take the place of, and of the child runs that it
+    would replace whole. `family` has at least those of its descendants that did not complete.
+    """
+    if run.state == COMPENSATION_FAILED:
+        for step in run.steps:
+            if step.children is not None:
+                for id, standing in step.children.standing.items():
+                    if standing == UNDO_STUCK:
+                        yield from redone(family[id], family)
+            elif step.state == COMPENSATION_FAILED and step.undo_job_id is not None:
+                yield step.undo_job_id
+        return
+    for step, _, afresh in _resets(run):
+        if step.job_id is not None:
+            yield step.job_id
+        if step.items is None:
+            continue
+        standings = step.children.standing if step.children else {}
+        for item_id, state in zip(step.items.ids, step.items.states, strict=True):
+            if item_id is None:
+                continue
+            if afresh or step.spec.child is None:
+                yield item_id
+            elif (state != COMPLETED or standings.get(item_id) == UNDO_DONE) and item_id in family:
+                yield from redone(family[item_id], family)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from .job import all_option, check_selection, task_filters
-from .listing import Columns, gather, paging_options, show_pages, window_options
+from .listing import Columns, paging_options, show_pages, window_options
 from .options import option
 from .target import for_each, with_engine
 from .terminal import say, show, show_json
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from ..operations import Operations
 
 _ID = click.IntRange(0, 2**63 - 1)
+_EVERY = 2**31 - 1
 
 
 @click.group()
@@ -36,7 +37,7 @@ async def list_letters(engine: "Operations", **options: Any) -> None:
         "Task": lambda letter: letter.task,
         "Queue": lambda letter: letter.queue,
         "Failed": lambda letter: when(letter.created_at),
-        "Replayed as": lambda letter: letter.replay_job_id,
+        "Replayed as": lambda letter: letter.replay_job_id or (letter.replayed_at and "run retried"),
         "Error": lambda letter: letter.error,
     }
     await show_pages("dead letters", engine.list_dead_letters, columns, **options)
@@ -54,7 +55,8 @@ async def get(engine: "Operations", letter_id: int, as_json: bool) -> None:
     if as_json:
         return show_json(letter)
     facts = {"Letter": str(letter.id), "Reason": letter.reason, "Failed": moment(letter.created_at)}
-    replay = letter.replay_job_id and f"as job {letter.replay_job_id}, {moment(letter.replayed_at)}"
+    how = f"as job {letter.replay_job_id}" if letter.replay_job_id else f"by a retry of run {letter.run_id}"
+    replay = letter.replayed_at and f"{how}, {moment(letter.replayed_at)}"
     show_facts({**facts, "Replayed": replay})
     show("")
     show_job(await engine.job(letter.job_id).get())
@@ -71,15 +73,20 @@ async def replay(
 ) -> None:
     """Make new jobs from dead letters, by id or --all.
 
-    A new job belongs to no run. To resume a run, use `callboard workflow retry`.
+    A new job belongs to no run, so --all leaves steps' letters alone.
+    To resume a run, use `callboard workflow retry`.
     """
+    from ..actors.requests import DeadLetterFilter
+    from ..filters import make_filter
     from .attending import mention_if_alone
 
     check_selection(letter_ids, everything, filters)
     if everything:
-        # Listed first, so that a replay which fails again is not replayed in its turn.
-        page = await gather(engine.list_dead_letters, replayed=False, oldest_first=True, **filters)
-        letter_ids = tuple(letter.id for letter in page.items)
+        where = make_filter(DeadLetterFilter, {**filters, "limit": _EVERY})
+        found = await engine.service.list_replayable(where)
+        letter_ids = tuple(found.ids)
+        if found.in_runs:
+            say(f"Steps' dead letters are left alone ({found.in_runs:,}). Use: callboard workflow retry RUN")
         if not letter_ids:
             return say("No dead letters to replay.")
 
@@ -88,10 +95,8 @@ async def replay(
         if as_json:
             return show_json({"id": letter_id, "replay_job_id": job_id})
         show(f"Replayed dead letter {letter_id} as job {job_id}")
-        if not everything:
-            old = await engine.job((await engine.get_dead_letter(letter_id)).job_id).get()
-            if old.run_id is not None:
-                say(f"That does not resume its run. This does: callboard workflow retry {old.run_id}")
+        if not everything and (run_id := (await engine.get_dead_letter(letter_id)).run_id):
+            say(f"That does not resume its run. This does: callboard workflow retry {run_id}")
 
     await for_each(letter_ids, one)
     mention_if_alone(engine)

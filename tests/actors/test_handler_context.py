@@ -1,4 +1,5 @@
 from datetime import UTC, datetime, timedelta
+from unittest.mock import ANY
 
 import pytest
 from callboard.actors.handler_context import Context
@@ -53,7 +54,7 @@ async def test_the_last_progress_is_passed_on_before_the_outcome(executor):
 async def test_a_handler_enqueues_for_its_own_tenant(handler):
     async with working(handler) as rig:
         assert await rig.result() == "new-1"
-    assert rig.enqueued == [("acme", NewJob("mail", '{"to":"a"}', (("priority", 2),), delay=5))]
+    assert rig.enqueued == [("acme", NewJob("mail", '{"to":"a"}', (("priority", 2),), delay=5, call_key=ANY))]
 
 
 async def test_a_forgotten_await_loses_no_job():

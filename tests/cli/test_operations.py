@@ -45,6 +45,14 @@ def test_dead_letters_are_replayed_one_or_many(remote, tmp_path):
     assert remote.json("dlq", "list", "--queue", "bank", "--not-replayed")["items"] == []
 
 
+def test_replay_all_leaves_steps_letters_alone(remote, tmp_path):
+    step = {"name": "a", "task_name": "fails_until", "payload": {"marker": str(tmp_path / "up")}}
+    flow = json.dumps({"name": "w", "steps": [{**step, "config": {"queue": "steps"}}]})
+    remote("workflow", "create", "-f", "-", "--wait", input=flow, code=1)
+    replay = remote("dlq", "replay", "--all", "--queue", "steps")
+    assert "Replayed" not in replay.stdout and "left alone (1)" in replay.stderr
+
+
 def test_a_schedule_from_creation_to_deletion(remote):
     create = ("cron", "create", "leap", "0 3 29 2 *")
     made = remote.json(*create, "--task", "echo", "--timezone", "Asia/Tokyo")

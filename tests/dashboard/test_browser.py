@@ -164,6 +164,19 @@ async def test_a_dead_letter_is_replayed(page, visit, engine, tasks, expect):
     assert page.url.endswith(letter.replay_job_id)
 
 
+async def test_replay_all_leaves_a_steps_letter_to_a_retry_of_its_run(page, visit, engine, tasks, expect):
+    run = await finished(engine, SHIPPING)
+    await (await engine.enqueue("fragile")).wait(30)
+    tasks.mended = True
+    await visit("dead-letters")
+    await button(page, "Replay all").click()
+    await button(page.get_by_role("dialog"), "Replay all").click()
+    await expect(page.get_by_role("status")).to_contain_text("Replayed 1 dead letter. Left 1 step letter")
+    await run.retry()
+    await visit("dead-letters?show=all")
+    await expect(page.get_by_text("Run retried")).to_be_visible()
+
+
 async def test_runs_queues_and_schedules_are_paused_and_ended(page, visit, engine, expect):
     run = await engine.submit(REVIEWED)
     await visit(f"runs/{run.id}")

@@ -1,12 +1,12 @@
 """One seed's story: random events go to the engine and to the model, and the two are compared after each."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from random import Random
 from unittest.mock import patch
 
 from callboard import Conflict
 from callboard.actors.hub import TIDY_AFTER
-from callboard.actors.requests import Decision
+from callboard.actors.requests import DeadLetterFilter, Decision
 
 from tests.model import checkers
 from tests.model.comparison import read, settle_like, shown_job, shown_run
@@ -71,6 +71,8 @@ class Scenario:
         self.keys = checkers.Keys()
         self.recovery = checkers.Recovery()
         self.declined = set()
+        self.jobs_at = defaultdict(list)
+        """The jobs that were delivered, by place and task."""
         self.calm = False
 
     async def play(self):
@@ -139,6 +141,7 @@ class Scenario:
             run, step, holder = self.model.jobs()[place]
             self.keys.check(holder.job.key, delivery.idempotency_key)
             self.model.claim(place)
+            self.jobs_at[place, delivery.task].append(delivery.job_id)
             self.held[delivery.job_id] = (place, delivery, step.plan)
             if step.plan.compensate:
                 undoing = delivery.task != step.plan.name
@@ -362,6 +365,10 @@ class Scenario:
 
     async def _finish(self):
         rig = self.rig
+        redone = {id for ids in self.jobs_at.values() for id in ids if id != ids[-1]}
+        for letter in (await rig.service.list_dead_letters(DeadLetterFilter(limit=100))).items:
+            self.reached["dead letter settled"] += letter.job_id in redone
+            assert letter.replayed_at or letter.job_id not in redone, f"its work was done again: {letter}"
         for _ in range(3):
             rig.clock.jump(TIDY_AFTER)
             await rig.settle()

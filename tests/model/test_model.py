@@ -26,6 +26,7 @@ MUST_BE_REACHED = [
     *("broken when", "cleanup after a halt", "cleanup behind a cancelled gate"),
     *("job cancelled", "child cancelled", "cancel after a halt", "pause reached a child"),
     *("completed though the run stopped", "redelivered though the run stopped", "late report"),
+    *("not redelivered, since nothing is undone", "dead letter settled"),
     *("undone without a result", "child undone by its parent", "rollback resumed in a child"),
     *("retry from the store", "child retried", "child started afresh", "fan-out kept an item"),
     *("array changed across a retry", "kept because it is not undone"),

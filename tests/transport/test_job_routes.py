@@ -1,9 +1,11 @@
+from collections import Counter
 from datetime import UTC, datetime, timedelta
 from urllib.parse import quote
 
 import pytest
+from callboard import App, NonRetryable
 
-from tests.transport.rig import step
+from tests.transport.rig import served, step
 
 
 async def batch(api, count, **job):
@@ -68,7 +70,7 @@ async def test_a_batch_and_its_jobs_take_idempotency_keys(api):
     body = {"jobs": [{"task_name": "work", "idempotency_key": "naïve"}, {"task_name": "work"}]}
     first = await api.post("jobs/batch", body, headers={"Idempotency-Key": "b"})
     assert await api.post("jobs/batch", {**body, "idempotency_key": "b"}) == first
-    single = await api.post("jobs", {"task_name": "other"}, headers={"Idempotency-Key": "naïve"})
+    single = await api.post("jobs", {"task_name": "work"}, headers={"Idempotency-Key": "naïve"})
     assert single["job_id"] == first["job_ids"][0]
     assert (await api.get("stats"))["jobs_created"] == 2
 
@@ -168,3 +170,37 @@ async def test_a_schedule_starts_a_job_or_a_workflow_in_its_time_zone(api):
         {"workflow": None},
     ):
         assert (await api.send("POST", "cron", {**body, "name": "x", **wrong})).status == 400
+
+
+async def test_a_bulk_replay_never_meets_its_own_failures_nor_steps_letters():
+    app, calls = App(), Counter()
+
+    @app.task
+    async def work(n: int = -1):
+        calls[n] += 1
+        raise NonRetryable("still broken")
+
+    async with served(app) as api:
+        run = await api.submit({"name": "a", "task_name": "work"})
+        await api.get(f"workflows/{run}", wait=20)
+        jobs = [{"task_name": "work", "payload": {"n": n}} for n in range(250)]
+        for id in (await api.post("jobs/batch", {"jobs": jobs}))["job_ids"]:
+            await api.get(f"jobs/{id}", wait=20)
+        reply = await api.post("dlq/replay", {"limit": 1000})
+        assert (reply["replayed"], reply["remaining"], reply["in_runs"]) == (250, 0, 1)
+        for result in reply["results"]:
+            await api.get(f"jobs/{result['job_id']}", wait=20)
+        assert calls == {-1: 1} | dict.fromkeys(range(250), 2)
+        assert (await api.post("dlq/replay", {"limit": 10}))["remaining"] == 240
+
+
+async def test_a_key_that_was_used_for_another_task_is_a_conflict(api):
+    def jobs(*tasks, **job):
+        return {"jobs": [{"task_name": task, **job} for task in tasks]}
+
+    assert (await api.send("POST", "jobs/batch", jobs("a", "b", idempotency_key="k"))).status == 409
+    assert (await api.get("jobs"))["jobs"] == []
+    key = {"Idempotency-Key": "batch"}
+    first = await api.post("jobs/batch", jobs("a", "b"), headers=key)
+    assert await api.post("jobs/batch", jobs("a", "b"), headers=key) == first
+    assert (await api.send("POST", "jobs/batch", jobs("c", "b"), headers=key)).status == 409

@@ -8,6 +8,7 @@ import { badge } from "../parts/states.js";
 const REASONS = {
   max_attempts_exceeded: "Out of retries",
   non_retryable: "Not retryable",
+  run_stopped: "Its run was stopping",
   too_many_lost_deliveries: "Kept losing its worker",
 };
 const SHOWN = [
@@ -15,6 +16,12 @@ const SHOWN = [
   ["replayed", "Replayed"],
   ["all", "All"],
 ];
+
+function standing(letter) {
+  if (letter.replay_job_id) return [badge("replayed"), idLink("jobs", letter.replay_job_id)];
+  if (letter.replayed_at) return ["Run retried", idLink("runs", letter.run_id)];
+  return letter.run_id ? [idLink("runs", letter.run_id), replayAction(letter)] : replayAction(letter);
+}
 
 export const deadLettersPage = () =>
   listPage({
@@ -44,15 +51,6 @@ export const deadLettersPage = () =>
       ["Reason", (letter) => REASONS[letter.reason] ?? letter.reason, "optional"],
       ["Error", (letter) => oneLine(letter.error), "wide"],
       ["Failed", (letter) => when(letter.created_at), "number optional"],
-      [
-        "",
-        (letter) =>
-          h(
-            "div.actions.end",
-            letter.replayed_at
-              ? [badge("replayed"), idLink("jobs", letter.replay_job_id)]
-              : replayAction(letter),
-          ),
-      ],
+      ["", (letter) => h("div.actions.end", standing(letter))],
     ],
   });

@@ -156,14 +156,17 @@ const MOST_REPLAYS = 1000;
 
 export function replayAllAction(filter) {
   async function submit() {
-    const { replayed, results } = await post("dlq/replay", { ...filter, limit: MOST_REPLAYS });
+    const reply = await post("dlq/replay", { ...filter, limit: MOST_REPLAYS });
+    const { replayed, remaining, in_runs: inRuns, results } = reply;
+    const more = remaining ? ` ${plural(remaining, "letter")} still to go.` : "";
+    const steps = inRuns ? ` Left ${plural(inRuns, "step letter")} alone: retry the run instead.` : "";
     const refusal = results.find((result) => result.error)?.error;
     const rest = refusal ? ` ${results.length - replayed} could not be: ${refusal}` : "";
-    notify(`Replayed ${plural(replayed, "dead letter")}.${rest}`, { failed: Boolean(refusal) });
+    notify(`Replayed ${plural(replayed, "dead letter")}.${more}${steps}${rest}`, { failed: Boolean(refusal) });
   }
   const body = h(
     "p",
-    `Each one that matches the filters and has not been replayed gets a new job, up to ${plural(MOST_REPLAYS, "letter")} at a time, oldest first.`,
+    `Each one that matches the filters and has not been replayed gets a new job, up to ${plural(MOST_REPLAYS, "letter")} at a time, oldest first. Steps' letters are left alone: retry their runs.`,
   );
   return afterAsking("Replay all", { title: "Replay these dead letters?", body, submit }, { shape: "again" });
 }
