@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from .actors.nested_waits import watched
 from .actors.requests import Decision
-from .actors.run_analysis import RunAnalysis, analyze_run
+from .actors.run_analysis import RunAnalysis, read_analysis
 from .actors.views import Event, JobView, RunView
 from .workflow.codec import encode, error_text
 from .workflow.definition import Definition
@@ -139,8 +139,8 @@ class RunHandle(_Handle):
         return await self._engine.service.get_definition(self.id)
 
     async def analyze(self) -> RunAnalysis:
-        """The critical path and the bottleneck, from the recorded durations."""
-        return analyze_run(await self.definition(), await self.get(), self._engine.now())
+        """The path that decided the run's end, with its waiting and its working."""
+        return await read_analysis(self._engine.service, self.id, self._engine.now())
 
     async def diagram(self, format: Literal["mermaid", "dot"] = "mermaid") -> str:
         """The graph, with each step marked with its state."""

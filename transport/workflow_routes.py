@@ -8,7 +8,7 @@ from orjson import Fragment
 from pydantic import ConfigDict, Field, field_validator
 
 from ..actors.requests import Decision, NewRun, Paging, RunFilter
-from ..actors.run_analysis import RunAnalysis, analyze_run
+from ..actors.run_analysis import RunAnalysis, read_analysis
 from ..actors.views import Event, GateView, Page, RunSummary, RunView, StepView
 from ..workflow.codec import encode, error_text
 from ..workflow.errors import InvalidInput, NotFound
@@ -155,8 +155,7 @@ async def get_workflow_diagram(call: Call) -> object:
 @routes.on("GET", "/workflows/{id}/analysis", reply=RunAnalysis)
 async def analyze_workflow(call: Call) -> object:
     """Find where a run's time went."""
-    definition, run = await call.service.get_definition(call.id), await call.service.get_run(call.id)
-    return analyze_run(definition, run, datetime.now(UTC))
+    return await read_analysis(call.service, call.id, datetime.now(UTC))
 
 
 class AfterQuery(Query):

@@ -44,7 +44,7 @@ function afterAsking(label, dialog, looks) {
   return control(label, () => openDialog({ confirm: label, ...dialog, submit }), looks);
 }
 
-const posting = (where, done) => () => post(where).then(() => notify(done));
+const posting = (where, done, body) => () => post(where, body).then(() => notify(done));
 const field = (label, input) => h("label.field", h("span", label), input);
 
 export function runActions(run) {
@@ -171,13 +171,14 @@ export function replayAllAction(filter) {
   return afterAsking("Replay all", { title: "Replay these dead letters?", body, submit }, { shape: "again" });
 }
 
-function pauseAction(at, name, paused) {
+function pauseAction(at, name, paused, body) {
   return paused
-    ? atOnce("Resume", posting(`${at}/resume`, `Resumed ${name}.`), { shape: "play" })
-    : atOnce("Pause", posting(`${at}/pause`, `Paused ${name}.`), { shape: "pause" });
+    ? atOnce("Resume", posting(`${at}/resume`, `Resumed ${name}.`, body), { shape: "play" })
+    : atOnce("Pause", posting(`${at}/pause`, `Paused ${name}.`, body), { shape: "pause" });
 }
 
-export const queueActions = (queue) => pauseAction(path`queues/${queue.name}`, queue.name, queue.paused);
+// The name goes in the body, since a browser drops "." and ".." from a path, however they are escaped.
+export const queueActions = ({ name, paused }) => pauseAction("queues", name, paused, { queue: name });
 
 export function scheduleActions(schedule) {
   const at = path`cron/${schedule.id}`;
