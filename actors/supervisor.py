@@ -39,6 +39,8 @@ if TYPE_CHECKING:
     from .hub import Hub
 
 log = logging.getLogger("callboard.supervisor")
+run_log = logging.getLogger("callboard.runs")
+"""Users' runs that fail, apart from the engine's own faults."""
 
 Values = TypeVarTuple("Values")
 
@@ -131,7 +133,7 @@ class Supervisor(Actor[Turn]):
         ]
         why = "; ".join(filter(None, (run.error, *stuck[:1]))) or "a child run could not be undone"
         text = printable(f"Run {run.id} of workflow {run.definition.name!r} ended {run.state}: {why}")
-        self._hub.journal.after(partial(log.log, level, "%s", text, extra={"run": run.id}))
+        self._hub.journal.after(partial(run_log.log, level, "%s", text, extra={"run": run.id}))
 
     def _carry_out(self, effect: Effect, now: float) -> None:
         hub, run = self._hub, self.run

@@ -59,7 +59,7 @@ async def logged(caplog, workflow, then=None):
             await engine.settle()
             await getattr(run, then)()
         await engine.finish(run)
-    return [each for each in caplog.records if each.name == "callboard.supervisor"], run.id
+    return [each for each in caplog.records if each.name == "callboard.runs"], run.id
 
 
 @pytest.mark.parametrize(

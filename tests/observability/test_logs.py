@@ -36,22 +36,23 @@ def written():
 
 async def test_json_names_the_attempt_on_users_records_and_the_engines(written):
     run, text = await written(JsonFormatter())
-    users, engines, outside = map(json.loads, text.splitlines())
+    users, engines, ending, outside = map(json.loads, text.splitlines())
     place = {"run": run.id, "step": "charge", "job": run.steps["charge"].job_id, "attempt": 1, "task": "pay"}
     assert users.items() >= place.items() <= engines.items()
     assert (users["message"], users["level"]) == (f"Paying {FORGERY}", "WARNING")
     assert (users["amount"], users["rate"], engines["logger"]) == (2**64, "nan", "callboard.worker")
+    assert (ending["logger"], ending["run"]) == ("callboard.runs", run.id)
     assert ("run" in outside, outside["exception"]) == (False, f"ValueError: {FORGERY}")
 
 
 async def test_users_text_cannot_start_a_line(written):
     run, text = await written(TextFormatter())
     starts = [line for line in text.splitlines() if not line.startswith("  | ")]
-    assert (len(starts), text.replace("\n", "").isprintable(), "  |   | " in text) == (3, True, False)
+    assert (len(starts), text.replace("\n", "").isprintable(), "  |   | " in text) == (4, True, False)
     assert (
         f"shop [run={run.id} step=charge job={run.steps['charge'].job_id} attempt=1]: Paying x" in starts[0]
     )
-    assert starts[2].endswith("WARNING shop: Outside")
+    assert starts[3].endswith("WARNING shop: Outside")
 
 
 async def test_the_filter_serves_any_formatter(written):
