@@ -109,3 +109,14 @@ async def test_no_job_waits_for_a_worker_that_is_no_better_or_serves_another_que
     await engine.enqueue("ship", {"n": 1, "carrier": "air", "courier": "air"})
     await engine.enqueue("ship", {"n": 2, "carrier": "air"}, queue="slow")
     assert sorted(payloads(await claim(rig, renamed))) == [1, 2]
+
+
+async def test_a_new_leader_gives_the_last_ones_workers_time_to_reach_it(rig):
+    await rig.start()
+    await join(rig, new)
+    await rig.engine.enqueue_many("ship", [{"n": 1, "carrier": "air"}, {"n": 2}])
+    await rig.start()
+    await join(rig, old)
+    assert payloads(await claim(rig, old)) == [2]
+    await rig.advance(readers.EXPECTED_FOR + 1)
+    assert payloads(await claim(rig, old)) == [1]

@@ -23,7 +23,7 @@ export const JOB_COLUMNS = [
     (job) => oneLine(job.state === "completed" ? null : (job.error ?? job.waiting_for)),
     "wide optional",
   ],
-  ["Attempts", (job) => job.attempts.length, "number optional"],
+  ["Attempts", (job) => job.deliveries, "number optional"],
   ["Created", (job) => when(job.created_at), "number"],
   ["Duration", (job) => (job.started_at ? between(job.started_at, job.ended_at) : dash()), "number optional"],
 ];

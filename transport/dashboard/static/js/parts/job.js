@@ -6,14 +6,21 @@ import { badge } from "./states.js";
 import { textBlock, valueBlock } from "./value.js";
 
 const MOST_ATTEMPTS = 50;
+const FIRST_KEPT = 5;
 
 export const hasMembers = (value) => Object.keys(value ?? {}).length > 0;
 
 /** The latest comes first, and is open if it is why the job is not done. */
 export function attempts(job) {
+  // A job that polls keeps only its first few attempts and its latest, so those between have no known number.
+  const dropped = job.deliveries - job.attempts.length;
+  const title = (index) => {
+    if (index === job.attempts.length - 1) return `Attempt ${job.deliveries}`;
+    return dropped > 0 && index >= FIRST_KEPT ? "Later attempt" : `Attempt ${index + 1}`;
+  };
   const attemptView = (attempt, index) => {
     const summary = [
-      h("strong", `Attempt ${index + 1}`),
+      h("strong", title(index)),
       badge(attempt.ending ?? "running"),
       h(
         "span.faint",
@@ -38,6 +45,7 @@ export function attempts(job) {
     "ol.attempts",
     job.attempts.map(attemptView).slice(-MOST_ATTEMPTS).reverse(),
     hidden > 0 && h("li.faint", `and ${hidden} earlier`),
+    dropped > 0 && h("li.faint", `${dropped} that spent no retry are not kept`),
   );
 }
 
