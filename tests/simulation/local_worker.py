@@ -40,7 +40,7 @@ class LocalWorker:
     def connect(self, hub):
         self._link = LocalLink(hub, self._profile, _LEASE)
         unsent, self._unsent = self._unsent, []
-        self._link.connect(self, self._worker.deliveries, unsent)
+        self._link.connect(self, self._worker.deliveries, unsent, self._worker.stragglers)
 
     async def drain(self):
         self._leaving = True

@@ -123,8 +123,12 @@ class User:
             async def call(service):
                 try:
                     self._check_made(f"letter {number}", await service.replay_dead_letter(number))
-                except Conflict:
-                    assert self._record.made_by[f"letter {number}"], f"stored first: letter {number}"
+                except Conflict as conflict:
+                    if conflict.reason == "run_retried":
+                        row = self._record.rows["dead_letters"].get(number)
+                        assert row is None or (row[1] and not row[2]), f"stored first: letter {number}"
+                    else:
+                        assert self._record.made_by[f"letter {number}"], f"stored first: letter {number}"
 
             await self._call(call, tenant, job_id)
 

@@ -217,7 +217,7 @@ def _errors_to(fail):
 
     class Handler(logging.Handler):
         def emit(self, record):
-            if record.name not in ("callboard.journal", "callboard.worker"):
+            if record.name not in ("callboard.journal", "callboard.runs", "callboard.worker"):
                 fail(AssertionError(f"internal error: {self.format(record)}"))
 
     logger = logging.getLogger("callboard")
