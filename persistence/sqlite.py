@@ -14,7 +14,7 @@ from typing import Any, Self, TypeVar
 import apsw
 
 from ..workflow.errors import StoreError
-from . import sqlite_file, sqlite_hold, sqlite_rows, sqlite_transfer
+from . import sqlite_file, sqlite_hold, sqlite_rows, sqlite_stdlib, sqlite_transfer
 from .native import new_lock
 from .schema import Row
 from .sqlite_connections import Connections
@@ -144,6 +144,8 @@ class FileStore(_SqliteStore):
 
     @classmethod
     async def open(cls, location: str | os.PathLike[str], *, create: bool = True) -> Self:
+        if os.name == "posix":  # On Windows a lock belongs to its handle.
+            sqlite_stdlib.open_read_only(sqlite_hold.is_held)
         store = cls(Path(os.path.realpath(os.path.expanduser(location))))
         try:
             await store._writing.call(store._connect, create)

@@ -44,6 +44,11 @@ def identity(path: str | Path) -> Identity | None:
     return status.st_dev, status.st_ino
 
 
+def is_held(path: str) -> bool:
+    file = identity(path)
+    return file is not None and file in _holds
+
+
 class Hold:
     def __init__(self, path: Path) -> None:
         self._path = str(path)

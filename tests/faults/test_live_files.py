@@ -56,7 +56,8 @@ async def after_a_crash(path):
 
 
 def sql_here(path, statement="SELECT count(*) FROM jobs"):
-    with closing(sqlite3.connect(path, timeout=0)) as connection:
+    """With the class, which unlike `sqlite3.connect` opens a live store for writing."""
+    with closing(sqlite3.Connection(path, timeout=0)) as connection:
         connection.execute(statement).fetchall()
 
 
@@ -125,6 +126,33 @@ async def test_without_linuxs_locks_the_loss_of_the_log_is_noticed_in_time(path,
     await leader.commit(b"four")
     assert await after_a_crash(path) == [b"one", b"two", b"three", b"four"]
     await leader.store.close()
+
+
+@pytest.mark.parametrize(
+    "connect",
+    [
+        lambda path: sqlite3.connect(path),
+        lambda path: sqlite3.dbapi2.connect(database=os.path.relpath(path), isolation_level=None),
+        lambda path: sqlite3.connect(f"{path.as_uri()}?mode=rw", uri=True),
+    ],
+    ids=["path", "keywords", "uri"],
+)
+async def test_the_standard_library_reads_a_store_that_is_open_here_but_cannot_write_it(
+    path, leader, connect
+):
+    with closing(connect(path)) as connection:
+        assert connection.execute("SELECT max(entry) FROM journal").fetchall() == [(b"before",)]
+        for statement in ("VACUUM", "PRAGMA wal_checkpoint(TRUNCATE)", "DELETE FROM journal"):
+            with pytest.raises(sqlite3.DatabaseError, match=r"readonly|not authorized"):
+                connection.execute(statement)
+    (theirs := path.with_name("theirs.db")).touch()
+    with closing(connect(theirs)) as connection:
+        connection.execute("CREATE TABLE t (x)")
+    await leader.commit(b"after")
+    assert await after_a_crash(path) == [b"before", b"after"]
+    await leader.store.close()
+    with closing(connect(path)) as connection:
+        connection.execute("VACUUM")
 
 
 @linux
