@@ -5,17 +5,21 @@ each planned instant fire once: a leader that crashes or is deposed stores both 
 """
 
 import logging
+from collections.abc import Sequence
+from hashlib import sha256
 from math import inf
 from typing import TYPE_CHECKING, Final
 
 from ..persistence.schema import SCHEDULES, Row
 from ..persistence.store import Query
+from ..workflow.codec import decode
 from ..workflow.errors import Conflict, InvalidInput
+from ..workflow.releases import DeclaredSchedule, same_app
 from ..workflow.wording import show
 from .requests import NewJob, NewSchedule
 from .runtime import Actor
-from .schedule import Progress, Schedule, check_schedule, restore_schedule, stored_plan
-from .timers import Timer
+from .schedule import Progress, Schedule, check_schedule, restore_plan, restore_schedule, stored_plan
+from .timers import CLOCK_WAS_WRONG, Timer
 
 if TYPE_CHECKING:
     from .hub import Hub
@@ -51,6 +55,10 @@ class Cron(Actor["Cron"]):
             self._started_at = self._hub.clock.now()
             for schedule in self.schedules.values():
                 self._arm(schedule, schedule.progress.next_at)
+            self.follow_clock()
+
+    def of_tenant(self, tenant: str) -> list[Schedule]:
+        return [schedule for schedule in self.schedules.values() if schedule.tenant == tenant]
 
     def find(self, tenant: str, id_or_name: str) -> Schedule | None:
         schedule = self.schedules.get(id_or_name)
@@ -58,7 +66,7 @@ class Cron(Actor["Cron"]):
 
     # Commands. Each refuses before it has changed anything.
 
-    def put(self, tenant: str, plan: NewSchedule, replace: bool) -> Schedule:
+    def put(self, tenant: str, plan: NewSchedule, replace: bool, declared: bool = False) -> Schedule:
         times, now = check_schedule(plan), self._hub.clock.now()
         if plan.run is not None:
             plan.run.definition.size.check(self._hub.world.limits)
@@ -66,32 +74,57 @@ class Cron(Actor["Cron"]):
         if schedule is None:
             progress = Progress(_must_come(times.next_after(now), plan))
             schedule = self._add(Schedule(self._hub.world.ids.next(now), tenant, now, plan, progress))
-        elif not replace:
+        elif not replace and schedule.progress.dormant_since is None:
             raise Conflict(f"there is already a schedule named {show(plan.name)}", "name_taken")
-        elif stored_plan(plan) == stored_plan(schedule.plan):
+        elif stored_plan(plan) == stored_plan(schedule.plan) and schedule.progress.dormant_since is None:
             return schedule
         elif times != schedule.timetable:
+            self._follow_clock(schedule)
             progress = schedule.progress
             # A firing that is owed stays owed if the new times were missed too.
-            since = min(now, progress.next_at - 1) if progress.enabled else now
+            since = min(now, progress.next_at - 1) if not (progress.paused or progress.ran_out) else now
             progress.next_at = _must_come(times.next_after(max(since, progress.last_due_at)), plan)
             progress.ran_out = False
+        if schedule.progress.dormant_since is not None and not declared:
+            progress = schedule.progress  # Its app has let it go, so it is now the caller's.
+            progress.owner, progress.declared, progress.dormant_since = [], None, None
         schedule.plan = plan
         self._changed(schedule)
         return schedule
 
     def set_paused(self, schedule: Schedule, paused: bool) -> None:
         progress = schedule.progress
-        if not paused and not progress.enabled:
+        if not paused and (progress.paused or progress.ran_out):
+            self._follow_clock(schedule)
             since = max(self._hub.clock.now(), progress.last_due_at)
             progress.next_at = _must_come(schedule.timetable.next_after(since), schedule.plan)
         if paused != progress.paused:
             progress.paused = paused
             self._changed(schedule)
 
-    def set_owner(self, schedule: Schedule, marks: list[str]) -> None:
-        if schedule.progress.owner != marks:
-            schedule.progress.owner = marks
+    def declare(self, tenant: str, declared: DeclaredSchedule, marks: Sequence[str]) -> Schedule | None:
+        """Puts an app's schedule in force, or gives None. A firing missed while it was dormant is owed."""
+        name, digest = declared.name, sha256(declared.plan.encode()).hexdigest()[:32]
+        schedule = self._by_name.get((tenant, name))
+        if schedule is None or schedule.progress.declared != digest:
+            try:
+                schedule = self.put(tenant, restore_plan(name, decode(declared.plan)), True, declared=True)
+            except InvalidInput as error:
+                # Time passing must not turn a good program into one that cannot start.
+                log.warning("Schedule %r is left out: %s", name, error)
+                return None
+        progress = schedule.progress
+        if (progress.owner, progress.declared, progress.dormant_since) != (list(marks), digest, None):
+            if progress.owner and not same_app(progress.owner, marks):
+                log.warning("Schedule %r was another app's, and is now this one's", name)
+            progress.owner, progress.declared, progress.dormant_since = list(marks), digest, None
+            self._changed(schedule)
+        return schedule
+
+    def make_dormant(self, schedule: Schedule) -> None:
+        if schedule.progress.dormant_since is None:
+            log.warning("Schedule %r is dormant: its app no longer declares it", schedule.plan.name)
+            schedule.progress.dormant_since = self._hub.clock.now()
             self._changed(schedule)
 
     def remove(self, schedule: Schedule) -> None:
@@ -108,6 +141,25 @@ class Cron(Actor["Cron"]):
     def _changed(self, schedule: Schedule) -> None:
         self._hub.journal.put(SCHEDULES, schedule.row())
         self._arm(schedule, schedule.progress.next_at)
+
+    # A clock that was wrong
+
+    def follow_clock(self) -> None:
+        self._started_at = min(self._started_at, self._hub.clock.now()) if self._started_at != inf else inf
+        for schedule in self.schedules.values():
+            self._follow_clock(schedule)
+
+    def _follow_clock(self, schedule: Schedule) -> None:
+        """Plans afresh if it has fired at, or has skipped, an instant that is now well in the future."""
+        progress, times, now = schedule.progress, schedule.timetable, self._hub.clock.now()
+        horizon = now + CLOCK_WAS_WRONG
+        skipped = progress.next_at > horizon and (times.next_after(horizon) or inf) < progress.next_at
+        if skipped or progress.last_due_at > horizon:
+            log.warning("The clock has stepped back: schedule %r follows it from now", schedule.plan.name)
+            next_at = times.next_after(now)
+            progress.last_due_at = int(now)
+            progress.next_at, progress.ran_out = next_at or int(now), next_at is None
+            self._changed(schedule)
 
     # Firing
 

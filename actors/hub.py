@@ -27,6 +27,7 @@ from .leases import Leases
 from .limiter import Limiter
 from .memory import Memory
 from .queue import Queue
+from .releases import Releases
 from .requests import NewJob, NewRun
 from .retention import Retention
 from .roster import Roster
@@ -36,6 +37,7 @@ from .supervisor import Supervisor
 from .timers import Timers
 from .tracing import new_trace
 from .watchers import Watchers
+from .wrong_clock import follow_clock
 
 ITEMS_PER_BATCH: Final = 500
 STOPS_PER_BATCH: Final = 1000
@@ -62,7 +64,7 @@ class Hub:
         self.journal.on_stall = self._fail_claims
         self.archive = Archive(self.journal)
         self.read_ahead = ReadAhead(self.archive)
-        self.timers = Timers(clock, self.soon)
+        self.timers = Timers(clock, self.soon, self._clock_stepped_back)
         self.endings = Watchers(self.journal)
         """Callers who wait for a run or a job to end."""
         self.changes = Watchers(self.journal)
@@ -76,6 +78,7 @@ class Hub:
         self.dead_letters = DeadLetters(self)
         self.activity = Activity(self)
         self.cron = Cron(self)
+        self.releases = Releases(self)
         self.retention = Retention(self)
 
         self.supervisors: dict[str, Supervisor] = {}
@@ -213,6 +216,11 @@ class Hub:
             self.soon()
         self.memory.tidy_later()
 
+    def _clock_stepped_back(self) -> None:
+        follow_clock(self)
+        self.cron.follow_clock()
+        self.soon()
+
     def _fail_claims(self) -> None:
         for claim in self.claims:
             if not claim.done():
@@ -229,6 +237,7 @@ class Hub:
         self.timers.stop()
         self.activity.stop()
         self.leases.stop()
+        self.releases.stop()
         self.memory.stop()
         self.endings.release_all()
         self.changes.release_all()

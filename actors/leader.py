@@ -25,8 +25,11 @@ from .clock import Clock, SystemClock
 from .hub import Hub
 from .local_service import LocalService
 from .queue import Queue
+from .release_calls import ReleaseCalls
+from .requests import AppProcess
 from .service import DEFAULT_TENANT, Service, WorkService
-from .work_service import LocalWorkService
+from .timers import CLOCK_WAS_WRONG
+from .wrong_clock import follow_clock
 
 _LAST_COMMIT_TIMEOUT: Final = 5.0
 _JOBS_PER_TURN: Final = 5000
@@ -50,6 +53,10 @@ class LeaderOptions:
     """Seconds for which finished work is kept. None is for ever."""
     declarations: tuple[TaskDeclaration, ...] = ()
     """This process's tasks. Recovery makes jobs and cache keys, which must not go by the last release's."""
+    process: Callable[[], AppProcess | None] = lambda: None
+    """This process, while it counts as a live one of its app's release."""
+    outlives_term: bool = False
+    """Whether another can take over while this process is still open."""
 
 
 class Leader:
@@ -57,7 +64,7 @@ class Leader:
 
     def __init__(self, hub: Hub) -> None:
         self.hub = hub
-        self._work = LocalWorkService(hub)
+        self._work = ReleaseCalls(hub)
 
     @property
     def work(self) -> WorkService:
@@ -127,8 +134,11 @@ async def _recover(hub: Hub, epoch: int, options: LeaderOptions) -> None:
     archive = hub.archive
     settings = await archive.select(Query(SETTINGS))
     starts = await archive.select(Query(RATE_STARTS, [("expires_at", ">", hub.clock.now())]))
+    made_at: list[float] = []
     for table in (JOBS, RUNS):
-        for (newest,) in await archive.select(Query(table, descending=True, limit=1, columns=["id"])):
+        last = Query(table, descending=True, limit=1, columns=["id", "created_at"])
+        for newest, created_at in await archive.select(last):
+            made_at.append(created_at)
             hub.world.ids.continue_after(newest)
     jobs = await archive.live_jobs()
     schedules = await archive.select(Query(SCHEDULES))
@@ -139,6 +149,7 @@ async def _recover(hub: Hub, epoch: int, options: LeaderOptions) -> None:
         hub.settings.restore(hub.leases.stragglers.restore(settings))
     hub.dispatcher.readers.expect(hub.world.catalog.shared.values())
 
+    hub.releases.begin(options.process(), options.is_dead, options.passive, options.outlives_term)
     hub.settings.declare(options.declarations)
     pages: list[list[Run]] = []
     async for page in archive.live_families():
@@ -170,6 +181,9 @@ async def _recover(hub: Hub, epoch: int, options: LeaderOptions) -> None:
     for job in running:
         if options.is_dead(job.holder):
             hub.report(Outcome(job.id, job.deliveries, "lost", error="the process that was running it died"))
+    times = [at for *_, (_, _, at) in starts] + [job.failures[-1].ended_at for job in jobs if job.failures]
+    if max(times + made_at, default=0) > hub.clock.now() + CLOCK_WAS_WRONG:
+        follow_clock(hub)
     hub.leases.begin(running)
     hub.drain()
     hub.leases.stragglers.watch(options.is_dead)

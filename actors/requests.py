@@ -115,3 +115,18 @@ class WorkerProfile:
     """Those of its tasks that run in a child process."""
     processes: int = 0
     """How many jobs of those it can run at once."""
+
+
+@dataclass(frozen=True, slots=True)
+class AppProcess:
+    """An engine or a remote worker that has an app."""
+
+    id: str
+    """Its worker's."""
+    release: str
+    """A digest of all that its app declares, but for its tasks' versions."""
+    versions: str
+    """A digest of those. A task that reads a constant, such as the host's name, has many in one release."""
+    marks: tuple[str, ...]
+    """What the app's other releases have in common with this one."""
+    tasks: tuple[TaskDeclaration, ...]

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..persistence.schema import Row
 from ..workflow.codec import Json, decode, recode
-from ..workflow.cron import Timetable, timetable
+from ..workflow.cron import Timetable, refuse_ambiguous, timetable
 from ..workflow.errors import InvalidInput
 from ..workflow.options import check_choice, check_name
 from .requests import NewJob, NewRun, NewSchedule
@@ -22,25 +22,30 @@ def check_schedule(plan: NewSchedule) -> Timetable:
         raise InvalidInput("a schedule takes no idempotency key: each firing has its own")
     if plan.job is not None and (plan.job.delay or plan.job.run_at is not None):
         raise InvalidInput("a schedule takes no delay or run_at: its cron expression says when")
-    return timetable(plan.cron, plan.timezone)
+    times = timetable(plan.cron, plan.timezone)
+    refuse_ambiguous(plan.cron)
+    return times
 
 
 @dataclass(slots=True)
 class Progress:
     next_at: int
-    """The next planned instant. It stays as it was once the schedule is paused or has run out."""
+    """The next planned instant. It stays as it was once the schedule is paused, dormant or has run out."""
     paused: bool = False
     ran_out: bool = False
     last_due_at: int = 0
-    """Nothing is ever planned at or before this again, wherever the clock goes."""
+    """Nothing is ever planned at or before this again, unless the clock turns out to have been wrong."""
     last_fired_at: float | None = None
     last_started_id: str | None = None
     owner: list[str] = field(default_factory=list)
     """The marks of the app that declares it, if one does."""
+    declared: str | None = None
+    """A digest of the declaration that it last took, so that a caller's replacement lasts until the next."""
+    dormant_since: float | None = None
 
     @property
     def enabled(self) -> bool:
-        return not self.paused and not self.ran_out
+        return not self.paused and not self.ran_out and self.dormant_since is None
 
 
 @dataclass(slots=True)
@@ -94,6 +99,10 @@ def stored_plan(plan: NewSchedule) -> dict[str, Any]:
 
 def restore_schedule(row: Row) -> Schedule:
     id, (stored, progress), tenant, name, created_at = row
+    return Schedule(id, tenant, created_at, restore_plan(name, stored), Progress(**progress))
+
+
+def restore_plan(name: str, stored: dict[str, Any]) -> NewSchedule:
     plan = NewSchedule(name, stored["cron"], stored["timezone"], stored["overlap"])
     if "job" in stored:
         task, payload, options, args, metadata = stored["job"]
@@ -103,4 +112,4 @@ def restore_schedule(row: Row) -> Schedule:
 
         graph, context, metadata, queue = stored["run"]
         plan.run = NewRun(from_graph(graph), context, metadata, queue)
-    return Schedule(id, tenant, created_at, plan, Progress(**progress))
+    return plan

@@ -3,19 +3,23 @@
 import asyncio
 import logging
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Final
 
 from ..persistence.schema import SCHEDULES
 from ..workflow.codec import decode
 from ..workflow.errors import Conflict
+from ..workflow.releases import DeclaredSchedule, same_app, schedules_in_force
 from .calls import Calls, not_found, write
 from .cron import DELETED
-from .requests import NewSchedule, Paging
-from .schedule import Schedule, context_of, restore_schedule
+from .requests import AppProcess, NewSchedule, Paging
+from .schedule import Schedule, context_of, restore_plan, restore_schedule
 from .viewing import moment, optional_moment
 from .views import Page, ScheduleView
 
 log = logging.getLogger("callboard.cron")
+
+DORMANT_FOR: Final = 7 * 86_400
+"""After this, the next new release of its app deletes a schedule. Time alone never does."""
 
 
 class ScheduleCalls(Calls):
@@ -28,17 +32,7 @@ class ScheduleCalls(Calls):
         return schedule
 
     @write
-    async def create_schedule(
-        self, schedule: NewSchedule, replace: bool = False, marks: Sequence[str] = ()
-    ) -> str:
-        old = self._hub.cron.find(self._tenant, schedule.name) if marks else None
-        # With the same target, it is taken for the same app under a new name.
-        if old and _is_another_apps(old, marks) and (theirs := _target(old.plan)) != _target(schedule):
-            raise Conflict(
-                f"another app declares the schedule {schedule.name!r}, for {theirs}:"
-                " rename one of them, or delete that one first",
-                "name_taken",
-            )
+    async def create_schedule(self, schedule: NewSchedule, replace: bool = False) -> str:
         return self._hub.cron.put(self._tenant, schedule, replace).id
 
     async def get_schedule(self, schedule_id: str) -> ScheduleView:
@@ -64,7 +58,16 @@ class ScheduleCalls(Calls):
 
     @write
     async def _remove(self, schedule_id: str) -> None:
-        self._hub.cron.remove(self._schedule(schedule_id))
+        schedule = self._schedule(schedule_id)
+        name, progress = schedule.plan.name, schedule.progress
+        comes_back = not progress.ran_out and progress.dormant_since is None
+        if comes_back and name in schedules_in_force(self._hub.releases.live, self._tenant):
+            raise Conflict(
+                f"a running app declares the schedule {name!r}, so it would come back:"
+                " pause it, or take it out of the code",
+                "declared",
+            )
+        self._hub.cron.remove(schedule)
 
     async def _drop_removed_rows(self) -> None:
         journal = self._hub.journal
@@ -72,31 +75,51 @@ class ScheduleCalls(Calls):
         gone = journal.delete(DELETED)
         await asyncio.gather(gone, journal.flushed())  # Only the second gives up on a stalled store.
 
-    async def own_schedules(self, marks: Sequence[str], schedule_ids: Sequence[str]) -> None:
-        """Notes that an app declares these schedules, and deletes the others that it used to declare.
-
-        Two apps are versions of the same one if they share a mark.
-        """
-        if await self._own(marks, schedule_ids):
+    async def introduce_app(self, process: AppProcess, schedules: Sequence[DeclaredSchedule]) -> None:
+        if await self._introduce_app(process, schedules):
             await self._drop_removed_rows()
 
     @write
-    async def _own(self, marks: Sequence[str], schedule_ids: Sequence[str]) -> bool:
-        cron, declared, ours, removed = self._hub.cron, set(schedule_ids), set(marks), False
-        for schedule in [each for each in cron.schedules.values() if each.tenant == self._tenant]:
-            if schedule.id in declared:
-                if _is_another_apps(schedule, marks):
-                    log.warning("Schedule %r was another app's, and is now this one's", schedule.plan.name)
-                cron.set_owner(schedule, sorted(ours))
-            elif not ours.isdisjoint(schedule.progress.owner):
-                log.warning("Deleting schedule %r, which its app no longer declares", schedule.plan.name)
-                cron.remove(schedule)
-                removed = True
-        return removed
+    async def _introduce_app(self, process: AppProcess, schedules: Sequence[DeclaredSchedule]) -> bool:
+        """Tells whether it removed any."""
+        hub = self._hub
+        for declared in schedules:
+            self._check_declared(restore_plan(declared.name, decode(declared.plan)), process.marks)
+        is_new = not hub.releases.has_schedules(process, self._tenant)
+        hub.releases.join(process, self._tenant, schedules)
+        stale = self._long_dormant(process.marks) if is_new else []
+        for schedule in stale:
+            log.warning("Deleting schedule %r, which has been dormant for over a week", schedule.plan.name)
+            hub.cron.remove(schedule)
+        return bool(stale)
 
+    def _check_declared(self, plan: NewSchedule, marks: Sequence[str]) -> None:
+        if plan.run is not None:
+            plan.run.definition.size.check(self._hub.world.limits)
+        old = self._hub.cron.find(self._tenant, plan.name)
+        if old is None or not old.progress.owner or old.progress.dormant_since is not None:
+            return
+        # With the same target, it is taken for the same app under a new name.
+        if not same_app(old.progress.owner, marks) and (theirs := _target(old.plan)) != _target(plan):
+            raise Conflict(
+                f"another app declares the schedule {plan.name!r}, for {theirs}:"
+                " rename one of them, or delete that one first",
+                "name_taken",
+            )
 
-def _is_another_apps(schedule: Schedule, marks: Sequence[str]) -> bool:
-    return bool(schedule.progress.owner) and set(marks).isdisjoint(schedule.progress.owner)
+    def _long_dormant(self, marks: Sequence[str]) -> list[Schedule]:
+        hub = self._hub
+        wanted = {
+            each.name for release in hub.releases.live for each in release.schedules.get(self._tenant, ())
+        }
+        return [
+            schedule
+            for schedule in hub.cron.of_tenant(self._tenant)
+            if (since := schedule.progress.dormant_since) is not None
+            and hub.clock.now() - since > DORMANT_FOR
+            and same_app(schedule.progress.owner, marks)
+            and schedule.plan.name not in wanted
+        ]
 
 
 def _target(plan: NewSchedule) -> str:
@@ -127,4 +150,6 @@ def _view(schedule: Schedule) -> ScheduleView:
         next_run_at=moment(progress.next_at),
         last_fired_at=optional_moment(progress.last_fired_at),
         last_started_id=progress.last_started_id,
+        paused=progress.paused,
+        dormant=progress.dormant_since is not None,
     )

@@ -11,9 +11,11 @@ from ..workflow.codec import Json
 from ..workflow.declaration import TaskDeclaration
 from ..workflow.definition import Definition
 from ..workflow.outcome import Outcome
+from ..workflow.releases import DeclaredSchedule
 from .delivery import Delivery
 from .parcels import Excerpt, Parcel
 from .requests import (
+    AppProcess,
     DeadLetterFilter,
     Decision,
     JobFilter,
@@ -119,10 +121,8 @@ class Service(Protocol):
 
     async def clear_cache(self, task: str | None = None) -> int: ...
 
-    async def create_schedule(
-        self, schedule: NewSchedule, replace: bool = False, marks: Sequence[str] = ()
-    ) -> str:
-        """A name that is taken is a Conflict, unless `replace`. An app gives its `marks`."""
+    async def create_schedule(self, schedule: NewSchedule, replace: bool = False) -> str:
+        """A name that is taken is a Conflict, unless `replace`."""
 
     async def get_schedule(self, schedule_id: str) -> ScheduleView: ...
 
@@ -130,10 +130,11 @@ class Service(Protocol):
 
     async def set_schedule_paused(self, schedule_id: str, paused: bool) -> None: ...
 
-    async def delete_schedule(self, schedule_id: str) -> None: ...
+    async def delete_schedule(self, schedule_id: str) -> None:
+        """A Conflict while a live process declares it."""
 
-    async def own_schedules(self, marks: Sequence[str], schedule_ids: Sequence[str]) -> None:
-        """Deletes the others that an app with one of these marks declared. No API key can call it."""
+    async def introduce_app(self, process: AppProcess, schedules: Sequence[DeclaredSchedule]) -> None:
+        """An engine's `WorkService.join`, which brings its release's schedules. No API key can call it."""
 
 
 Standing: TypeAlias = Literal[
@@ -153,8 +154,16 @@ class Heartbeat:
 class WorkService(Protocol):
     """What a worker in another process can do, across tenants."""
 
+    async def join(self, process: AppProcess) -> None:
+        """Counts its release as live until it leaves, dies or stops renewing. May be repeated."""
+
+    async def renew(self, process_id: str) -> bool:
+        """False if it has been taken for gone, and must join again."""
+
+    async def leave(self, process_id: str) -> None: ...
+
     async def attach(self, worker: WorkerProfile) -> None:
-        """Stores the worker's task declarations. May be repeated."""
+        """Stores the worker's declarations of tasks that no live release declares. May be repeated."""
 
     async def claim(
         self,

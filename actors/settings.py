@@ -1,5 +1,7 @@
-"""The small facts that a leader keeps whole in memory: declared tasks, queues and their pauses, counters."""
+"""The small facts that a leader keeps whole in memory: declared tasks, releases, queues, pauses, counters."""
 
+import math
+from collections.abc import Sequence
 from functools import cache
 from hashlib import sha256
 from typing import TYPE_CHECKING, Any
@@ -24,12 +26,18 @@ class Settings:
         self._hub = hub
         self._queues: dict[tuple[str, str], bool] = {}
         self._counters: dict[str, int] = {}
+        self._last_declared_at = 0.0
 
     def restore(self, rows: list[Row]) -> None:
         # Sorted by time, because the latest declaration of a shared limit is the one that holds.
-        for _, kind, key, value in sorted((row[1] for row in rows), key=lambda setting: setting[0]):
+        for at, kind, key, value in sorted((row[1] for row in rows), key=lambda setting: setting[0]):
             if kind == "task":
                 self._hub.world.catalog.declare(_declarations().validate_json(value), key[0])
+                self._last_declared_at = at
+            elif kind == "release":
+                self._hub.releases.restore_release(value)
+            elif kind == "processes":
+                self._hub.releases.restore_processes(value)
             elif kind == "queue":
                 tenant, name = key
                 self._queues[tenant, name] = value
@@ -37,15 +45,27 @@ class Settings:
             else:
                 self._counters[key[0]] = value
 
-    def _put(self, kind: str, key: tuple[str | None, ...], value: Any) -> None:
-        id = f"{kind}:{sha256(recode(key).encode()).hexdigest()[:32]}"
-        self._hub.journal.put(SETTINGS, [id, (self._hub.clock.now(), kind, key, value)])
+    def put(self, kind: str, key: tuple[str | None, ...], value: Any) -> None:
+        id, at = f"{kind}:{sha256(recode(key).encode()).hexdigest()[:32]}", self._hub.clock.now()
+        if kind == "task":  # They are restored in this order, which a clock that steps back must not upset.
+            at = self._last_declared_at = max(at, math.nextafter(self._last_declared_at, math.inf))
+        self._hub.journal.put(SETTINGS, [id, (at, kind, key, value)])
 
-    def declare(self, tasks: tuple[TaskDeclaration, ...], tenant: str | None = None) -> None:
-        changed = [task for task in tasks if self._hub.world.catalog.declare(task, tenant)]
-        for task in changed:
-            self._put("task", (tenant, task.name), _declarations().dump_json(task).decode())
-        if changed and tenant is None:
+    def declare(self, tasks: Sequence[TaskDeclaration], tenant: str | None = None) -> None:
+        catalog = self._hub.world.catalog
+        if tenant is None:
+            tasks = self._hub.releases.overrule(tasks)
+        before = dict(catalog.limits)
+        changed = {task.name for task in tasks if catalog.declare(task, tenant)}
+        # A task that has not changed itself may still have the last word on a limit that it shares.
+        names = {limit.name for task in tasks if task.name in changed for limit in task.limits}
+        limits = {
+            limit for name, limit in catalog.limits.items() if name in names or limit != before.get(name)
+        }
+        stored = [task for task in tasks if task.name in changed or not limits.isdisjoint(task.limits)]
+        for task in stored:
+            self.put("task", (tenant, task.name), _declarations().dump_json(task).decode())
+        if stored and tenant is None:
             self._hub.limiter.review_all()
 
     def note_queue(self, tenant: str, name: str, paused: bool | None) -> None:
@@ -53,9 +73,9 @@ class Settings:
         known = self._queues.get((tenant, name))
         if known is None or (paused is not None and paused != known):
             self._queues[tenant, name] = bool(paused)
-            self._put("queue", (tenant, name), bool(paused))
+            self.put("queue", (tenant, name), bool(paused))
 
     def next_number(self, counter: str) -> int:
         number = self._counters[counter] = self._counters.get(counter, 0) + 1
-        self._put("counter", (counter,), number)
+        self.put("counter", (counter,), number)
         return number

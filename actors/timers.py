@@ -15,6 +15,9 @@ Values = TypeVarTuple("Values")
 _LONGEST_SLEEP: Final = 60.0
 _MOST_PER_TURN: Final = 1000
 
+CLOCK_WAS_WRONG: Final = 3600.0
+"""A clock that steps back by more than this has been put right. A smaller step is waited out."""
+
 
 class Timer:
     __slots__ = ("action", "values")
@@ -25,10 +28,15 @@ class Timer:
 
 
 class Timers:
-    def __init__(self, clock: Clock, after_firing: Callable[[], None]) -> None:
+    def __init__(
+        self, clock: Clock, after_firing: Callable[[], None], stepped_back: Callable[[], None] = lambda: None
+    ) -> None:
         self._clock = clock
         self._longest_sleep = inf if isinstance(clock, VirtualClock) else _LONGEST_SLEEP
         self._after_firing = after_firing
+        self._stepped_back = stepped_back
+        self._greatest_offset = -inf
+        """Of the wall clock from the monotonic one."""
         self._heap: list[tuple[float, int, Timer]] = []
         self._numbers = count()
         self._cancelled = 0
@@ -83,6 +91,11 @@ class Timers:
             else:
                 fired += 1
                 action(*timer.values)
+        offset = now - self._clock.monotonic()
+        if offset < self._greatest_offset - CLOCK_WAS_WRONG:
+            self._greatest_offset = offset
+            self._stepped_back()
+        self._greatest_offset = max(self._greatest_offset, offset)
         self._alarm_at = inf
         if heap:
             self._arm(heap[0][0])

@@ -185,7 +185,7 @@ class DeadLetterView:
     queue: str
     task: str
     reason: str
-    """max_attempts_exceeded, non_retryable or too_many_lost_deliveries."""
+    """max_attempts_exceeded, non_retryable, run_stopped or too_many_lost_deliveries."""
     error: str
     created_at: datetime
     run_id: str | None = None
@@ -238,6 +238,7 @@ class ScheduleView:
     timezone: str
     overlap: Literal["allow", "skip"]
     enabled: bool
+    """It is not paused or dormant, and its times have not run out."""
     tenant: str
     task: str | None
     workflow: str | None
@@ -249,6 +250,9 @@ class ScheduleView:
     next_run_at: datetime
     last_fired_at: datetime | None
     last_started_id: str | None
+    paused: bool = False
+    dormant: bool = False
+    """The release of its app that is in force does not declare it."""
 
 
 @dataclass(slots=True)

@@ -28,9 +28,9 @@ from .cluster.peers import Peers
 from .cluster.presence import new_engine_id, present
 from .cluster.roles import Roles
 from .cluster.site import Site
+from .membership import Membership
 from .operations import Operations
-from .persistence.store import Store
-from .schedules import store_schedules
+from .persistence.store import Password, Store
 from .transport.task_groups import first_cause
 from .workflow.codec import error_text
 from .workflow.errors import InvalidInput, Unavailable
@@ -52,6 +52,8 @@ class Engine(Operations):
     Any number of processes may open one store: one leads, and the rest work through it and take over when it
     goes. `peers` says how they meet. A `passive` engine is for a one-shot command: it runs no handler, timer
     or schedule, and leads only while no other engine wants to.
+
+    `password` is PostgreSQL's, or a function that is asked for it at each new connection.
     """
 
     def __init__(
@@ -70,6 +72,7 @@ class Engine(Operations):
         random: Random | None = None,
         peers: Peers | None = None,
         passive: bool = False,
+        password: Password | None = None,
     ) -> None:
         super().__init__(limits)
         if not isinstance(store, str | os.PathLike) and not hasattr(store, "try_lead"):
@@ -89,6 +92,7 @@ class Engine(Operations):
         if isinstance(queues, str):
             queues = [queues]
         self._location = store
+        self._password = password
         self._peers = peers or Peers()
         self._app = app
         self._concurrency = check_integer(concurrency, "concurrency", 0, 1_000_000)
@@ -178,7 +182,7 @@ class Engine(Operations):
     async def _live(self, opened: "asyncio.Future[None]") -> None:
         self._faulted, self._why_closed = False, "the engine is closed"
         try:
-            site = Site(self._location, self._peers)
+            site = Site(self._location, self._peers, self._password)
             await site.open()
             try:
                 with disowned_in_children(self._disown), relaxed_collector():
@@ -190,7 +194,9 @@ class Engine(Operations):
                     await site.store.close()
         except Exception as faults:
             fault = first_cause(faults)
-            if opened.done():
+            if opened.cancelled():
+                log.debug("The engine could not open, but nobody was waiting for it", exc_info=fault)
+            elif opened.done():
                 self._faulted, self._why_closed = True, error_text(f"the engine stopped: {fault}")
                 log.critical("The engine stopped", exc_info=fault)
             else:
@@ -200,12 +206,17 @@ class Engine(Operations):
         app = None if self._options.passive else self._app
         tasks: Mapping[str, Task[..., Any]] = app.tasks if app else {}
         declarations = tuple(task.declaration for task in tasks.values())
-        options = replace(self._options, declarations=declarations)
         profile = WorkerProfile(
             new_engine_id(), self._queues, declarations, self._concurrency, gethostname() or None, os.getpid()
         )
-        roles, crew = Roles(site, options, self._tenant), None
-        with present(profile.id, site.folder if tasks else None):
+        options = replace(self._options, declarations=declarations, outlives_term=site.networked)
+        membership = None
+        if app is not None and app.marks:
+            membership = Membership(app, profile.id, lambda: roles.host, self._tenant)
+            options = replace(options, process=membership.process)
+        roles: Roles = Roles(site, options, self._tenant)
+        crew = None
+        with present(profile.id, site.folder if membership else None):
             async with anyio.create_task_group() as group:
                 if tasks and self._concurrency:
                     crew = roles.crew = Crew(tasks, profile, site.lease, options, lambda: roles.host)
@@ -213,35 +224,33 @@ class Engine(Operations):
                     group.start_soon(crew.worker.run)
                 group.start_soon(roles.run)
                 await roles.placed.wait()
-                if app is not None:
-                    await self._introduce(app, profile, roles)
+                if membership is not None:
+                    await membership.join()
+                    if crew is not None and roles.leader is None:
+                        await roles.host.work.attach(profile)
                 self._declared = {task.name: task for task in declarations}
                 roles.working.set()
                 self._roles = roles
-                opened.set_result(None)
-                await self._closing.wait()
-                if crew is not None:
-                    notice = options.clock.call_later(_QUIET_DRAIN, partial(self._note_drain, crew.worker))
-                    await crew.finish(self._drain_timeout)
-                    notice.cancel()
+                if not opened.done():  # Its caller may have been cancelled, and is about to cancel this.
+                    opened.set_result(None)
+                async with anyio.create_task_group() as leaving:
+                    if membership is not None:
+                        leaving.start_soon(membership.keep_until, self._closing)
+                    await self._closing.wait()
+                    if crew is not None:
+                        await self._drain(crew)
                 roles.leave()
+
+    async def _drain(self, crew: Crew) -> None:
+        notice = self._options.clock.call_later(_QUIET_DRAIN, partial(self._note_drain, crew.worker))
+        await crew.finish(self._drain_timeout)
+        notice.cancel()
 
     def _note_drain(self, worker: Worker) -> None:
         """Or else Ctrl-C would look like a hang."""
         if worker.running:
             message = "Closing: waiting up to %g s (drain_timeout) for running jobs, of which there are %d"
             log.warning(message, self._drain_timeout, worker.running)
-
-    async def _introduce(self, app: App, profile: WorkerProfile, roles: Roles) -> None:
-        """On opening only: a takeover must not undo what a newer release has declared since."""
-        if profile.tasks and roles.leader is None:
-            await roles.host.work.attach(profile)
-            if not profile.concurrency:
-                await roles.host.work.detach(profile.id)
-        ids = await store_schedules(
-            roles.service, app.schedules.values(), app.marks, self._options.clock.now()
-        )
-        await roles.service.own_schedules(app.marks, ids)
 
     def _disown(self) -> None:
         """In a forked child, where `start` then opens it afresh."""

@@ -16,6 +16,7 @@ from .actors.requests import WorkerProfile
 from .actors.service import WorkService
 from .actors.worker_log import logger
 from .app import App
+from .membership import Membership
 from .transport.remote.connection import Connection
 from .transport.remote.endpoint import Endpoint, Verify, check_endpoint
 from .transport.remote.protocol import LONGEST_LEASE
@@ -71,6 +72,7 @@ class RemoteWorker:
         if self._queues == () or not app.tasks:
             raise InvalidInput(f"the worker has no {'queues' if app.tasks else 'tasks'} to work on")
         self._worker: LinkedWorker | None = None
+        self._closing = asyncio.Event()
         self._life: asyncio.Task[None] | None = None
 
     async def start(self, id: str | None = None) -> None:
@@ -79,6 +81,7 @@ class RemoteWorker:
         if self._life is not None and not self._life.done():
             raise InvalidInput("this worker is already running")
         self.id = new_worker_id() if id is None else check_name(id, "the worker's id")
+        self._closing = asyncio.Event()
         attached: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         life = self._life = asyncio.create_task(self._live(self.id, attached), name="callboard.RemoteWorker")
         try:
@@ -104,6 +107,7 @@ class RemoteWorker:
         timeout = self._drain_timeout if drain_timeout is None else seconds(drain_timeout, "drain_timeout")
         if (life := self._life) is None:
             return
+        self._closing.set()
         with anyio.CancelScope(shield=True):
             if self._worker is None:
                 life.cancel()
@@ -131,14 +135,19 @@ class RemoteWorker:
         async with aclosing(Connection(self.endpoint)) as connection:
             limits = (await connection.greet()).limits
             remote = RemoteHost(connection)
-            work = RepeatingHost(lambda: remote).work
+            host = RepeatingHost(lambda: remote)
+            work, membership = host.work, Membership(self._app, id, lambda: host, tenant=None)
+            await membership.join()
             await work.attach(profile)
             self._worker = LinkedWorker(
                 tasks, profile, work, lambda: open_work(self.endpoint), limits=limits, lease=self._lease
             )
             attached.set_result(None)
+            keeping = asyncio.create_task(membership.keep_until(self._closing), name="callboard.membership")
             try:
                 with relaxed_collector():
                     await self._worker.run()
             finally:
                 self._worker = None
+                keeping.cancel()
+                await asyncio.wait([keeping])

@@ -1,13 +1,11 @@
-"""From what a caller says about a schedule to a checked request, and from an app's schedules to the store."""
+"""From what a caller says about a schedule to a checked request."""
 
-import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypeAlias, Unpack
 
 from .actors.new_jobs import new_jobs
 from .actors.requests import NewSchedule
 from .actors.schedule import check_schedule
-from .actors.service import Service
 from .new_runs import new_run
 from .workflow.builder import Workflow
 from .workflow.declaration import Declared, TaskDeclaration
@@ -16,8 +14,6 @@ from .workflow.errors import InvalidInput
 from .workflow.limits import Limits
 from .workflow.options import Options, check_name
 from .workflow.wording import show, suggest
-
-log = logging.getLogger("callboard.cron")
 
 Target: TypeAlias = Declared | str | Workflow | Definition
 
@@ -62,19 +58,3 @@ def declarations_of(target: Target) -> Sequence[TaskDeclaration]:
     if isinstance(target, Workflow | Definition):
         return target.build().declarations
     return () if isinstance(target, str) else (target.declaration,)
-
-
-async def store_schedules(
-    service: Service, plans: Iterable[NewSchedule], marks: Sequence[str], now: float
-) -> list[str]:
-    """Gives their ids. Those that the store has already are left exactly as they are."""
-    ids = []
-    for plan in plans:
-        try:
-            ids.append(await service.create_schedule(plan, True, marks))
-        except InvalidInput:
-            # Time passing must not turn a good program into one that cannot start.
-            if check_schedule(plan).next_after(now) is not None:
-                raise
-            log.warning("Schedule %r names no time in the future, and is left out", plan.name)
-    return ids

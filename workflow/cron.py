@@ -29,6 +29,8 @@ _FIRST_YEAR: Final = 1970
 _LAST_YEAR: Final = 2199
 _YEARS = re.compile(r"(?:\*|([0-9]{4})(?:-([0-9]{4}))?)(?:/([1-9][0-9]{0,2}))?")
 _UP_TO_SUNDAY = re.compile(r"(?<=[^,])(?<!SUN)(?<!0)-SUN")
+_NUMBERED_WEEKDAY = re.compile(r"(?:^|[,-])[0-9]")
+_LIKE_A_ZONE = re.compile(r"[a-z]{4}|us/|(?:utc|gmt|[a-z][sdec]t)$", re.IGNORECASE)
 _ALLOWED: Final = {
     "second": "0-59",
     "minute": "0-59",
@@ -101,6 +103,20 @@ def timetable(expression: str, timezone: str = "UTC") -> Timetable:
     return _read(check_name(expression, "the cron expression"), check_name(timezone, "the time zone"))
 
 
+def refuse_ambiguous(expression: str) -> None:
+    """For new schedules only: one that is stored goes on as it was read. `expression` must be valid."""
+    fields = expression.split()
+    if len(fields) < 5:
+        return
+    day, _, weekday = fields[2:5] if len(fields) == 5 else fields[3:6]
+    if day == "?" and _NUMBERED_WEEKDAY.search(weekday):
+        raise InvalidInput(
+            f"the cron expression {show(expression)} is ambiguous: '?' comes from Quartz, where weekday 1 is"
+            " Sunday, but in standard cron 1 is Monday; name the days, as in MON-FRI or FRI#3"
+            " (or write '*' for '?' to count from Sunday as 0)"
+        )
+
+
 @lru_cache(maxsize=1024)
 def _read(expression: str, timezone: str) -> Timetable:
     zone = _zone(timezone)
@@ -113,6 +129,10 @@ def _read(expression: str, timezone: str) -> Timetable:
 
 def _seven_fields(expression: str) -> list[str]:
     text = expression.strip().lower()
+    for word in expression.split():
+        zone = word.rpartition("=")[2]
+        if _names_a_zone(zone):
+            raise InvalidInput(f"it holds a time zone; give that apart from it, as timezone={show(zone)}")
     if text.startswith("@") and text not in MACROS:
         raise InvalidInput(f"the macros are {', '.join(MACROS)}")
     fields = MACROS.get(text, text).upper().split()
@@ -126,6 +146,11 @@ def _seven_fields(expression: str) -> list[str]:
     second, minute, hour, day, month, weekday, year = [*fields, "*"][:7]
     day, weekday = ("*" if field == "?" else field for field in (day, weekday))
     return [second, minute, hour, day, month, _UP_TO_SUNDAY.sub("-7", weekday), year]
+
+
+def _names_a_zone(word: str) -> bool:
+    # Listing the zones is slow, so months and weekdays are ruled out first.
+    return bool(_LIKE_A_ZONE.match(word)) and (word.upper() == "UTC" or word.lower() in _zone_names())
 
 
 def _seconds(second: str, classic: list[str]) -> tuple[int, ...]:

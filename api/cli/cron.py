@@ -18,7 +18,9 @@ _schedule = click.argument("schedule", metavar="NAME|ID")
 
 
 def _state(schedule: "ScheduleView") -> str:
-    return "active" if schedule.enabled else "paused"
+    if schedule.dormant:
+        return "dormant, paused" if schedule.paused else "dormant"
+    return "active" if schedule.enabled else "paused" if schedule.paused else "ended"
 
 
 def _starts(schedule: "ScheduleView") -> str:

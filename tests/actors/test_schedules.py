@@ -5,7 +5,7 @@ import pytest
 from callboard import App, Conflict, InvalidInput, Limits, NotFound, Workflow
 from callboard.actors.leader import LeaderOptions, lead
 from callboard.actors.requests import JobFilter, NewJob, NewSchedule, Paging
-from callboard.schedules import store_schedules
+from callboard.membership import Membership
 
 from tests.actors.calendar_rig import DAY, HOUR, MINUTE, START, calendar_rig
 
@@ -30,7 +30,7 @@ async def fired(rig):
 
 
 async def names(rig):
-    return sorted(schedule.name for schedule in (await rig.engine.list_schedules()).items)
+    return sorted(each.name for each in (await rig.engine.list_schedules()).items if not each.dormant)
 
 
 def app_with(*schedules, task="report", name=None, **options):
@@ -100,6 +100,42 @@ async def test_a_clock_that_steps_back_repeats_nothing(rig):
     await rig.start()
     await rig.advance(150 + MINUTE)
     assert await fired(rig) == [60, 120, 180, 240]
+
+
+@pytest.mark.parametrize("restart", [False, True])
+@pytest.mark.parametrize("had_fired", [False, True])
+async def test_schedules_follow_a_clock_that_was_a_year_fast(rig, caplog, restart, had_fired):
+    rig.clock.step = 365 * DAY
+    engine = await rig.start()
+    await engine.create_schedule("s", "* * * * *", "report")
+    await engine.create_schedule("paused", "@daily", "report")
+    await engine.pause_schedule("paused")
+    await rig.advance(MINUTE if had_fired else 0)
+    rig.clock.step = -MINUTE if had_fired else 0
+    engine = await rig.start() if restart else engine
+    await rig.advance(3 * MINUTE)
+    assert [time for time in await fired(rig) if time < DAY] == ([60, 120, 180] if restart else [120, 180])
+    assert "The clock has stepped back: schedule 's'" in caplog.text
+    await engine.resume_schedule("paused")
+    assert (await engine.get_schedule("paused")).next_run_at.timestamp() == START + DAY
+
+
+async def test_a_schedule_that_is_far_off_is_not_taken_for_a_wrong_clock(rig, caplog):
+    await (await rig.start()).create_schedule("s", "@yearly", "report")
+    await rig.start()
+    assert "clock" not in caplog.text
+
+
+async def test_a_stored_schedule_in_quartzs_form_goes_on_as_it_was_read(rig, monkeypatch):
+    engine = await rig.start()
+    with monkeypatch.context() as as_it_was:
+        as_it_was.setattr("callboard.actors.schedule.refuse_ambiguous", lambda _: None)
+        await engine.create_schedule("s", "0 0 0 ? * 6", "report")
+    engine = await rig.start()
+    await rig.advance(DAY)
+    assert await fired(rig) == [DAY]
+    with pytest.raises(InvalidInput, match="ambiguous"):
+        await engine.create_schedule("t", "0 0 0 ? * 6", "report")
 
 
 async def test_downtime_is_made_up_once_and_a_pause_is_not(rig):
@@ -234,9 +270,8 @@ async def test_declaring_again_writes_nothing_and_keeps_the_make_up_firing_and_a
     engine = await rig.start(app, downtime=5 * HOUR + 1)
     await rig.advance(MINUTE)
     before, commits = await engine.list_schedules(), len(rig.store.commits)
-    await asyncio.gather(
-        *(store_schedules(engine.service, app.schedules.values(), app.marks, START) for _ in range(4))
-    )
+    again = Membership(app, rig.hub.dispatcher.local.id, lambda: engine.host, "default")
+    await asyncio.gather(*(again.join() for _ in range(4)))
     engine = await rig.start(app)
     assert len(rig.store.commits) == commits
     assert await engine.list_schedules() == before
@@ -264,7 +299,7 @@ async def test_another_apps_schedule_is_not_replaced_but_a_renamed_app_keeps_its
     assert "'nightly' was another app's" in caplog.text
 
 
-async def test_a_removed_declaration_goes_and_other_apps_and_callers_keep_theirs(rig):
+async def test_a_removed_declaration_goes_dormant_and_other_apps_and_callers_keep_theirs(rig):
     await rig.start(app_with(("old", "@hourly"), ("kept", "@daily")))
     await rig.start(app_with(("unnamed app's", "@daily"), task="other"))
     engine = await rig.start(app_with(("named app's", "@daily"), name="billing"))
@@ -280,6 +315,12 @@ async def test_a_removed_declaration_goes_and_other_apps_and_callers_keep_theirs
     ("cron", "target", "options", "cause"),
     [
         ("61 * * * *", "t", {}, "minute field"),
+        ("0 0 12 ? * 2-6", "t", {}, "ambiguous.*Quartz.*MON-FRI"),
+        ("0 12 ? * MON,6#3", "t", {}, "ambiguous"),
+        ("0 0 12 ? * 6L 2030", "t", {}, "ambiguous"),
+        ("0 4 * * * Europe/Paris", "t", {}, "timezone='Europe/Paris'"),
+        ("@daily UTC", "t", {}, "timezone='UTC'"),
+        ("CRON_TZ=Asia/Tokyo 0 4 * * *", "t", {}, "timezone='Asia/Tokyo'"),
         ("@daily", "t", {"timezone": "Mars"}, "time zone 'Mars'"),
         ("@daily", "t", {"overlap": "skp"}, "did you mean 'skip'"),
         ("@daily", "t", {"context": {}}, "no option 'context'; did you mean 'payload'"),
@@ -294,3 +335,8 @@ async def test_a_removed_declaration_goes_and_other_apps_and_callers_keep_theirs
 def test_a_declaration_is_checked_at_once(cron, target, options, cause):
     with pytest.raises(InvalidInput, match=cause):
         app_with(("s", "@daily")).schedule("s", cron, target, **options)
+
+
+@pytest.mark.parametrize("cron", ["0 0 12 ? * FRI#3", "0 0 12 15 * ?", "0 0 12 ? * */2", "0 12 * * 2-6"])
+def test_what_means_the_same_in_every_dialect_or_is_plain_cron_is_accepted(cron):
+    assert app_with(("s", cron)).schedules["s"].cron == cron

@@ -235,13 +235,13 @@ def scheduling(*names):
     return app
 
 
-async def test_schedules_are_stored_on_opening_only_and_fire_under_each_leader(open_engine):
+async def test_a_followers_schedules_are_stored_and_fire_under_each_leader(open_engine):
     leader = await open_engine()
     older = await open_engine(scheduling("old"), concurrency=0)
     assert (await (await leader.enqueue("tick", queue="q")).get()).options.priority == 7
-    await (await open_engine(scheduling("new"), concurrency=0)).close()
+    await open_engine(scheduling("new"), concurrency=0)
     await leader.close()
-    (schedule,) = (await older.list_schedules()).items
+    (schedule,) = [each for each in (await older.list_schedules()).items if each.enabled]
     assert schedule.name == "new"
     async with asyncio.timeout(PATIENCE):
         while (await older.get_schedule("new")).last_started_id == schedule.last_started_id:

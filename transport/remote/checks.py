@@ -11,6 +11,7 @@ from pydantic import BaseModel, ValidationError, create_model
 
 from ...actors.new_jobs import timestamp
 from ...actors.requests import (
+    AppProcess,
     DeadLetterFilter,
     Decision,
     JobFilter,
@@ -30,6 +31,7 @@ from ...workflow.errors import EncodingError, InvalidInput
 from ...workflow.limits import Limits
 from ...workflow.options import Overrides, check_integer, check_name, check_options, check_queue_name, seconds
 from ...workflow.outcome import Outcome
+from ...workflow.releases import DeclaredSchedule
 from ...workflow.scanning import deeper_than
 from ...workflow.wire import WireModel
 from ...workflow.wording import past_limit, show, show_path
@@ -155,6 +157,17 @@ class Checker:
             processes=check_integer(worker.processes, "the worker's processes", 0, _LARGEST_COUNT),
         )
 
+    def process(self, process: AppProcess, what: str) -> AppProcess:
+        if not process.marks:
+            raise InvalidInput("a process's app needs at least one mark")
+        return AppProcess(
+            check_name(process.id, "the process's id"),
+            check_name(process.release, "the release"),
+            check_name(process.versions, "the release's versions"),
+            process.marks,
+            self.tasks(process.tasks, what),
+        )
+
     def outcomes(self, outcomes: Sequence[Outcome], _: str) -> list[Outcome]:
         return [self._outcome(outcome) for outcome in outcomes]
 
@@ -225,6 +238,8 @@ _BY_TYPE: Final[dict[Any, _Check]] = {
     **dict.fromkeys((Paging, RunFilter, JobFilter, DeadLetterFilter), Checker.paging),
     **dict.fromkeys((WorkerProfile, str | WorkerProfile), Checker.worker),
     Sequence[str]: _shape_is_enough,
+    Sequence[DeclaredSchedule]: _shape_is_enough,  # Only the store's own engines send these.
+    AppProcess: Checker.process,
     NewRun: Checker.run,
     NewSchedule: Checker.schedule,
     Decision: Checker.decision,

@@ -30,7 +30,7 @@ from .protocol import (
 # A claim crosses the network as `take` or `collect`.
 _WORK: Final = {name: operation for name, operation in WORK.items() if name != "claim"} | COURIER
 # Only an engine that is opening speaks for an app.
-_TENANTS: Final = {name: operation for name, operation in SERVICE.items() if name != "own_schedules"}
+_TENANTS: Final = {name: operation for name, operation in SERVICE.items() if name != "introduce_app"}
 _EVERYTHING: Final = SERVICE | _WORK
 
 

@@ -14,6 +14,12 @@ function lastFired({ task, last_started_id: id, last_fired_at: time }) {
   return id ? h("a", { href: link(`${task ? "jobs" : "runs"}/${id}`) }, when(time)) : when(time);
 }
 
+function state({ enabled, paused, dormant }) {
+  if (!dormant) return badge(enabled ? "active" : paused ? "paused" : "ended");
+  const title = "The newest running release of its app does not declare it.";
+  return h("span", { title }, badge("dormant"), paused && [" ", badge("paused")]);
+}
+
 export const schedulesPage = () =>
   listPage({
     title: "Schedules",
@@ -23,7 +29,7 @@ export const schedulesPage = () =>
     source: "cron",
     columns: [
       ["Name", (schedule) => h("strong", schedule.name), "name"],
-      ["State", (schedule) => badge(schedule.enabled ? "active" : "paused")],
+      ["State", state],
       [
         "Cron",
         (schedule) => [h("code", schedule.cron), h("span.faint", ` ${schedule.timezone}`)],
