@@ -34,7 +34,7 @@ class PayloadCheck:
             if name in self._filled or name in self._required:
                 raise InvalidInput(f"{self._subject}: {unusable[name]}")
 
-    def __call__(self, keys: Set[str]) -> None:
+    def check(self, keys: Set[str]) -> None:
         if not keys <= self._readable:
             for key in keys:
                 if key not in self._readable:

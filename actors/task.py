@@ -52,7 +52,9 @@ class Task(Generic[P, R]):
         self.limits = self._check_limits(limits)
         self._version = DerivedVersion(function) if version is None else _check_version(version)
         self._declaration: TaskDeclaration | None = None
-        self._payload_checks: dict[int, PayloadCheck] = {}
+        self._settled: TaskDeclaration | None = None
+        """The declaration, once its version can change no more."""
+        self._payload_checks: dict[int, Callable[[Set[str]], None]] = {}
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         return self.function(*args, **kwargs)
@@ -70,10 +72,14 @@ class Task(Generic[P, R]):
 
     @property
     def declaration(self) -> TaskDeclaration:
+        if self._settled is not None:
+            return self._settled
         version, known = self.version, self._declaration
         if known is None or known.version is not version:
             known = TaskDeclaration(self.name, version, self._options, self.limits, *self._read_signature())
             self._declaration = known
+        if isinstance(self._version, str) or self._version.is_final:
+            self._settled = known
         return known
 
     def payload_check(self, args: int) -> Callable[[Set[str]], None]:
@@ -81,7 +87,7 @@ class Task(Generic[P, R]):
         check = self._payload_checks.get(args)
         if check is None:
             unusable = unusable_annotations(self._signature)
-            check = PayloadCheck(self.declaration, args, unusable)
+            check = PayloadCheck(self.declaration, args, unusable).check
             if not unusable:  # An annotation may name a class that is yet to be defined.
                 self._payload_checks[args] = check
         return check

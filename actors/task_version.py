@@ -32,6 +32,10 @@ class DerivedVersion:
         self._undefined: list[Callable[[], bool]] = []
         self._text = ""
 
+    @property
+    def is_final(self) -> bool:
+        return bool(self._text) and not self._undefined
+
     def get(self) -> str:
         """Worked out at first use, and again if a name that the task needs has been defined since.
 

@@ -30,7 +30,7 @@ async def nest(depth: int):
 
 
 @app.task
-async def nothing(*_):
+async def nothing(*_, a=None):
     pass
 
 
