@@ -89,7 +89,7 @@ class PageQuery(Query):
             "limit": clamp(self.limit, 1, limits.page_items),
             "offset": clamp(self.offset, 0, LARGEST_INTEGER),
             "cursor": self.cursor,
-            "oldest_first": self.order_by == "created_at ASC",
+            "oldest_first": (self.order_by or "").lower().split() in (["created_at", "asc"], ["created_at"]),
             "include_total": self.include_total,
         }
 
