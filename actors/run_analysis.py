@@ -58,15 +58,16 @@ async def read_analysis(service: Service, run_id: str, now: datetime) -> RunAnal
             with suppress(NotFound):  # Retention has just taken it.
                 child = await read_analysis(service, children[step.name], now)
                 child_waits[step.name] = sum(child.critical_waiting.values())
-    return analyze_run(definition, run, now, history, child_waits)
+    return _analyze(definition, run, now, path, history, child_waits)
 
 
-def analyze_run(
+def _analyze(
     definition: Definition,
     run: RunView,
     now: datetime,
-    history: Sequence[Event] = (),
-    child_waits: Mapping[str, float] | None = None,
+    path: Sequence[StepView],
+    history: Sequence[Event],
+    child_waits: Mapping[str, float],
 ) -> RunAnalysis:
     """`child_waits` has, by step, how long the child run that decided its end spent waiting."""
     durations, waits = {}, {}
@@ -81,14 +82,14 @@ def analyze_run(
     for event in history:
         by_step.setdefault(event.step, []).append(event)
     waiting, working, spans, start = {}, {}, {}, run.created_at
-    for step in _critical_path(definition, run, now):
+    for step in path:
         name, end = step.name, step.ended_at or now
         if step.kind in ("gate", "sleep"):
             busy = 0.0
         elif name in by_step:
             subject = "item" if step.kind in ("fan_out", "sub_workflow") else "step"
             busy = _busy_seconds((each for each in by_step[name] if each.subject == subject), start, end)
-            busy = max(busy - (child_waits or {}).get(name, 0), 0)
+            busy = max(busy - child_waits.get(name, 0), 0)
         else:
             busy = durations.get(name, 0.0)
         spans[name] = _seconds(start, end)
