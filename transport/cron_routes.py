@@ -99,9 +99,9 @@ async def get_cron(call: Call) -> object:
     return schedule if call.full else queueflow_views.schedule(schedule)
 
 
-@routes.on("DELETE", "/cron/{id}")
+@routes.on("DELETE", "/cron/{id}", errors=(409,))
 async def delete_cron(call: Call) -> None:
-    """Delete a schedule. What it has started is left alone."""
+    """Delete a schedule that no running app declares. What it has started is left alone."""
     await call.service.delete_schedule(call.id)
 
 

@@ -9,10 +9,12 @@ from pathlib import Path
 
 import anyio
 import pytest
-from callboard import Engine, membership
+from callboard import App, Engine, membership
 
 from tests.cluster.release_node import shop
 from tests.cluster.rig import PATIENCE, everything, until
+from tests.persistence.formats import sample
+from tests.persistence.formats.test_samples import unpacked
 from tests.remote.rig import rig, unstarted  # noqa: F401
 
 IN_FORCE = {
@@ -163,3 +165,12 @@ async def test_remote_workers_count_as_live_and_outlast_their_server(rig):  # no
     assert (await client.get_schedule("old only")).dormant
     await newer.close()
     assert await in_force(client) == IN_FORCE["old"]
+
+
+async def test_a_schedule_from_before_releases_were_stored_goes_dormant_and_wakes(tmp_path):
+    store, seen = await unpacked(2, tmp_path), []
+    for app in (None, App("shop"), sample.shop([])):
+        async with Engine(store, app, concurrency=0, passive=app is None) as engine:
+            seen.append(await engine.get_schedule("daily"))
+    assert [(each.id, each.dormant) for each in seen] == [(seen[0].id, each) for each in (False, True, False)]
+    assert seen[1].last_started_id is None
