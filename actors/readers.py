@@ -70,13 +70,13 @@ class Readers:
         self._signatures: dict[str, dict[str, TaskDeclaration]] = {}
         """By worker, of the disputed tasks."""
         self._fences: dict[frozenset[TaskDeclaration], Fence] = {}
-        self._expected = WorkerProfile("")
+        self._expected: list[WorkerProfile] = []
         self._expected_until = 0.0
         self._alarm: Alarm | None = None
 
-    def expect(self, tasks: Iterable[TaskDeclaration]) -> None:
+    def expect(self, *releases: Iterable[TaskDeclaration]) -> None:
         """For a new leader, which has the stored declarations but has yet to hear from their workers."""
-        self._expected = WorkerProfile("", tasks=tuple(tasks))
+        self._expected = [WorkerProfile(f" {n}", tasks=tuple(tasks)) for n, tasks in enumerate(releases)]
         self._expected_until = self._hub.clock.monotonic() + EXPECTED_FOR
 
     def review(self) -> None:
@@ -84,7 +84,7 @@ class Readers:
         hub = self._hub
         workers = [member.profile for member in hub.roster.present() if member.profile.concurrency != 0]
         if hub.clock.monotonic() < self._expected_until:
-            workers.append(self._expected)
+            workers += self._expected
         theirs = {
             worker.id: {task.name: _signature(task) for task in worker.tasks or ()} for worker in workers
         }
