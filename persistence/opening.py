@@ -46,7 +46,7 @@ async def open_durable(
         scheme = re.match(r"[\w+.-]+://", text)
         raise StoreError(f"a store is {_KINDS}{f', not a {scheme[0]} URL' if scheme else ''}")
     if find_spec("asyncpg") is None:
-        raise StoreError("PostgreSQL needs Callboard's postgres extra, which is asyncpg: pip install asyncpg")
+        raise StoreError("PostgreSQL needs Callboard's postgres extra: pip install asyncpg cryptography")
     from .postgres import PostgresStore
 
     return await PostgresStore.open(text, create=create, password=password)

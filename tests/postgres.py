@@ -22,6 +22,12 @@ def find_binaries():
     return next((path.parent for path in on_path + newest_first), None)
 
 
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
 class Postgres:
     """`durable=False` skips the server's flushes, which only a power cut would show. Benchmarks need True."""
 
@@ -36,12 +42,12 @@ class Postgres:
         self.folder = None
         self.port = None
         self._numbers = itertools.count(1)
-        self._account = {}
+        self.account = {}
         if os.geteuid() == 0:  # The server refuses to run as root.
             import pwd
 
             nobody = pwd.getpwnam("nobody")
-            self._account = {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
+            self.account = {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
 
     def __enter__(self):
         try:
@@ -75,6 +81,28 @@ class Postgres:
             shutil.rmtree(self.folder)
             self.folder = None
 
+    def copy(self, *, standby_of=None):
+        """Another server, not yet started, with the data of this one, which must be stopped.
+
+        It can be the standby of this one or of another copy.
+        """
+        other = Postgres(durable=self.durable)
+        other._make_folder()
+        other._run(shutil.which("cp"), "-Rp", self.folder / "data", "data")
+        other._choose_port()
+        if standby_of is not None:
+            other.configure(primary_conninfo=standby_of.url())
+            (other.folder / "data/standby.signal").touch()
+        return other
+
+    def configure(self, **settings):
+        """They take effect at the next start."""
+        with open(self.folder / "data/postgresql.conf", "a") as file:
+            file.writelines(f"{name} = '{value}'\n" for name, value in settings.items())
+
+    def promote(self):
+        self._run("pg_ctl", "promote", "--wait", "-D", "data")
+
     def url(self, database="postgres"):
         return f"postgresql://{self.user}:{self.password}@127.0.0.1:{self.port}/{database}"
 
@@ -87,22 +115,25 @@ class Postgres:
         """Runs SQL as the superuser, and gives what it prints."""
         return self._run("psql", "-XAtq", "-v", "ON_ERROR_STOP=1", "-c", statement, url or self.url()).strip()
 
-    def _create(self):
+    def _make_folder(self):
         self.folder = Path(tempfile.mkdtemp(prefix="callboard-postgres-"))
+        if self.account:
+            os.chown(self.folder, self.account["user"], self.account["group"])
+
+    def _choose_port(self):
+        self.port = free_port()
+        self.configure(port=self.port)
+
+    def _create(self):
+        self._make_folder()
         (self.folder / "password").write_text(self.password)
-        if self._account:
-            for path in (self.folder, self.folder / "password"):
-                os.chown(path, self._account["user"], self._account["group"])
+        (self.folder / "password").chmod(0o644)
         self._run(
             *("initdb", "-D", "data", "-U", self.user, "--pwfile=password", "--auth=password"),
             *("--encoding=UTF8", "--locale=C", "--no-sync"),
         )
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            self.port = probe.getsockname()[1]
-        with open(self.folder / "data/postgresql.conf", "a") as settings:
-            settings.write(f"listen_addresses = '127.0.0.1'\nport = {self.port}\n")
-            settings.write(f"unix_socket_directories = ''\nfsync = {self.durable}\n")
+        self._choose_port()
+        self.configure(listen_addresses="127.0.0.1", unix_socket_directories="", fsync=self.durable)
 
     def _run(self, program, *arguments):
         environment = {name: value for name, value in os.environ.items() if not name.startswith("PG")}
@@ -114,7 +145,7 @@ class Postgres:
             capture_output=True,
             text=True,
             timeout=90,
-            **self._account,
+            **self.account,
         )
         if done.returncode:
             log = self.folder / "log"

@@ -3,6 +3,8 @@ import itertools
 import pytest
 from callboard.persistence.opening import open_store
 
+from tests.pgbouncer import pgbouncer as pgbouncer
+
 _schemas = itertools.count(1)
 
 
@@ -17,6 +19,8 @@ def new_location(request, tmp_path):
 
     def new(kind):
         name = f"store_{next(_schemas)}"
+        if kind == "pooled":
+            return request.getfixturevalue("pgbouncer").url(new("postgres"))
         if kind == "postgres":
             return f"{request.getfixturevalue('shared_database')}?schema={name}"
         return ":memory:" if kind == "memory" else str(tmp_path / f"{name}.db")

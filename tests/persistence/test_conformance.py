@@ -18,7 +18,7 @@ from callboard.workflow.errors import StoreError
 from tests.persistence.stores import Leader, contents, hear, job, process, puts, row, take_over
 
 
-@pytest.fixture(params=["memory", "sqlite", "postgres"])
+@pytest.fixture(params=["memory", "sqlite", "postgres", "pooled"])
 def anywhere(request, new_location):
     return new_location(request.param)
 

@@ -113,10 +113,77 @@ async def test_a_newer_format_or_someone_elses_schema_is_refused(postgres, postg
     assert "not a Callboard store" in await refusal(postgres_url + "?schema=public", postgres.password)
 
 
-async def test_commits_are_synchronous_whatever_the_url_says(url, opened):
-    store = await opened(url + "&synchronous_commit=off&connect_timeout=5")
-    async with store._writer.use(10) as connection:
-        assert await connection.fetchval("SHOW synchronous_commit") == "on"
+async def test_a_table_that_a_crash_would_empty_is_refused(postgres, url, opened):
+    await opened(url)
+    database, schema = url.split("?schema=")
+    postgres.sql(f"ALTER TABLE {schema}.journal SET UNLOGGED", database)
+    postgres.sql((await refusal(url)).partition("would empty it: run ")[2], database)
+    await opened(url)
+
+
+async def test_another_encoding_is_refused(postgres):
+    postgres.sql("CREATE DATABASE latin ENCODING LATIN1 TEMPLATE template0")
+    assert "LATIN1: it must be UTF8" in await refusal(postgres.url("latin"))
+
+
+@pytest.mark.parametrize("format", [2, 3])
+async def test_a_publication_of_every_table_stops_nothing(postgres, postgres_url, opened, format):
+    old = await Leader.of(await opened(postgres_url))
+    await old.commit(b"before")
+    await old.store.close()
+    if format == 2:
+        postgres.sql(back_to_format(2), postgres_url)
+    postgres.sql("CREATE PUBLICATION everything FOR ALL TABLES", postgres_url)
+    leader = await Leader.of(await opened(postgres_url))
+    assert await leader.store.read_journal() == [b"before"]
+    await leader.store.publish("here")
+    await leader.commit(b"after")
+    await leader.put(JOBS, [job(1), job(2)])
+    await leader.delete(Query(JOBS, limit=1))
+    assert await leader.store.select(Query(JOBS)) == [job(2)]
+    unkeyed = "SELECT tablename FROM pg_publication_tables EXCEPT SELECT tablename FROM pg_indexes"
+    assert postgres.sql(f"{unkeyed} WHERE indexname LIKE '%pkey'", postgres_url) == ""
+
+
+@pytest.mark.parametrize("pooled", [False, True])
+async def test_the_databases_own_settings_are_not_inherited(postgres, postgres_url, opened, pooled, request):
+    theirs = {
+        "synchronous_commit": "off",
+        "default_transaction_isolation": "serializable",
+        "search_path": "public",
+        "client_min_messages": "error",
+        "lock_timeout": "1ms",
+        "statement_timeout": "3s",
+        "idle_in_transaction_session_timeout": "1ms",
+        "idle_session_timeout": "1min",
+    }
+    if int(postgres.sql("SHOW server_version_num")) >= 170000:
+        theirs["transaction_timeout"] = "3s"
+    database = postgres_url.rpartition("/")[2]
+    postgres.sql("".join(f"ALTER DATABASE {database} SET {k} = '{v}';" for k, v in theirs.items()))
+    url = request.getfixturevalue("pgbouncer").url(postgres_url) if pooled else postgres_url
+    leader = await Leader.of(await opened(url + "?synchronous_commit=off&statement_timeout=1"))
+    await leader.put(JOBS, [job(1)])
+    for link in leader.store._links:
+        async with link.use(10) as connection:
+            ours = {name: await connection.fetchval(f"SHOW {name}") for name in theirs}
+            assert await connection.fetchval("SHOW transaction_isolation") == "read committed"
+        assert not ours.items() & theirs.items()
+        assert (ours["synchronous_commit"], ours["statement_timeout"]) == ("on", "0")
+
+
+async def test_a_database_that_was_made_read_only_is_respected(postgres, postgres_url):
+    postgres.sql(f"ALTER DATABASE {postgres_url.rpartition('/')[2]} SET default_transaction_read_only = on")
+    assert "default_transaction_read_only" in await refusal(postgres_url)
+
+
+async def test_a_commit_on_a_direct_connection_is_one_round_trip(url, opened):
+    leader = await Leader.of(await opened(url))
+    await leader.commit(b"prepares the statement")
+    protocol = leader.store._writer._connection._protocol
+    before = protocol.queries_count
+    await leader.commit(b"entry")
+    assert protocol.queries_count == before + 1
 
 
 async def test_a_leader_keeps_its_lease_by_itself(url, opened):
@@ -159,7 +226,9 @@ async def main():
 """
 
 
-async def test_a_leader_frozen_inside_a_transaction_is_replaced_and_wakes_deposed(url, opened):
+@pytest.mark.parametrize("kind", ["postgres", "pooled"])
+async def test_a_leader_frozen_inside_a_transaction_is_replaced_and_wakes_deposed(kind, new_location, opened):
+    url = new_location(kind)
     store = await opened(url)
     with process(_FREEZE_IN_A_CHECKPOINT, url + "&lease=0.4") as old:
         assert await hear(old) == "freezing"
