@@ -108,7 +108,12 @@ class Link:
             version = connection.get_server_version().major
             known = {k: v for k, v in self._settings.items() if _FIRST_IN_VERSION.get(k, 0) <= version}
             self._in_each_transaction = _assignments("LOCAL", known) if pooled else ""
-            if not pooled:
+            if pooled:
+                # When the driver first meets a type, it reads `jit` and then sets it for the whole session.
+                # Done inside one of our transactions, that would leave our value to the next client.
+                async with connection.transaction():
+                    await connection.execute("SELECT $1::int8[], $2::float8[], $3::text[]", [], [], [])
+            else:
                 await connection.execute(_assignments("SESSION", known))
             if self._was_connected:
                 # The server may not have noticed that the last one is gone, and would keep its locks.

@@ -43,7 +43,7 @@ async def test_a_shared_session_is_neither_trusted_nor_changed(postgres, postgre
             "SELECT name, setting FROM pg_settings WHERE name != 'application_name'"
             " UNION ALL SELECT name, statement FROM pg_prepared_statements"
         )
-        before = await neighbour.fetch(session)
+        before = dict(await neighbour.fetch(session))
 
         leader = await Leader.of(await opened(url))
         await leader.put(JOBS, [job(n) for n in range(100)])
@@ -56,7 +56,7 @@ async def test_a_shared_session_is_neither_trusted_nor_changed(postgres, postgre
         assert copied == await contents(leader.store)
         assert len(copied["jobs"]) == 100
 
-        assert await neighbour.fetch(session) == before
+        assert dict(await neighbour.fetch(session)) == before
         # A successor ends connections by their names, so the neighbour must not be left with one of those.
         assert await neighbour.fetchval("SHOW application_name") in ("", "callboard")
         await neighbour.close()
