@@ -29,6 +29,11 @@ log = logging.getLogger("callboard.engine")
 _CONNECT_TIMEOUT: Final = 1.0
 _GREETING_TIMEOUT: Final = 3.0
 
+_WHERE_IT_LISTENS: Final = (
+    " (check the address that its Peers advertise, or set where it listens with --peer-listen: by default"
+    " that is its address towards the database, which behind a local pooler or proxy is loopback)"
+)
+
 
 class Following:
     def __init__(self, epoch: int, route: Route, line: socket.socket, host: "RemoteHost") -> None:
@@ -54,7 +59,7 @@ class Following:
         except GivingWay:
             raise Unavailable("the leader is stepping down") from None
         except OSError as error:
-            advice = " (check the address that its Peers advertise)" if site.networked else ""
+            advice = _WHERE_IT_LISTENS if site.networked else ""
             raise Unavailable(f"cannot reach the leader{place}: {_cause(error)}{advice}") from None
         try:
             if site.certificate is not None and not route.address.fingerprint:

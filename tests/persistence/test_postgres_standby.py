@@ -7,7 +7,7 @@ from contextlib import nullcontext
 import anyio
 import pytest
 from anyio.to_thread import run_sync
-from callboard import Engine, NotFound
+from callboard import App, Engine, NotFound, OutcomeUnknown, Peers
 from callboard.persistence import admin
 from callboard.persistence.schema import SETTINGS
 from callboard.persistence.store import Batch, Checkpoint, Deposed, Query, StoreUnavailable
@@ -44,6 +44,12 @@ async def until_true(server, query):
             await anyio.sleep(0.01)
 
 
+async def make_synchronous(primary):
+    primary.sql("ALTER SYSTEM SET synchronous_standby_names = '*'")
+    primary.sql("SELECT pg_reload_conf()")
+    await until_true(primary, "SELECT sync_state = 'sync' FROM pg_stat_replication")
+
+
 async def cut_off(primary, standby):
     """The standby has everything so far, and gets nothing more."""
     position = await run_sync(primary.sql, "SELECT pg_current_wal_flush_lsn()")
@@ -59,9 +65,7 @@ async def fail_over(primary, standby):
 @pytest.mark.parametrize("pooled", [False, True], ids=["direct", "pooled"])
 async def test_no_commit_returns_until_the_synchronous_standby_has_it(pair, opened, monkeypatch, pooled):
     primary, standby = pair
-    primary.sql("ALTER SYSTEM SET synchronous_standby_names = '*'")
-    primary.sql("SELECT pg_reload_conf()")
-    await until_true(primary, "SELECT sync_state = 'sync' FROM pg_stat_replication")
+    await make_synchronous(primary)
     with PgBouncer(primary, pool_mode="transaction") if pooled else nullcontext() as pooler:
         url = pooler.url(primary.url()) if pooled else primary.url()
         leader = await Leader.of(await opened(url + "?lease=600"))
@@ -88,6 +92,29 @@ async def test_no_commit_returns_until_the_synchronous_standby_has_it(pair, open
     promoted = await opened(standby.url())
     assert await promoted.select(Query(SETTINGS)) == [["key", 1]]
     assert await promoted.read_journal() == [b"entry"]
+
+
+async def test_a_job_is_neither_acknowledged_nor_started_without_the_standby(pair, monkeypatch):
+    primary, standby = pair
+    await make_synchronous(primary)
+    app, started = App(), asyncio.Event()
+
+    @app.task
+    async def charge() -> None:
+        started.set()
+
+    monkeypatch.setattr("callboard.persistence.stall.STALL_SECONDS", 0.6)
+    async with Engine(primary.url() + "?lease=600", app, peers=Peers(patience=0.2)) as engine:
+        await engine.enqueue("before")
+        await run_sync(standby.stop)
+        monkeypatch.setattr("callboard.persistence.postgres.CALL_SECONDS", 0.1)
+        with pytest.raises(OutcomeUnknown) as caught:
+            await engine.enqueue(charge)
+        assert "nothing was stored" not in str(caught.value)
+        assert not started.is_set()
+        monkeypatch.undo()
+        await run_sync(standby.start)
+        await started.wait()
 
 
 async def test_an_engine_recovers_from_what_a_lagging_standby_has(pair, caplog):

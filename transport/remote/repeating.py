@@ -142,7 +142,8 @@ async def _in_time(reply: Awaitable[Any], ends_at: float) -> Any:
 
 def _unknown(error: Exception) -> OutcomeUnknown:
     preface = "the call may or may not have been stored: "
-    return OutcomeUnknown(preface + str(error).removeprefix(preface))
+    # That the last try stored nothing says nothing of the one in doubt.
+    return OutcomeUnknown(preface + str(error).removeprefix(preface).removeprefix("nothing was stored: "))
 
 
 @with_methods(SERVICE)
