@@ -110,14 +110,17 @@ class Link:
             self._in_each_transaction = _assignments("LOCAL", known) if pooled else ""
             if pooled:
                 # When the driver first meets a type, it reads `jit` and then sets it for the whole session.
-                # Done inside one of our transactions, that would leave our value to the next client.
-                async with connection.transaction():
-                    await connection.execute("SELECT $1::int8[], $2::float8[], $3::text[]", [], [], [])
+                # With ours in force, that would leave our value to the next client.
+                del known["jit"]
+                await connection.execute(f"BEGIN; {_assignments('LOCAL', known)}")
+                await connection.execute("SELECT $1::int8[], $2::float8[], $3::text[]", [], [], [])
             else:
                 await connection.execute(_assignments("SESSION", known))
             if self._was_connected:
                 # The server may not have noticed that the last one is gone, and would keep its locks.
                 await connection.execute(END_CONNECTIONS, self.name)
+            if pooled:
+                await connection.execute("COMMIT")
             connection.add_log_listener(self._notice)
         except BaseException:
             connection.terminate()
