@@ -13,7 +13,7 @@ from ..workflow.errors import StoreError
 from . import sqlite_file
 from .sqlite_database import Database
 from .sqlite_election import Election
-from .sqlite_hold import Hold, Identity, changing, identity
+from .sqlite_hold import Hold, Identity, changing, files_of, identity
 
 log = logging.getLogger("callboard.store")
 
@@ -39,16 +39,20 @@ class Connections:
 
     def _connect(self, create: bool) -> None:
         with changing:
-            Hold.require_free(self._path)
-            opened = [sqlite_file.open_writer(self._path, create=create)]
-            try:
-                opened.append(sqlite_file.open_reader(self._path))
-                self.hold = opened[0].run(Hold.take, self._path, self)
-            except BaseException:
-                for database in opened:
-                    sqlite_file.abandon(database)
-                raise
-        self.writer, self.reader = opened
+            while self.hold is None:
+                Hold.require_free(self._path)
+                files = files_of(self._path)
+                opened = [sqlite_file.open_writer(self._path, create=create)]
+                try:
+                    opened.append(sqlite_file.open_reader(self._path))
+                    # SQLite does not say which files it opened, so they must be the same before and after.
+                    if files == files_of(self._path):
+                        self.hold = opened[0].run(Hold.take, self._path, files, self)
+                        self.writer, self.reader = opened
+                finally:
+                    if self.hold is None:
+                        for database in opened:
+                            sqlite_file.abandon(database)
         self._database = self.hold.database
 
     def _disconnect(self, *, tidy: bool) -> None:
@@ -64,9 +68,11 @@ class Connections:
                     hold.release(self)
 
     def win(self) -> bool:
-        hold = self.mend()
-        if self.election.win() and hold.lead(self):
-            # A leader that has just rescued its log changed the file in a way that SQLite does not notice.
+        self._rescue()
+        self._require_database()
+        # Only a winner connects again: until then the leader may be in the middle of a rescue.
+        if self.election.win() and self.mend().lead(self):
+            # A rescue changes the file in a way that SQLite's cache does not notice.
             self.writer.connection.release_memory()
             return True
         self.election.resign()
@@ -82,10 +88,7 @@ class Connections:
         """Sees to it that the connections are to the files that the next process will open."""
         self._rescue()
         if self.hold is None:
-            if self._is_gone():
-                raise StoreError(
-                    f"{self._path} was deleted, moved or replaced while it was open: start the engine again"
-                )
+            self._require_database()
             self._connect(create=False)
             assert self.hold is not None
             if self.election.won and not self.hold.lead(self):
@@ -100,7 +103,7 @@ class Connections:
         self._overwritten = hold.overwritten()
         with self._reading:
             # Anyone else's view of the log may be out of date, and would undo a successor's commits.
-            if hold.is_led_by(self) or self.election.keeps_rivals_out():
+            if hold.is_led_by(self) if hold.has_locks else self.election.keeps_rivals_out():
                 if not self._overwritten:
                     self.writer.connection.wal_checkpoint(mode=apsw.SQLITE_CHECKPOINT_TRUNCATE)
                 hold.remove_logs()
@@ -110,6 +113,12 @@ class Connections:
 
     def _is_gone(self) -> bool:
         return self._overwritten or identity(self._path) != self._database
+
+    def _require_database(self) -> None:
+        if self._is_gone():
+            raise StoreError(
+                f"{self._path} was deleted, moved or replaced while it was open: start the engine again"
+            )
 
     def close(self) -> None:
         tidy = False

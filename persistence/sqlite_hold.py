@@ -18,6 +18,7 @@ from .native import new_lock
 from .store import StoreUnavailable
 
 Identity: TypeAlias = tuple[int, int]
+Files: TypeAlias = dict[str, Identity | None]
 
 HAS_LOCKS = sys.platform == "linux"
 
@@ -49,11 +50,15 @@ def is_held(path: str) -> bool:
     return file is not None and file in _holds
 
 
+def files_of(path: Path) -> Files:
+    return {name: identity(name) for name in (str(path), f"{path}-wal", f"{path}-shm")}
+
+
 class Hold:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, files: Files) -> None:
         self._path = str(path)
         self._logs = (f"{path}-wal", f"{path}-shm")
-        self._files = {name: identity(name) for name in (self._path, *self._logs)}
+        self._files = files
         self.database = self._files[self._path]
         self._descriptors: list[int] = []
         self._users: set[object] = set()
@@ -75,9 +80,9 @@ class Hold:
             raise StoreUnavailable(f"{path} is open in this process under another name, or with another log")
 
     @classmethod
-    def take(cls, path: Path, user: object) -> "Hold":
+    def take(cls, path: Path, files: Files, user: object) -> "Hold":
         """After connecting."""
-        hold = _holds.get(identity(path)) or cls(path)
+        hold = _holds.get(files[str(path)]) or cls(path, files)
         hold._users.add(user)
         _holds[hold.database] = hold
         return hold
@@ -112,6 +117,10 @@ class Hold:
                 return False
             self._leader = user
         return True
+
+    @property
+    def has_locks(self) -> bool:
+        return bool(self._descriptors)
 
     def is_led_by(self, user: object) -> bool:
         return self._leader is user
