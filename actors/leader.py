@@ -147,9 +147,10 @@ async def _recover(hub: Hub, epoch: int, options: LeaderOptions) -> None:
     with reading("a setting"):
         settings = await hub.retention.restore(None if options.passive else options.retention, settings)
         hub.settings.restore(hub.leases.stragglers.restore(settings))
-    hub.dispatcher.readers.expect(hub.world.catalog.shared.values())
+    last_declared = list(hub.world.catalog.shared.values())
 
     hub.releases.begin(options.process(), options.is_dead, options.passive, options.outlives_term)
+    hub.dispatcher.readers.expect(last_declared, *(release.tasks for release in hub.releases.live))
     hub.settings.declare(options.declarations)
     pages: list[list[Run]] = []
     async for page in archive.live_families():

@@ -238,3 +238,15 @@ async def test_a_shared_limit_goes_back_with_a_rollback_and_stays_so(rig):
     await rig.engine.host.work.leave("old")
     await rig.start()
     assert rig.hub.world.catalog.limits["api"].concurrent == 1
+
+
+async def test_a_new_leader_keeps_a_job_for_an_older_release_that_alone_reads_its_argument(rig):
+    old, new = App("shop"), App("shop")
+    old.task(name="ship")(lambda order, carrier=None: None)
+    new.task(name="ship")(lambda order: None)
+    await rig.start()
+    await join(rig, "old", old)
+    engine = await rig.start(new, concurrency=0)
+    job = await engine.enqueue("ship", {"order": 1, "carrier": "express"})
+    engine = await rig.start(new)
+    assert "reads 'carrier'" in (await engine.job(job.id).get()).waiting_for
