@@ -56,12 +56,17 @@ class Replay(Closed):
 
 class Replays(Closed):
     replayed: int
-    remaining: int
-    in_runs: int
     results: list[Replay]
 
 
-@routes.on("POST", "/dlq/replay", body=BulkFilter, reply=Replays)
+class CountedReplays(Replays):
+    """QueueFlow's clients refuse keys that they do not know, so only the full view has these."""
+
+    remaining: int
+    in_runs: int
+
+
+@routes.on("POST", "/dlq/replay", body=BulkFilter, reply=Replays, full=CountedReplays)
 async def replay_dead_letters(call: Call) -> object:
     """Replay, oldest first, the open dead letters that match now. Steps' letters are left alone."""
     where = DeadLetterFilter(**call.body(BulkFilter).keywords(call.limits))
@@ -73,8 +78,8 @@ async def replay_dead_letters(call: Call) -> object:
         results += await asyncio.gather(
             *[_replay(service, number) for number in found.ids[start : start + _REPLAYS_AT_ONCE]]
         )
-    replayed = sum("job_id" in result for result in results)
-    return {"replayed": replayed, "remaining": found.remaining, "in_runs": found.in_runs, "results": results}
+    reply = {"replayed": sum("job_id" in result for result in results), "results": results}
+    return reply | {"remaining": found.remaining, "in_runs": found.in_runs} if call.full else reply
 
 
 async def _replay(service: Service, number: int) -> Replay:

@@ -186,12 +186,12 @@ async def test_a_bulk_replay_never_meets_its_own_failures_nor_steps_letters():
         jobs = [{"task_name": "work", "payload": {"n": n}} for n in range(250)]
         for id in (await api.post("jobs/batch", {"jobs": jobs}))["job_ids"]:
             await api.get(f"jobs/{id}", wait=20)
-        reply = await api.post("dlq/replay", {"limit": 1000})
+        reply = await api.post("dlq/replay", {"limit": 1000}, view="full")
         assert (reply["replayed"], reply["remaining"], reply["in_runs"]) == (250, 0, 1)
         for result in reply["results"]:
             await api.get(f"jobs/{result['job_id']}", wait=20)
         assert calls == {-1: 1} | dict.fromkeys(range(250), 2)
-        assert (await api.post("dlq/replay", {"limit": 10}))["remaining"] == 240
+        assert (await api.post("dlq/replay", {"limit": 10}, view="full"))["remaining"] == 240
 
 
 async def test_a_key_that_was_used_for_another_task_is_a_conflict(api):

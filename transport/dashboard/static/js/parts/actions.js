@@ -191,5 +191,5 @@ export function scheduleActions(schedule) {
     danger: true,
     submit: () => remove(at).then(() => notify(`Deleted ${schedule.name}.`)),
   };
-  return [pauseAction(at, schedule.name, !schedule.enabled), afterAsking("Delete", dialog)];
+  return [pauseAction(at, schedule.name, schedule.paused), afterAsking("Delete", dialog)];
 }
