@@ -186,7 +186,7 @@ export function scheduleActions(schedule) {
     title: `Delete the schedule ${schedule.name}?`,
     body: h(
       "p",
-      "What it has started is left alone. An app that declares it adds it again when it next starts.",
+      "What it has started is left alone. One that a running app declares cannot be deleted: pause it.",
     ),
     danger: true,
     submit: () => remove(at).then(() => notify(`Deleted ${schedule.name}.`)),
