@@ -72,8 +72,8 @@ async def use_everything(rig):
     await engine.host.service(call_id="call").enqueue([NewJob("fine")])
     await (await engine.enqueue("nobody's")).cancel()
     await rig.advance(20)
-    await run.retry()
     await engine.replay_dead_letter(1)
+    await run.retry()
     await rig.advance(20)
     assert (await run.get()).state == "compensated"
 
