@@ -109,6 +109,11 @@ class Activity:
             self._opened_at = clock.now()
             self._alarm = clock.call_later(INTERVALS[0] - self._opened_at % INTERVALS[0], self._close)
 
+    def restart_history(self) -> None:
+        """After the clock has stepped back. Otherwise all news would go into a slot in the future."""
+        self._histories.clear()
+        self._since = self._opened_at = self._hub.clock.now()
+
     def stop(self) -> None:
         if self._alarm is not None:
             self._alarm.cancel()

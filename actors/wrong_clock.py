@@ -26,4 +26,5 @@ def follow_clock(hub: "Hub") -> None:
     for job in hub.jobs.values():
         if job.state == RETRYING and job.failures and job.failures[-1].ended_at > now + CLOCK_WAS_WRONG:
             hub.queue_of(job).tell(Queue.bring_forward, job, now + job.due_at - job.failures[-1].ended_at)
+    hub.activity.restart_history()
     hub.limiter.forget_starts_after(now + CLOCK_WAS_WRONG)

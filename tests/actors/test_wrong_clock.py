@@ -26,4 +26,5 @@ async def test_retries_and_rate_limits_follow_the_clock_and_a_delay_is_not_cut_s
         engine = await rig.start() if restart else engine
         await rig.advance(4 * MINUTE)
         assert [(await engine.job(job.id).get()).state for job in jobs] == ["completed"] * 3 + ["pending"]
+        assert sum(point.jobs_completed for point in (await engine.service.activity()).points) == 2
         assert "delays, sleeps and deadlines keep the times" in caplog.text
