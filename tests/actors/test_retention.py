@@ -5,7 +5,8 @@ from callboard import App, Engine, InvalidInput, NonRetryable, NotFound, Workflo
 from callboard.actors import removal
 from callboard.actors.requests import NewJob
 from callboard.persistence.opening import open_store
-from callboard.persistence.schema import CACHE, DEFINITIONS, JOBS, RUN_FACTS, RUNS
+from callboard.persistence.schema import CACHE, DEFINITIONS, JOBS, RUN_FACTS, RUNS, SETTINGS
+from callboard.persistence.store import Query
 
 from tests.actors.calendar_rig import DAY, HOUR, MINUTE, calendar_rig
 
@@ -91,7 +92,9 @@ async def test_every_table_returns_to_its_baseline(location, tmp_path, request):
         await rig.advance(2 * HOUR)
         assert await work(rig) == {}
         await rig.start(app, retention=DAY)
-        assert await rig.counts() == {"settings": len(app.tasks) + 1}  # And the dead letters' counter.
+        assert await rig.counts() == {"settings": len(app.tasks) + 2}  # And a counter, and the release.
+        kinds = [row[1][1] for row in await rig.store.select(Query(SETTINGS))]
+        assert (kinds.count("task"), kinds.count("release")) == (len(app.tasks), 1)
 
 
 async def test_without_a_period_only_expired_rows_go(rig):
