@@ -32,7 +32,7 @@ from ..workflow.turn import (
 from ..workflow.wording import printable
 from .queue import Queue
 from .runtime import Actor, Mail
-from .timers import Timer
+from .timers import CLOCK_WAS_WRONG, Timer
 from .tracing import run_span
 
 if TYPE_CHECKING:
@@ -176,7 +176,9 @@ class Supervisor(Actor[Turn]):
     def _cache_answered(self, index: int, retries: int, key: str, row: Row | Exception | None) -> None:
         # An entry that cannot be read is a miss: running the step is always right.
         result = None
-        if isinstance(row, list) and (row[3] is None or row[3] > self._hub.clock.now()):
+        now = self._hub.clock.now()
+        # One that was stored by a clock far ahead of this one is of unknown age.
+        if isinstance(row, list) and (row[3] is None or row[2] - CLOCK_WAS_WRONG < now < row[3]):
             result = row[1]
         self.tell(machine.cache_answered, index, retries, key, result)
         self._hub.soon()
