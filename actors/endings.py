@@ -4,7 +4,6 @@ import asyncio
 import os
 import traceback
 from collections.abc import Coroutine, Iterator
-from contextvars import ContextVar
 from datetime import timedelta
 from types import CoroutineType
 from typing import Any
@@ -14,12 +13,14 @@ from ..workflow.errors import EncodingError, InvalidInput, NonRetryable, Retry
 from ..workflow.limits import Limits
 from ..workflow.options import Duration, seconds
 from ..workflow.outcome import Ending, Outcome
+from . import forking
 from .binding import Refusal
 from .delivery import Delivery
+from .forking import CURRENT_DELIVERY as CURRENT_DELIVERY
 from .handler_context import Host
+from .orm import with_fresh_connections
+from .spawned import guard_spawned_tasks
 from .task import Task
-
-CURRENT_DELIVERY: ContextVar[Delivery | None] = ContextVar("callboard.delivery", default=None)
 
 _OUR_FOLDER = os.path.dirname(__file__)
 _ASYNCIO_FOLDER = os.path.dirname(asyncio.__file__)
@@ -36,7 +37,7 @@ def call_blocking(task: Task[..., Any], delivery: Delivery, host: Host) -> Outco
     try:
         CURRENT_DELIVERY.set(delivery)
         args, keywords = task.bind(delivery, host)
-        value = task.function(*args, **keywords)
+        value = with_fresh_connections(task.function, args, keywords)
         return value if isinstance(value, CoroutineType) else _confirmed(delivery, value, host)
     except BaseException as error:
         return raised(delivery, error, host.limits)
@@ -44,19 +45,26 @@ def call_blocking(task: Task[..., Any], delivery: Delivery, host: Host) -> Outco
 
 def finish_blocking(coroutine: Coroutine[Any, Any, Any], delivery: Delivery, host: Host) -> Outcome:
     """Runs a handler's coroutine on a loop of its own, in the calling thread."""
+
+    async def guarded() -> Any:
+        guard_spawned_tasks(asyncio.get_running_loop())
+        return await coroutine
+
     try:
-        return _confirmed(delivery, asyncio.run(coroutine), host)
+        return _confirmed(delivery, with_fresh_connections(asyncio.run, [guarded()], {}), host)
     except BaseException as error:
         return raised(delivery, error, host.limits)
 
 
 def _confirmed(delivery: Delivery, value: object, host: Host) -> Outcome:
-    for answer in host.unconfirmed:
+    for answer in () if delivery is forking.inherited else host.unconfirmed:
         answer.result()
     return returned(delivery, value, host.limits)
 
 
 def returned(delivery: Delivery, value: object, limits: Limits) -> Outcome:
+    if delivery is forking.inherited:
+        forking.leave(None)
     try:
         result = "null" if value is None else encode(value, "the result", limits)
     except Exception as error:
@@ -74,6 +82,8 @@ def ended(delivery: Delivery, ending: Ending, cause: str, limits: Limits) -> Out
 
 
 def raised(delivery: Delivery, error: BaseException, limits: Limits) -> Outcome:
+    if delivery is forking.inherited:
+        forking.leave(error)
     if isinstance(error, Refusal):
         return ended(delivery, "refused", str(error), limits)
     outcome = Outcome(delivery.job_id, delivery.token, "failed")

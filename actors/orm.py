@@ -6,27 +6,25 @@ Nothing here loads Django: it acts only in a program that has.
 import asyncio
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from importlib import import_module
-from typing import Any
+from typing import Any, TypeVar
 
 from ..persistence.native import patched
 from .executor import NativeExecutor
 from .worker_log import logger
 
-
-def in_use() -> bool:
-    return "django.db" in sys.modules
+T = TypeVar("T")
 
 
-@contextmanager
-def fresh_connections() -> Iterator[None]:
-    """For a handler that has the calling thread to itself."""
+def with_fresh_connections(function: Callable[..., T], args: Any, keywords: Any) -> T:
+    """Calls a handler that has the calling thread to itself."""
+    if "django.db" not in sys.modules:
+        return function(*args, **keywords)
     _close_old()
     lane = _Lane()
     try:
-        yield
+        return function(*args, **keywords)
     finally:
         lane.close()
         _close_old()
@@ -45,15 +43,16 @@ class _Lane:
     """
 
     def __init__(self) -> None:
-        bridge = import_module("asgiref.sync").SyncToAsync
-        # Not through `ThreadSensitiveContext`, whose exit waits for a query that may have timed out.
-        bridge.thread_sensitive_context.set(self)
-        self._executors = bridge.context_to_thread_executor
+        sync = import_module("asgiref.sync")
+        # Not entered with `async with`, whose exit waits for a query that may have timed out.
+        self._context = sync.ThreadSensitiveContext()
+        sync.SyncToAsync.thread_sensitive_context.set(self._context)
+        self._executors = sync.SyncToAsync.context_to_thread_executor
         if patched():
-            self._executors[self] = NativeExecutor(1)
+            self._executors[self._context] = NativeExecutor(1)
 
     def close(self, _: object = None) -> None:
-        executor = self._executors.pop(self, None)
+        executor = self._executors.pop(self._context, None)
         if executor is not None:
             if not isinstance(executor, NativeExecutor) or executor.started:
                 executor.submit(_close_all)

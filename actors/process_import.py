@@ -8,6 +8,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from . import orm
 from .binding import Refusal
 from .endings import summary
 from .signature import layers
@@ -16,6 +17,9 @@ from .task import Task
 # The name that multiprocessing gives a re-imported script, which some libraries know to look for.
 _SCRIPT = "__mp_main__"
 _importing = False
+
+app_module: str | None = None
+"""The module that `--app` named, which may set up what a task's own module needs."""
 
 
 def refuse_during_import() -> None:
@@ -36,6 +40,7 @@ def address_of(task: Task[..., Any]) -> dict[str, Any]:
     if task.function not in found:
         raise Refusal(f"a process cannot import it, because {module_name}.{path} is not this function")
     address = {"name": task.name, "module": module_name, "path": path, "depth": found.index(task.function)}
+    address |= {"app": app_module, "django": orm.settings_module()}
     if module_name in ("__main__", _SCRIPT):
         script = getattr(module, "__file__", None)
         if script is None or not Path(script).is_file():
@@ -50,6 +55,10 @@ def load_task(address: dict[str, Any]) -> Task[..., Any]:
     global _importing
     _importing = True
     try:
+        if address["app"] is not None:
+            importlib.import_module(address["app"])
+        if address["django"] is not None:
+            orm.set_up(address["django"])
         module = _load_script(address) if "script" in address else importlib.import_module(address["module"])
         found = layers(functools.reduce(getattr, address["path"].split("."), module))
         return Task(found[address["depth"]], name=address["name"], version="imported")

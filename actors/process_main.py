@@ -8,6 +8,7 @@ import signal
 import socket
 import threading
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any
 
 import orjson
@@ -16,6 +17,7 @@ from ..workflow import errors
 from ..workflow.codec import Json
 from ..workflow.limits import Limits
 from ..workflow.outcome import Outcome
+from . import forking
 from .delivery import Delivery
 from .endings import call_blocking, finish_blocking, raised
 from .handler_context import promised
@@ -30,6 +32,7 @@ class _Parent:
     def __init__(self, channel: socket.socket) -> None:
         self.orders: queue.SimpleQueue[list[Any] | None] = queue.SimpleQueue()
         self._channel = channel
+        self._pid = os.getpid()
         self._sending = threading.RLock()
         self._numbers = itertools.count()
         self._questions: dict[int, Future[Any]] = {}
@@ -46,6 +49,8 @@ class _Parent:
 
     def send(self, attempt: "_Attempt", *message: Any) -> bool:
         """False if the attempt is over: a thread that it left behind must not speak for the next one."""
+        if self._pid != os.getpid():
+            return False
         with self._sending:
             if attempt is not self._attempt:
                 return False
@@ -57,7 +62,9 @@ class _Parent:
         answer = self._questions[number] = promised()
         if not self.send(attempt, kind, number, *details):
             del self._questions[number]
-            raise errors.Unavailable("this Context's attempt is over, so its process cannot reach the engine")
+            raise errors.Unavailable(
+                "this Context's attempt is over or was forked, so it cannot reach the engine"
+            )
         return answer
 
     def _listen(self) -> None:
@@ -117,10 +124,30 @@ def _rebuild_error(kind: str, message: str, reason: str | None) -> Exception:
     return error
 
 
-def main(descriptor: int) -> None:
+def _carry_on(*_: object) -> None:
+    """A service manager signals every process of a service, and it is for the worker to end this one.
+
+    Unlike an ignored signal, a handled one is back to its default in the programs that a handler runs.
+    """
+
+
+def _reset(folder: str) -> None:
+    """Undoes what the last handler did to the process as a whole."""
+    signal.alarm(0)
+    for number in forking.STOP_SIGNALS:
+        signal.signal(number, _carry_on)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, forking.STOP_SIGNALS)
+    with suppress(OSError):  # A deploy may have removed it.
+        os.chdir(folder)
+
+
+def main(descriptor: int, folder: str) -> None:
+    _reset(folder)
     channel = socket.socket(fileno=descriptor)
     channel.set_inheritable(False)
+    channel.setblocking(True)  # A parent under gevent makes every socket non-blocking.
     parent = _Parent(channel)
+    forking.workers.add(parent)
     tasks: dict[str, Task[..., Any]] = {}
     while (order := parent.orders.get()) is not None:
         address, fields, named, limits, log_settings = order
@@ -130,6 +157,7 @@ def main(descriptor: int) -> None:
         try:
             if delivery.task not in tasks:
                 tasks[delivery.task] = load_task(address)
+                _reset(folder)
                 if log_settings is not None:
                     configure_logging(*log_settings)
             parent.send(attempt, "started")
@@ -141,4 +169,5 @@ def main(descriptor: int) -> None:
                 outcome = variables.run(finish_blocking, outcome, delivery, attempt)
         except Exception as error:
             outcome = raised(delivery, error, attempt.limits)
+        _reset(folder)
         parent.end(attempt, outcome)

@@ -6,11 +6,14 @@ Parent and child exchange lines of JSON over a socket pair; `process_main` is th
 import asyncio
 import contextlib
 import dataclasses
+import functools
 import json
 import os
 import signal
 import socket
+import subprocess
 import sys
+import threading
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -19,17 +22,18 @@ import orjson
 
 from ..workflow.errors import CallboardError
 from ..workflow.outcome import Outcome
-from . import logs
+from . import forking, logs
 from .attempt import Attempt, keep
 from .binding import Refusal
 from .endings import ended, summary
 from .process_import import address_of
+from .process_tree import kill_tree
 from .requests import NewJob
 
 _BOOTSTRAP = f"""import json, sys
-descriptor, sys.path[:], sys.argv[:] = json.loads(sys.argv[1])
+descriptor, folder, sys.path[:], sys.argv[:] = json.loads(sys.argv[1])
 from {__package__}.process_main import main
-main(descriptor)"""
+main(descriptor, folder)"""
 EXIT_SECONDS = 1.0
 """How long an idle process gets to run its exit handlers."""
 
@@ -38,11 +42,38 @@ def usable_cpus() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+class _Process:
+    """Not asyncio's, whose start yields to the loop, so that no signal could be held back across it."""
+
+    def __init__(self, arguments: list[str], descriptors: tuple[int, ...]) -> None:
+        # The child inherits the mask, and lifts it once it can survive these signals.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, forking.STOP_SIGNALS)
+        try:
+            self._popen = subprocess.Popen(
+                arguments, stdin=subprocess.DEVNULL, pass_fds=descriptors, start_new_session=True
+            )
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        self.pid = self._popen.pid
+        self._loop = asyncio.get_running_loop()
+        self._code: asyncio.Future[int] = self._loop.create_future()
+        # Under gevent this is a greenlet, as it must be: its Popen belongs to the thread that made it.
+        threading.Thread(target=self._reap, name="callboard-reaper", daemon=True).start()
+
+    def _reap(self) -> None:
+        code = self._popen.wait()
+        with contextlib.suppress(RuntimeError):  # The loop has closed.
+            self._loop.call_soon_threadsafe(self._code.set_result, code)
+
+    async def wait(self) -> int:
+        return await asyncio.shield(self._code)
+
+
 class _Child:
     """Leads a session of its own, so Ctrl-C does not reach it and what it starts is killed with it."""
 
     def __init__(
-        self, process: asyncio.subprocess.Process, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+        self, process: "_Process", reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
         self.process = process
         self.reader = reader
@@ -62,8 +93,7 @@ class _Child:
     def kill(self) -> None:
         if not self.gone:
             self.gone = True
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self.process.pid, signal.SIGKILL)
+            kill_tree(self.process.pid)
 
     async def death(self) -> str:
         with contextlib.suppress(TimeoutError):
@@ -83,7 +113,12 @@ class ProcessPool:
         self._children: set[_Child] = set()
         self._keepers: set[asyncio.Task[None]] = set()
         self._turning_away = False
+        forking.workers.add(self)
         self._closed = False
+        # Noted now, since a handler in a thread may change it.
+        self._folder = os.curdir
+        with contextlib.suppress(OSError):
+            self._folder = os.getcwd()
 
     async def run(
         self, attempt: Attempt, *, starting: Callable[[], None], started: Callable[[], None]
@@ -118,6 +153,7 @@ class ProcessPool:
 
     async def close(self) -> None:
         self._closed = True
+        forking.workers.discard(self)
         try:
             for child in self._idle:
                 child.send("exit")
@@ -168,7 +204,7 @@ class ProcessPool:
         """Owns one process from start to end, so that no cancelled attempt can leave it half made."""
         try:
             with contextlib.ExitStack() as cleanup:
-                child = await _spawn(cleanup)
+                child = await _spawn(cleanup, self._folder)
                 self._children.add(child)
                 cleanup.callback(self._children.discard, child)
                 if self._closed:
@@ -220,17 +256,17 @@ async def _enqueue_for(child: _Child, attempt: Attempt, number: int, jobs: list[
         child.send("error", number, type(error).__name__, text, getattr(error, "__dict__", {}).get("reason"))
 
 
-async def _spawn(cleanup: contextlib.ExitStack) -> _Child:
+async def _spawn(cleanup: contextlib.ExitStack, folder: str) -> _Child:
     ours, theirs = map(cleanup.enter_context, socket.socketpair())
-    settings = json.dumps([theirs.fileno(), sys.path, sys.argv], default=str)
+    settings = json.dumps([theirs.fileno(), folder, sys.path, sys.argv], default=str)
     watched, held = os.pipe()
-    cleanup.callback(os.close, held)
+    close_held = functools.partial(os.close, held)
+    forking.releases.add(close_held)
+    cleanup.callback(close_held)
+    cleanup.callback(forking.releases.discard, close_held)
     try:
-        process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-P", "-u", "-c", _BOOTSTRAP, settings),
-            stdin=asyncio.subprocess.DEVNULL,
-            pass_fds=(theirs.fileno(), watched),
-            start_new_session=True,
+        process = _Process(
+            [sys.executable, "-P", "-u", "-c", _BOOTSTRAP, settings], (theirs.fileno(), watched)
         )
         kill_when_closed(watched, process.pid)
     finally:

@@ -4,10 +4,12 @@ asyncio lets SystemExit and KeyboardInterrupt out of the loop, from whichever ta
 """
 
 import asyncio
+import signal
+import threading
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
-from .endings import CURRENT_DELIVERY
+from .forking import CURRENT_DELIVERY
 from .worker_log import logger
 
 T = TypeVar("T")
@@ -29,7 +31,7 @@ class _TaskFactory:
 
     def __call__(self, loop: asyncio.AbstractEventLoop, coroutine: Any, /, **options: Any) -> Any:
         guarded = CURRENT_DELIVERY.get() is not None and isinstance(coroutine, Coroutine)
-        work = _contain_exit(coroutine) if guarded else coroutine
+        work: Any = _contain_exit(coroutine) if guarded else coroutine
         if self._inner is None:
             task = asyncio.Task(work, loop=loop, **options)
         else:
@@ -58,4 +60,11 @@ def run_despite_exits(loop: asyncio.AbstractEventLoop, main: Coroutine[Any, Any,
         except (SystemExit, KeyboardInterrupt) as error:
             if task.done():
                 return task.result()
+            if isinstance(error, KeyboardInterrupt) and _ctrl_c_raises():
+                raise
             logger.error("A callback or task tried to end the event loop, which goes on", exc_info=error)
+
+
+def _ctrl_c_raises() -> bool:
+    on_main = threading.current_thread() is threading.main_thread()
+    return on_main and signal.getsignal(signal.SIGINT) is signal.default_int_handler

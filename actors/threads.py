@@ -7,6 +7,8 @@ from collections import deque
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
+from ..persistence.native import new_lock
+from ..persistence.native import start_thread as start_thread
 from .worker_log import logger
 
 Item = TypeVar("Item")
@@ -34,7 +36,7 @@ class ThreadPool(Generic[Item, Result]):
         self._done = done
         self._waiting: deque[Item] = deque()
         self._finished: deque[tuple[Item, Result]] = deque()
-        self._guard = threading.Lock()
+        self._guard = new_lock()
         self._idle: list[threading.Lock] = []
         self._calling = False
         self._collecting = False
@@ -67,13 +69,13 @@ class ThreadPool(Generic[Item, Result]):
                 self._idle.pop().release()
                 return
         try:
-            threading.Thread(target=self._serve, name="callboard-handler", daemon=True).start()
+            start_thread(self._serve, "callboard-handler")
         except RuntimeError as error:
             self._calling = False
             logger.error("No thread could be started, so handlers must wait for a busy one: %s", error)
 
     def _serve(self) -> None:
-        bell = threading.Lock()
+        bell = new_lock()
         bell.acquire()
         self._calling = False
         while True:

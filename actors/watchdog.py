@@ -3,9 +3,10 @@
 import asyncio
 import contextlib
 import sys
-import threading
 from collections.abc import Callable
 from typing import Any
+
+from ..persistence.native import new_lock, start_thread, thread_id
 
 PATIENCE_SECONDS = 1.0
 
@@ -17,25 +18,28 @@ class Watchdog:
         """`blocked` is called in the watchdog's thread, with the task and the line that it is at."""
         self._blocked = blocked
         self._loop = asyncio.get_running_loop()
-        self._loop_thread = threading.get_ident()
-        self._stopped = threading.Event()
-        threading.Thread(target=self._watch, name="callboard-watchdog", daemon=True).start()
+        self._loop_thread = thread_id()
+        self._running = new_lock()
+        self._running.acquire()
+        self._answered = True
+        start_thread(self._watch, "callboard-watchdog")
 
     def stop(self) -> None:
-        self._stopped.set()
+        self._running.release()
+
+    def _answer(self) -> None:
+        self._answered = True
 
     def _watch(self) -> None:
-        answered = threading.Event()
-        answered.set()
         suspect = named = None
-        while not self._stopped.wait(PATIENCE_SECONDS) and not self._loop.is_closed():
+        while not self._running.acquire(timeout=PATIENCE_SECONDS) and not self._loop.is_closed():
             task = asyncio.current_task(self._loop)
-            if answered.is_set():
+            if self._answered:
                 named = None
                 if task is not None:
-                    answered.clear()
+                    self._answered = False
                     with contextlib.suppress(RuntimeError):
-                        self._loop.call_soon_threadsafe(answered.set)
+                        self._loop.call_soon_threadsafe(self._answer)
             elif task is not None and task is suspect and task is not named:
                 named = task
                 if frame := sys._current_frames().get(self._loop_thread):

@@ -25,19 +25,12 @@ def original(module: str, name: str) -> Any:
 
 def start_thread(target: Callable[[], object], name: str) -> None:
     """The program's exit does not wait for it."""
-    if not patched():
+    if patched():
+        from . import gevent_threads
+
+        gevent_threads.start(target)
+    else:
         threading.Thread(target=target, name=name, daemon=True).start()
-        return
-
-    def run() -> None:
-        try:
-            target()
-        finally:
-            # gevent makes a hub, with descriptors of its own, for each thread that waits.
-            if (hub := sys.modules["gevent._hub_local"].get_hub_if_exists()) is not None:
-                hub.destroy(destroy_loop=True)
-
-    original("_thread", "start_new_thread")(run, ())
 
 
 def new_lock() -> threading.Lock:

@@ -1,8 +1,10 @@
 """A server's engine, from a program that has no event loop."""
 
+from functools import partial
 from typing import Any
 
 from .. import client
+from ..cluster.forks import keep_for_ever
 from .mirroring import constructor_of
 from .operations import Operations
 
@@ -12,4 +14,10 @@ class Client(Operations):
 
     @constructor_of(client.Client)
     def __init__(self, *args: Any, **keywords: Any) -> None:
-        self._async = client.Client(*args, **keywords)
+        self._make = partial(client.Client, *args, **keywords)
+        self._async = self._make()
+
+    def _leave_to_parent(self) -> None:
+        super()._leave_to_parent()
+        keep_for_ever(self._async)
+        self._async = self._make()

@@ -3,17 +3,23 @@
 import asyncio
 import os
 import threading
+from _queue import SimpleQueue
 from collections.abc import Callable, Coroutine
 from concurrent.futures import CancelledError, Future
 from contextlib import suppress
 from typing import Any, TypeVar
 
+from ..actors.executor import NativeExecutor
+from ..actors.spawned import run_despite_exits
+from ..persistence.native import patched, start_thread, thread_id
 from ..workflow.errors import OutcomeUnknown, Unavailable
 
 T = TypeVar("T")
+_Started = SimpleQueue[asyncio.AbstractEventLoop | Exception]
 
 # On Windows a wait with no timeout does not notice Ctrl-C.
 _LONGEST_WAIT = 1.0
+_EXECUTOR_THREADS = 32
 
 
 class LoopThread:
@@ -22,15 +28,30 @@ class LoopThread:
         self._guard = threading.Lock()
         self._stopping = False
         self._stop = asyncio.Event()
-        started: Future[asyncio.AbstractEventLoop] = Future()
-        self._thread = threading.Thread(
-            target=lambda: asyncio.run(self._serve(started)), name="callboard-loop", daemon=True
-        )
-        self._thread.start()
-        self._loop = started.result()
+        # Waiting on this lets no other greenlet run, and so none can block on a lock that the caller holds.
+        started: _Started = SimpleQueue()
+        self._ended: Future[None] = Future()
+        start_thread(lambda: self._live(started), "callboard-loop")
+        if isinstance(loop := started.get(), Exception):
+            raise loop
+        self._loop = loop
 
-    async def _serve(self, started: Future[asyncio.AbstractEventLoop]) -> None:
-        started.set_result(asyncio.get_running_loop())
+    def _live(self, started: _Started) -> None:
+        self._thread_id: int | None = thread_id()
+        try:
+            with asyncio.Runner() as runner:
+                if patched():
+                    runner.get_loop().set_default_executor(NativeExecutor(_EXECUTOR_THREADS))
+                run_despite_exits(runner.get_loop(), self._serve(started))
+        except Exception as error:
+            started.put(error)
+            raise
+        finally:
+            self._thread_id = None  # Another thread may be given it.
+            self._ended.set_result(None)
+
+    async def _serve(self, started: _Started) -> None:
+        started.put(asyncio.get_running_loop())
         try:
             await self._stop.wait()
         finally:
@@ -44,8 +65,8 @@ class LoopThread:
 
     def check_caller(self) -> None:
         if self.inherited:
-            raise Unavailable("it was opened before this process was forked: open another here")
-        if threading.get_ident() == self._thread.ident:
+            raise Unavailable("it was opened before this process was forked: call start() again here")
+        if thread_id() == self._thread_id:
             raise RuntimeError(
                 "a blocking call from an `async def` handler would stop the engine's own loop: "
                 "use `await asyncio.to_thread(...)`, or make the handler a plain `def`"
@@ -62,10 +83,7 @@ class LoopThread:
         """Ctrl-C cancels the work, and is raised here."""
         answer = self.begin(work)
         try:
-            while not answer.done():
-                with suppress(TimeoutError):
-                    answer.exception(_LONGEST_WAIT)
-            return answer.result()
+            return _wait(answer)
         except CancelledError:
             raise OutcomeUnknown("it was closed before the call was answered") from None
         finally:
@@ -78,4 +96,12 @@ class LoopThread:
                 self._stopping = True
                 self._loop.call_soon_threadsafe(self._stop.set)
         # Work that a handler left in the loop's own thread pool could keep it for any length of time.
-        self._thread.join(_LONGEST_WAIT)
+        with suppress(TimeoutError):
+            self._ended.result(_LONGEST_WAIT)
+
+
+def _wait(answer: Future[T]) -> T:
+    while not answer.done():
+        with suppress(TimeoutError):
+            answer.exception(_LONGEST_WAIT)
+    return answer.result()

@@ -34,6 +34,8 @@ class Operations(Mirror):
 
     def start(self) -> None:
         with _opening:
+            if self._loop is not None and self._loop.inherited:
+                self._leave_to_parent()
             if self._loop is not None:
                 self._loop.check_caller()
                 raise InvalidInput(f"this {type(self).__name__.lower()} is already open")
@@ -45,6 +47,11 @@ class Operations(Mirror):
             loop.stop()
             raise
         atexit.register(self._at_exit)
+
+    def _leave_to_parent(self) -> None:
+        """In a forked child."""
+        self._loop = None
+        atexit.unregister(self._at_exit)
 
     def close(self) -> None:
         self._close(self._async.close)

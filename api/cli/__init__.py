@@ -74,6 +74,7 @@ class _Commands(click.Group):
             formatter.write_dl(list(COMMANDS.items()))
 
     def make_context(self, *args: Any, **keywords: Any) -> click.Context:
+        _open_missing_streams()
         try:
             return super().make_context(*args, **keywords)
         except click.UsageError as error:
@@ -102,6 +103,15 @@ class _Commands(click.Group):
             _discard_output()
             what = error.filename or "the output"
             raise Failure(f"cannot write {what}: {error.strerror}", Exit.UNAVAILABLE) from None
+
+
+def _open_missing_streams() -> None:
+    """Started with one closed, the process would give its number to a socket, and print into that."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            descriptor = os.open(os.devnull, os.O_RDWR)
+            os.set_inheritable(descriptor, True)
+            setattr(sys, name, os.fdopen(descriptor, mode))
 
 
 def _discard_output() -> None:

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 def load_app(address: str) -> "App":
     """From MODULE:APP. MODULE may be written as a file's path, and APP left out if it has only one."""
+    from ..actors import process_import
     from ..app import App
 
     # The app's objects must be finalized at exit, or a file that it left open would not be flushed.
@@ -33,6 +34,7 @@ def load_app(address: str) -> "App":
     if not colon or name.endswith(".py"):
         place, name = address.strip(), ""
     module = _import(place, address)
+    process_import.app_module = module.__name__
     apps = {key: value for key, value in vars(module).items() if isinstance(value, App)}
     if not name and len(set(apps.values())) == 1:
         return next(iter(apps.values()))

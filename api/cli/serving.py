@@ -12,8 +12,8 @@ from ..cluster.peers import Peers
 from ..engine import Engine
 from ..logs import configure_logging
 from ..server import Credentials, Server, tls_context
-from ..transport.browsers import is_loopback
 from ..transport.dashboard.files import sign_in_link
+from ..transport.peers.address import is_loopback
 from ..workflow.limits import Limits
 from ..workflow.options import check_choice, check_integer
 from .builtin_tasks import add_builtin_tasks

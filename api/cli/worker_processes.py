@@ -59,10 +59,11 @@ class WorkerProcesses:
             raise Unavailable(f"{self._unclean} of {self._count} worker processes did not stop cleanly")
 
     async def close(self, drain_timeout: float | None = None) -> None:
-        """Passes a signal on, so a second call is the children's second signal."""
+        """The children drain, unless a `drain_timeout` is given: then they hand their jobs back at once."""
         self._closing.set()
         self._signal(signal.SIGTERM)
         if drain_timeout is not None:
+            self._signal(signal.SIGQUIT)
             asyncio.get_running_loop().call_later(_KILLED_AFTER, self._signal, signal.SIGKILL)
         if self._life is not None:
             await asyncio.wait([self._life])

@@ -87,7 +87,7 @@ async def _work(worker: RemoteWorker | WorkerProcesses, id: str | None) -> None:
             show(f"Working for {worker.endpoint.url} as {worker.id} (process {os.getpid()})")
         await worker.wait_closed()
 
-    with Shutdown() as shutdown:
+    with Shutdown(supervised=id is not None) as shutdown:
         try:
             await shutdown.until(live)
         finally:

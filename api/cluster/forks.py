@@ -20,14 +20,18 @@ def disowned_in_children(disown: Callable[[], None]) -> Iterator[None]:
         _open.pop(disown, None)
 
 
+def keep_for_ever(inherited: object) -> None:
+    """Even at exit: collecting a coroutine or a connection runs its clean-up, on the parent's sockets."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(inherited))
+
+
 def _abandon(loop: Any) -> None:
     """A child that exits by unwinding through `asyncio.run` turns the loop a few more times, and closes it.
 
     That would read the parent's sockets, and take its descriptors out of the epoll that the two share.
     """
     unfinished: list[object] = [loop, *asyncio.all_tasks(loop)]
-    # Never freed, even at exit: collecting a coroutine runs its clean-up.
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(unfinished))
+    keep_for_ever(unfinished)
     for task in asyncio.all_tasks(loop):
         asyncio._unregister_task(task)
     with suppress(AttributeError, OSError):  # Another kind of loop, or of system.

@@ -189,6 +189,6 @@ def test_a_forked_child_is_refused_and_harms_nothing(tmp_path):
     """
     output, errors = program(tmp_path, rest).communicate(timeout=30)
     assert (output, errors) == (
-        "it was opened before this process was forked: open another here\nrunning\n",
+        "it was opened before this process was forked: call start() again here\nrunning\n",
         "",
     )
