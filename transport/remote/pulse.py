@@ -4,12 +4,14 @@ import asyncio
 import threading
 import time
 from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, suppress
 from functools import partial
 from math import inf
 from typing import Final, TypeAlias
 
 from ...actors.service import Heartbeat, WorkService
+from ...actors.threads import start_thread
 from ...actors.worker import Worker
 from ...actors.worker_log import logger
 from ...workflow.errors import CallboardError
@@ -55,36 +57,36 @@ class _Pulse:
 
     async def run(self) -> None:
         """Until it is cancelled, or the thread fails."""
-        loop, stop, ended = asyncio.new_event_loop(), asyncio.Event(), self._main.create_future()
+        stop, ended = Future[None](), self._main.create_future()
 
         def live() -> None:
             fault = None
             try:
-                with asyncio.Runner(loop_factory=lambda: loop) as runner:
-                    runner.run(self._live(stop))
+                # The thread makes its own loop, because under gevent a loop belongs to its maker.
+                asyncio.run(self._live(stop))
             except Exception as error:
                 fault = error
             self._on_main(lambda: None if ended.done() else ended.set_result(fault))
 
-        threading.Thread(target=live, name="callboard-heartbeat", daemon=True).start()
+        start_thread(live, "callboard-heartbeat")
         try:
             if (fault := await asyncio.shield(ended)) is not None:
                 raise fault
         finally:
-            with suppress(RuntimeError):
-                loop.call_soon_threadsafe(stop.set)
+            if stop.set_running_or_notify_cancel():
+                stop.set_result(None)
             await ended
 
     def _on_main(self, callback: Callable[[], object]) -> None:
         with suppress(RuntimeError):  # The loop is closed.
             self._main.call_soon_threadsafe(callback)
 
-    async def _live(self, stop: asyncio.Event) -> None:
+    async def _live(self, stop: Future[None]) -> None:
         async with self._opener() as work, asyncio.TaskGroup() as group:
             chores = [
                 group.create_task(self._keep_up(chore, work)) for chore in (self._beat, self._watch_loop)
             ]
-            await stop.wait()
+            await asyncio.wrap_future(stop)
             for chore in chores:
                 chore.cancel()
 
