@@ -35,6 +35,9 @@ def load_app(address: str) -> "App":
         place, name = address.strip(), ""
     module = _import(place, address)
     process_import.app_module = module.__name__
+    if (command := click.get_current_context(silent=True)) is not None:
+        # A program that calls a command may go on to open an engine for another app.
+        command.call_on_close(lambda: setattr(process_import, "app_module", None))
     apps = {key: value for key, value in vars(module).items() if isinstance(value, App)}
     if not name and len(set(apps.values())) == 1:
         return next(iter(apps.values()))
