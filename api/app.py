@@ -6,13 +6,13 @@ from pathlib import PurePath
 from types import MappingProxyType
 from typing import Any, ParamSpec, TypeVar, Unpack, overload
 
-from .actors.requests import NewSchedule
-from .actors.task import Executor, Task
+from .actors.contract.requests import NewSchedule
+from .actors.tasks.task import Executor, Task
 from .schedules import ScheduleOptions, Target, new_schedule
-from .workflow.declaration import Limit
+from .workflow.definition.task_spec import Limit
 from .workflow.errors import InvalidInput
-from .workflow.limits import DEFAULT_LIMITS
 from .workflow.options import Duration, Options, check_name, check_options, seconds
+from .workflow.size_limits import DEFAULT_LIMITS
 
 P = ParamSpec("P")
 R = TypeVar("R")

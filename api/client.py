@@ -4,16 +4,16 @@ from contextlib import ExitStack
 
 import anyio
 
-from .actors.collector import relaxed_collector
-from .actors.service import Host, Service
+from .actors.contract.service import Host, Service
+from .actors.runtime.gc_tuning import relaxed_collector
 from .operations import Operations
-from .transport.remote.connection import Connection
-from .transport.remote.endpoint import Verify, check_endpoint
-from .transport.remote.proxy import RemoteHost
-from .transport.remote.repeating import LONGEST_PATIENCE, RepeatingHost
+from .transport.rpc.connection import Connection
+from .transport.rpc.endpoint import Verify, check_endpoint
+from .transport.rpc.proxy import RemoteHost
+from .transport.rpc.retry import LONGEST_PATIENCE, RepeatingHost
 from .workflow.errors import InvalidInput, Unavailable
-from .workflow.limits import DEFAULT_LIMITS
 from .workflow.options import Duration, seconds
+from .workflow.size_limits import DEFAULT_LIMITS
 
 
 class Client(Operations):

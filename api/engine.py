@@ -13,29 +13,29 @@ from typing import Any, Literal
 
 import anyio
 
-from .actors.clock import Clock, SystemClock
-from .actors.collector import relaxed_collector
-from .actors.leader import Leader, LeaderOptions
-from .actors.process_import import refuse_during_import
-from .actors.requests import WorkerProfile
-from .actors.service import DEFAULT_TENANT, Host, Service
-from .actors.task import Task
-from .actors.worker import Worker
+from .actors.contract.requests import WorkerProfile
+from .actors.contract.service import DEFAULT_TENANT, Host, Service
+from .actors.leader.leader import Leader, LeaderOptions
+from .actors.runtime.clock import Clock, SystemClock
+from .actors.runtime.gc_tuning import relaxed_collector
+from .actors.tasks.task import Task
+from .actors.worker.process_import import refuse_during_import
+from .actors.worker.worker import Worker
 from .app import App
-from .cluster.crew import Crew
+from .cluster.election import Election
+from .cluster.embedded_worker import EmbeddedWorker
 from .cluster.forks import disowned_in_children
+from .cluster.liveness import new_engine_id, present
+from .cluster.membership import Membership
 from .cluster.peers import Peers
-from .cluster.presence import new_engine_id, present
-from .cluster.roles import Roles
-from .cluster.site import Site
-from .membership import Membership
+from .cluster.store_location import StoreLocation
 from .operations import Operations
 from .persistence.store import Password, Store
 from .transport.task_groups import first_cause
-from .workflow.codec import error_text
 from .workflow.errors import InvalidInput, Unavailable
-from .workflow.limits import DEFAULT_LIMITS, Limits
 from .workflow.options import Duration, check_integer, check_name, check_queue_name, seconds
+from .workflow.size_limits import DEFAULT_LIMITS, Limits
+from .workflow.values.codec import error_text
 
 log = logging.getLogger("callboard.engine")
 
@@ -107,7 +107,7 @@ class Engine(Operations):
             bool(passive),
             retention=None if retention is None else seconds(retention, "retention", positive=True),
         )
-        self._roles: Roles | None = None
+        self._roles: Election | None = None
         self._worker: Worker | None = None
         self._life: asyncio.Task[None] | None = None
         self._closing = asyncio.Event()
@@ -182,7 +182,7 @@ class Engine(Operations):
     async def _live(self, opened: "asyncio.Future[None]") -> None:
         self._faulted, self._why_closed = False, "the engine is closed"
         try:
-            site = Site(self._location, self._peers, self._password)
+            site = StoreLocation(self._location, self._peers, self._password)
             await site.open()
             try:
                 with disowned_in_children(self._disown), relaxed_collector():
@@ -202,7 +202,7 @@ class Engine(Operations):
             else:
                 opened.set_exception(fault)
 
-    async def _take_part(self, site: Site, opened: "asyncio.Future[None]") -> None:
+    async def _take_part(self, site: StoreLocation, opened: "asyncio.Future[None]") -> None:
         app = None if self._options.passive else self._app
         tasks: Mapping[str, Task[..., Any]] = app.tasks if app else {}
         declarations = tuple(task.declaration for task in tasks.values())
@@ -214,12 +214,14 @@ class Engine(Operations):
         if app is not None and app.marks:
             membership = Membership(app, profile.id, lambda: roles.host, self._tenant)
             options = replace(options, process=membership.process)
-        roles: Roles = Roles(site, options, self._tenant)
+        roles: Election = Election(site, options, self._tenant)
         crew = None
         with present(profile.id, site.folder if membership else None):
             async with anyio.create_task_group() as group:
                 if tasks and self._concurrency:
-                    crew = roles.crew = Crew(tasks, profile, site.lease, options, lambda: roles.host)
+                    crew = roles.crew = EmbeddedWorker(
+                        tasks, profile, site.lease, options, lambda: roles.host
+                    )
                     self._worker = crew.worker
                     group.start_soon(crew.worker.run)
                 group.start_soon(roles.run)
@@ -241,7 +243,7 @@ class Engine(Operations):
                         await self._drain(crew)
                 roles.leave()
 
-    async def _drain(self, crew: Crew) -> None:
+    async def _drain(self, crew: EmbeddedWorker) -> None:
         notice = self._options.clock.call_later(_QUIET_DRAIN, partial(self._note_drain, crew.worker))
         await crew.finish(self._drain_timeout)
         notice.cancel()

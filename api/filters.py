@@ -6,11 +6,11 @@ from datetime import datetime
 from enum import StrEnum
 from typing import Any, TypedDict, TypeVar
 
-from .actors.new_jobs import task_name
-from .actors.requests import Paging
-from .workflow.declaration import Declared
+from .actors.contract.new_jobs import task_name
+from .actors.contract.requests import Paging
+from .workflow.definition.task_spec import Declared
 from .workflow.errors import InvalidInput
-from .workflow.wording import suggest
+from .workflow.messages import suggest
 
 F = TypeVar("F", bound=Paging)
 

@@ -4,15 +4,15 @@ import time
 from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING, Any, Literal
 
-from .actors.nested_waits import watched
-from .actors.requests import Decision
-from .actors.run_analysis import RunAnalysis, read_analysis
-from .actors.views import Event, JobView, RunView
-from .workflow.codec import encode, error_text
-from .workflow.definition import Definition
+from .actors.contract.requests import Decision
+from .actors.contract.views import Event, JobView, RunView
+from .actors.queues.deadlocks import watched
+from .actors.service.run_analysis import RunAnalysis, read_analysis
+from .workflow.definition.definition import Definition
 from .workflow.errors import InvalidInput
+from .workflow.messages import show
 from .workflow.options import Duration, check_integer, check_name, seconds
-from .workflow.wording import show
+from .workflow.values.codec import encode, error_text
 
 if TYPE_CHECKING:
     from .operations import Operations

@@ -13,13 +13,13 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from . import blocking
-from .actors.activity import BUCKETS
-from .actors.histogram import Histogram
-from .actors.hub import Hub
-from .actors.readings import QueueReading, Reading, read
+from .actors.leader.hub import Hub
+from .actors.telemetry.activity import BUCKETS
+from .actors.telemetry.histogram import Histogram
+from .actors.telemetry.metrics import QueueReading, Reading, read
 from .engine import Engine
 from .workflow.errors import InvalidInput
-from .workflow.states import LIVE_RUN, RunState
+from .workflow.state.states import LIVE_RUN, RunState
 
 __all__ = ["EngineCollector"]
 

@@ -3,14 +3,14 @@
 from itertools import chain
 from typing import Any
 
-from .actors.requests import NewRun
-from .workflow.builder import Workflow
-from .workflow.codec import byte_length, encode_members, encode_object
-from .workflow.definition import Definition
+from .actors.contract.requests import NewRun
+from .workflow.definition.builder import Workflow
+from .workflow.definition.definition import Definition
 from .workflow.errors import InvalidInput
-from .workflow.limits import Limits
+from .workflow.messages import bare, past_limit, show
 from .workflow.options import check_name, check_queue_name
-from .workflow.wording import bare, past_limit, show
+from .workflow.size_limits import Limits
+from .workflow.values.codec import byte_length, encode_members, encode_object
 
 
 def new_run(

@@ -6,11 +6,10 @@ from datetime import UTC, datetime
 from hashlib import sha256
 from typing import Any, Self, Unpack
 
-from .actors.new_jobs import EnqueueOptions, new_jobs, task_name
-from .actors.requests import DeadLetterFilter, JobFilter, NewJob, Paging, RunFilter
-from .actors.service import Service
-from .actors.tracing import sending
-from .actors.views import (
+from .actors.contract.new_jobs import EnqueueOptions, new_jobs, task_name
+from .actors.contract.requests import DeadLetterFilter, JobFilter, NewJob, Paging, RunFilter
+from .actors.contract.service import Service
+from .actors.contract.views import (
     DeadLetterView,
     GateView,
     JobView,
@@ -21,17 +20,18 @@ from .actors.views import (
     Stats,
     WorkerView,
 )
+from .actors.telemetry.tracing import sending
 from .filters import DeadLetterOptions, JobListOptions, PageOptions, RunOptions, make_filter
 from .handles import JobHandle, RunHandle
 from .new_runs import new_run
 from .schedules import ScheduleOptions, Target, declarations_of, new_schedule
-from .workflow.builder import Workflow
-from .workflow.codec import recode
-from .workflow.declaration import Declared, TaskDeclaration
-from .workflow.definition import Definition
-from .workflow.limits import MIB, Limits
+from .workflow.definition.builder import Workflow
+from .workflow.definition.definition import Definition
+from .workflow.definition.task_spec import Declared, TaskDeclaration
 from .workflow.options import check_integer, check_name, check_queue_name
-from .workflow.states import JobState, RunState, RunStatus
+from .workflow.size_limits import MIB, Limits
+from .workflow.state.states import JobState, RunState, RunStatus
+from .workflow.values.codec import recode
 
 _BATCH_BYTES = 4 * MIB
 _SCHEDULE = "the schedule's id or name"

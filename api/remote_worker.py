@@ -10,19 +10,19 @@ from typing import Self
 
 import anyio
 
-from .actors.collector import relaxed_collector
-from .actors.process_import import refuse_during_import
-from .actors.requests import WorkerProfile
-from .actors.service import WorkService
-from .actors.worker_log import logger
+from .actors.contract.requests import WorkerProfile
+from .actors.contract.service import WorkService
+from .actors.runtime.gc_tuning import relaxed_collector
+from .actors.telemetry.worker_log import logger
+from .actors.worker.process_import import refuse_during_import
 from .app import App
-from .membership import Membership
-from .transport.remote.connection import Connection
-from .transport.remote.endpoint import Endpoint, Verify, check_endpoint
-from .transport.remote.protocol import LONGEST_LEASE
-from .transport.remote.proxy import RemoteHost
-from .transport.remote.repeating import RepeatingHost
-from .transport.remote.worker import LinkedWorker
+from .cluster.membership import Membership
+from .transport.rpc.connection import Connection
+from .transport.rpc.endpoint import Endpoint, Verify, check_endpoint
+from .transport.rpc.protocol import LONGEST_LEASE
+from .transport.rpc.proxy import RemoteHost
+from .transport.rpc.retry import RepeatingHost
+from .transport.worker.worker import LinkedWorker
 from .workflow.errors import InvalidInput
 from .workflow.options import Duration, check_integer, check_name, check_queue_name, seconds
 
@@ -143,7 +143,9 @@ class RemoteWorker:
                 tasks, profile, work, lambda: open_work(self.endpoint), limits=limits, lease=self._lease
             )
             attached.set_result(None)
-            keeping = asyncio.create_task(membership.keep_until(self._closing), name="callboard.membership")
+            keeping = asyncio.create_task(
+                membership.keep_until(self._closing), name="callboard.cluster.membership"
+            )
             try:
                 with relaxed_collector():
                     await self._worker.run()

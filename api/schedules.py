@@ -3,17 +3,17 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypeAlias, Unpack
 
-from .actors.new_jobs import new_jobs
-from .actors.requests import NewSchedule
-from .actors.schedule import check_schedule
+from .actors.contract.new_jobs import new_jobs
+from .actors.contract.requests import NewSchedule
+from .actors.leader.schedule import check_schedule
 from .new_runs import new_run
-from .workflow.builder import Workflow
-from .workflow.declaration import Declared, TaskDeclaration
-from .workflow.definition import Definition
+from .workflow.definition.builder import Workflow
+from .workflow.definition.definition import Definition
+from .workflow.definition.task_spec import Declared, TaskDeclaration
 from .workflow.errors import InvalidInput
-from .workflow.limits import Limits
+from .workflow.messages import show, suggest
 from .workflow.options import Options, check_name
-from .workflow.wording import show, suggest
+from .workflow.size_limits import Limits
 
 Target: TypeAlias = Declared | str | Workflow | Definition
 

@@ -10,12 +10,12 @@ from typing import Final, Self
 from aiohttp import web
 
 from .engine import Engine
-from .transport.app import API_STATE, add_api, create_app
-from .transport.auth import ApiKey, Credentials
+from .transport.http.app import API_STATE, add_api, create_app
+from .transport.http.auth import ApiKey, Credentials
 from .transport.peers.address import BACKLOG, is_loopback, listen_on
 from .workflow.errors import InvalidInput, Unavailable
+from .workflow.messages import show
 from .workflow.options import check_integer
-from .workflow.wording import show
 
 __all__ = ["ApiKey", "Credentials", "Server", "mount", "tls_context"]
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from callboard import App, Engine, Workflow
-from callboard.persistence.opening import open_store
+from callboard.persistence.open import open_store
 
 from .entrants import embedded
 from .features.faces import Awaited

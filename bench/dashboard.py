@@ -16,9 +16,9 @@ from tempfile import TemporaryDirectory
 from urllib.parse import urlencode
 
 from callboard import App, Engine, NonRetryable, Workflow
-from callboard.actors.activity import Activity
-from callboard.actors.hub import TIDY_AFTER
-from callboard.workflow.items import MOST_UNCLAIMED
+from callboard.actors.leader.hub import TIDY_AFTER
+from callboard.actors.telemetry.activity import Activity
+from callboard.workflow.rules.fan_out import MOST_UNCLAIMED
 from playwright.async_api import Browser, async_playwright
 
 from tests.browser import HOW_TO_GET_IT, find_chromium, launch

@@ -11,10 +11,10 @@ from typing import TypeAlias
 import orjson
 
 from ..workflow.errors import StoreError
-from .compression import entry_text
-from .opening import is_file, open_durable
+from .journal.compression import entry_text
+from .open import is_file, open_durable
 from .schema import DEFINITIONS, RUNS
-from .sqlite import FileStore
+from .sqlite.store import FileStore
 from .store import Password, Query, StoreUnavailable, Test
 from .transfer import DurableStore, Entry, Part, Rows
 

@@ -33,7 +33,7 @@ class Entry:
 Part: TypeAlias = Epoch | Rows | Entry
 
 
-class Packer:
+class PartWriter:
     """Gathers a table's rows into parts of about a megabyte."""
 
     def __init__(self, table: Table) -> None:

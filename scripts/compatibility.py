@@ -10,19 +10,19 @@ from environment import PYPROJECT, ROOT, Environment
 
 # Between them, these use every dependency, both stores and each kind of handler.
 SHORT_SUITE = [
-    "tests/actors/test_binding.py",
-    "tests/actors/test_processes.py",
+    "tests/actors/tasks/test_binding.py",
+    "tests/actors/worker/test_processes.py",
     "tests/api/test_blocking.py",
     "tests/behaviour/test_kinds.py",
-    "tests/cli/test_frame.py",
-    "tests/cli/test_run.py",
+    "tests/api/cli/test_frame.py",
+    "tests/api/cli/test_run.py",
     "tests/observability",
     "tests/persistence/formats",
-    "tests/transport/test_auth.py",
-    "tests/workflow/test_codec.py",
-    "tests/workflow/test_cron.py",
+    "tests/transport/http/test_auth.py",
+    "tests/workflow/values/test_codec.py",
+    "tests/workflow/test_cron_expression.py",
     "tests/workflow/test_files.py",
-    "tests/workflow/test_wire.py",
+    "tests/workflow/formats/test_parse.py",
 ]
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Check what each layer of the installed package imports. Run by scripts/check.py."""
+"""Check what each layer imports, and that no modules form a cycle. Run by scripts/check.py."""
 
 import sys
 from collections.abc import Iterator
@@ -43,15 +43,26 @@ def objection(importer: str, imported: str) -> str | None:
     if library in MAY_IMPORT:
         # This works from the checkout's root, and nowhere else.
         return "imports between layers must be relative"
-    if (importer, library) == ("callboard.workflow.packing", "pickle"):
+    if (importer, library) == ("callboard.workflow.state.packing", "pickle"):
         return None  # Its bytes never leave memory.
     if source == "workflow" and library not in PURE_LIBRARIES:
         return "workflow/ may import only the PURE_LIBRARIES of scripts/import_rules.py"
     return None
 
 
+def cycles(graph: grimp.ImportGraph) -> Iterator[list[str]]:
+    """Groups of modules that import one another, counting imports in functions and under TYPE_CHECKING."""
+    needs = {module: graph.find_upstream_modules(module) for module in graph.modules if layer_of(module)}
+    for module in sorted(needs):
+        group = sorted({module, *(other for other in needs[module] if module in needs.get(other, ()))})
+        if len(group) > 1 and group[0] == module:
+            yield group
+
+
 def violations() -> Iterator[str]:
     graph = grimp.build_graph("callboard", include_external_packages=True, cache_dir=None)
+    for group in cycles(graph):
+        yield f"these modules form an import cycle: {', '.join(group)}"
     for importer in sorted(graph.modules):
         for imported in sorted(graph.find_modules_directly_imported_by(importer)):
             if reason := objection(importer, imported):

@@ -9,7 +9,7 @@ import pytest
 from callboard import Engine, Workflow
 from callboard.testing import TestEngine
 
-from tests.cli.command import callboard
+from tests.api.cli.command import callboard
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 ALL_DONE = dict.fromkeys(("validate", "charge", "fraud", "reserve", "confirm", "ship"), "completed")

@@ -2,12 +2,12 @@
 
 import json
 
-from .codec import error_text
-from .definition import Definition
+from .definition.definition import Definition
 from .errors import WorkflowError
-from .limits import DEFAULT_LIMITS, Limits
-from .wire import from_wire, parse_wire
-from .wording import past_limit
+from .formats.parse import from_wire, parse_wire
+from .messages import past_limit
+from .size_limits import DEFAULT_LIMITS, Limits
+from .values.codec import error_text
 
 _BRIEF = Limits(error_bytes=1900)
 
@@ -43,6 +43,6 @@ def _read(content: bytes, filename: str, limits: Limits) -> object:
     if filename.endswith(".json") or (not filename.endswith((".yaml", ".yml")) and text.lstrip()[0] == "{"):
         return parse_wire(text, "the file", limits)
     # The YAML parser is slow to import, and most programs never need it.
-    from .yaml_text import parse_yaml
+    from .formats.yaml import parse_yaml
 
     return parse_yaml(text, limits)

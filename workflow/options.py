@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, Final, Literal, TypeAlias, TypedDict, TypeVar, get_args
 
 from .errors import InvalidInput
-from .wording import show, suggest
+from .messages import show, suggest
 
 Duration: TypeAlias = float | timedelta
 Backoff: TypeAlias = Literal["fixed", "linear", "exponential"]

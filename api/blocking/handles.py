@@ -4,7 +4,7 @@ from collections.abc import Callable, Coroutine, Iterator
 from typing import Any, TypeVar
 
 from .. import handles
-from ..actors.views import Event
+from ..actors.contract.views import Event
 from .mirroring import Mirror, mirror
 
 R = TypeVar("R")

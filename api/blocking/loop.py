@@ -9,9 +9,9 @@ from concurrent.futures import CancelledError, Future
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from ..actors.executor import NativeExecutor
-from ..actors.spawned import run_despite_exits
-from ..persistence.native import patched, start_thread, thread_id
+from ..actors.worker.gevent_executor import NativeExecutor
+from ..actors.worker.spawned_tasks import run_despite_exits
+from ..persistence.native_threads import patched, start_thread, thread_id
 from ..workflow.errors import OutcomeUnknown, Unavailable
 
 T = TypeVar("T")

@@ -7,9 +7,9 @@ from contextlib import suppress
 from datetime import datetime
 from typing import Any, Self, TypeVar, Unpack
 
-from ..actors.new_jobs import EnqueueOptions
+from ..actors.contract.new_jobs import EnqueueOptions
 from ..operations import Operations as Async
-from ..workflow.declaration import Declared
+from ..workflow.definition.task_spec import Declared
 from ..workflow.errors import InvalidInput, Unavailable
 from .handles import JobHandle, RunHandle
 from .loop import LoopThread

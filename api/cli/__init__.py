@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ..actors.collector import relaxed_collector
+from ..actors.runtime.gc_tuning import relaxed_collector
 from ..workflow.errors import CallboardError
 from .exits import Exit, Failure, failure_from
 
@@ -52,12 +52,12 @@ class _Commands(click.Group):
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
-            from ..workflow.wording import show, suggest
+            from ..workflow.messages import show, suggest
 
             if ctx.resilient_parsing:
                 return None
             ctx.fail(f"there is no command {show(cmd_name)}{suggest(cmd_name, COMMANDS)}")
-        module = import_module(f".{_MODULES.get(cmd_name, cmd_name)}", __name__)
+        module = import_module(f".commands.{_MODULES.get(cmd_name, cmd_name)}", __name__)
         command: click.Command = getattr(module, cmd_name)
         return command
 

@@ -7,7 +7,7 @@ from typing import IO, Any
 import click
 
 from ..workflow.errors import Conflict, InvalidInput, NotFound
-from .terminal import say
+from .output.terminal import say
 
 _PASSWORD = re.compile(r"(://[^/\s:@]*:).*(?=@)|(password=)[^&\s]+", re.I)
 

@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING
 
 import click
 
-from ..workflow.definition import Definition
+from ..workflow.definition.definition import Definition
 from ..workflow.files import load_workflow
-from ..workflow.limits import DEFAULT_LIMITS, Limits
-from ..workflow.wording import suggest
+from ..workflow.messages import suggest
+from ..workflow.size_limits import DEFAULT_LIMITS, Limits
 from .exits import Failure
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 def load_app(address: str) -> "App":
     """From MODULE:APP. MODULE may be written as a file's path, and APP left out if it has only one."""
-    from ..actors import process_import
+    from ..actors.worker import process_import
     from ..app import App
 
     # The app's objects must be finalized at exit, or a file that it left open would not be flushed.
@@ -55,7 +55,7 @@ def load_app(address: str) -> "App":
 
 
 def _import(place: str, address: str) -> ModuleType:
-    from ..actors.endings import summary
+    from ..actors.worker.outcomes import summary
 
     folder, name, path = Path.cwd(), place, Path(place)
     is_path = path.suffix == ".py" or path.name != place

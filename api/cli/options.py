@@ -36,7 +36,7 @@ def duration(text: str | float) -> float:
 
 def json_value(text: str) -> Any:
     """An option's type: JSON, read exactly. `@FILE` stands for that file's contents."""
-    from ..workflow.codec import parse
+    from ..workflow.values.codec import parse
 
     try:
         if text.startswith("@"):

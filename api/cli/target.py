@@ -11,11 +11,11 @@ import click
 from ..workflow.errors import Conflict, InvalidInput, NotFound, StoreError
 from .exits import Exit, Failure, failure_from
 from .options import FILE, json_option, option, together, was_typed
-from .terminal import say
+from .output.terminal import say
 
 if TYPE_CHECKING:
     from ..operations import Operations
-    from ..workflow.definition import Definition
+    from ..workflow.definition.definition import Definition
 
 T = TypeVar("T")
 
@@ -66,7 +66,7 @@ class Target(NamedTuple):
             async with Client(url, token, verify=tls_ca or True) as client:
                 yield client
             return
-        from ..actors.service import DEFAULT_TENANT
+        from ..actors.contract.service import DEFAULT_TENANT
         from ..engine import Engine
 
         if db is None and not os.path.exists(DEFAULT_STORE):
@@ -92,7 +92,7 @@ class Target(NamedTuple):
 
 async def why_no_store(store: str) -> StoreError | None:
     """None if there is one. Looking makes none."""
-    from ..persistence.opening import is_file, open_durable
+    from ..persistence.open import is_file, open_durable
 
     if is_file(store):
         path = os.path.expanduser(store)
@@ -109,7 +109,7 @@ async def why_no_store(store: str) -> StoreError | None:
 
 def store_name(store: str) -> str:
     """Never any part of a URL, which has several places for a password."""
-    from ..persistence.opening import is_file
+    from ..persistence.open import is_file
 
     return store if is_file(store) else "the PostgreSQL database"
 

@@ -6,8 +6,8 @@ from ipaddress import ip_address
 from urllib.parse import urlsplit
 
 from ..workflow.errors import InvalidInput
+from ..workflow.messages import show
 from ..workflow.options import Duration, seconds
-from ..workflow.wording import show
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,18 +9,18 @@ from typing import Final
 
 import anyio
 
-from ..actors.leader import Leader, LeaderOptions, lead
+from ..actors.leader.leader import Leader, LeaderOptions, lead
 from ..persistence.store import Deposed, Store
-from ..transport.peers.door import Door
+from ..transport.peers.listener import Listener
 from ..workflow.errors import Unavailable
-from .site import Site
+from .store_location import StoreLocation
 
 _ROLL_CALL_EVERY: Final = 0.25
 
 
 @asynccontextmanager
 async def term(
-    site: Site, epoch: int, options: LeaderOptions, give_way: Callable[[], None]
+    site: StoreLocation, epoch: int, options: LeaderOptions, give_way: Callable[[], None]
 ) -> AsyncIterator[tuple[Leader, Callable[[], Awaitable[None]]]]:
     """Gives the leader, and what to await before a clean exit. If it is deposed, the block is cancelled."""
     store = site.store
@@ -35,7 +35,7 @@ async def term(
             leadership = await store.leader()
             if leadership is None or leadership.epoch != epoch:
                 raise Unavailable("the lead was lost during recovery")
-            door = Door(
+            door = Listener(
                 listener,
                 leadership.secret,
                 leader,
@@ -58,7 +58,7 @@ async def term(
             chores.cancel_scope.cancel()
 
 
-async def _close(door: Door) -> None:
+async def _close(door: Listener) -> None:
     with anyio.CancelScope(shield=True):
         await door.close()
 

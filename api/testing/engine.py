@@ -9,21 +9,21 @@ from functools import partial
 from random import Random
 from typing import Any, Final, cast, overload
 
-from ..actors.attempt import Attempt
-from ..actors.endings import current_delivery
-from ..actors.handler_context import Host
-from ..actors.service import DEFAULT_TENANT, Service
-from ..actors.task import Task
-from ..actors.views import JobView, RunView
-from ..actors.virtual_clock import VirtualClock
+from ..actors.contract.service import DEFAULT_TENANT, Service
+from ..actors.contract.views import JobView, RunView
+from ..actors.runtime.virtual_clock import VirtualClock
+from ..actors.tasks.task import Task
+from ..actors.worker.context import ContextBackend
+from ..actors.worker.execution import Execution
+from ..actors.worker.outcomes import current_delivery
 from ..app import App
 from ..engine import Engine
 from ..handles import JobHandle, RunHandle
-from ..persistence.sqlite import MemoryStore
+from ..persistence.sqlite.store import MemoryStore
 from ..persistence.store import Batch
 from ..workflow.errors import InvalidInput, Unavailable
-from ..workflow.limits import DEFAULT_LIMITS, Limits
 from ..workflow.options import Duration, seconds
+from ..workflow.size_limits import DEFAULT_LIMITS, Limits
 from .parked import frames_of, future_is_parked, place, thread_is_parked
 from .stand_ins import Call, StandIns
 
@@ -84,7 +84,7 @@ class TestEngine(Engine):
         self._virtual_clock = VirtualClock(int(time.time()) if now is None else now.timestamp())
         self._memory = _Store()
         self._stand_ins = StandIns(app, fakes or {}, self._started)
-        self._threads_of: dict[Attempt, int] = {}
+        self._threads_of: dict[Execution, int] = {}
         self._restarting = False
         super().__init__(
             self._memory,
@@ -211,8 +211,8 @@ class TestEngine(Engine):
     def _unreported(self) -> int:
         return self._worker.running if self._worker else 0
 
-    def _started(self, call: Call, attempt: Host) -> None:
-        assert isinstance(attempt, Attempt)
+    def _started(self, call: Call, attempt: ContextBackend) -> None:
+        assert isinstance(attempt, Execution)
         self._threads_of[attempt] = threading.get_ident()
         self.calls.append(call)
 
@@ -241,7 +241,7 @@ class TestEngine(Engine):
             # Spinning would keep the interpreter from the very threads that are being waited for.
             await asyncio.sleep(_POLL_SECONDS if idle and not quiet_turns else 0)
 
-    def _working(self) -> list[Attempt]:
+    def _working(self) -> list[Execution]:
         working = []
         for attempt, thread in self._threads_of.copy().items():
             if attempt.in_thread:

@@ -5,13 +5,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Final
 
-from ..actors.delivery import Delivery
-from ..actors.handler_context import Context, Host
-from ..actors.task import Task
-from ..actors.wrappers import MAY_BE_SUPPLIED, POSITIONAL
+from ..actors.contract.delivery import Delivery
+from ..actors.tasks.decorators import MAY_BE_SUPPLIED, POSITIONAL
+from ..actors.tasks.task import Task
+from ..actors.worker.context import Context, ContextBackend
 from ..app import App
 from ..workflow.errors import InvalidInput
-from ..workflow.wording import nearest
+from ..workflow.messages import nearest
 
 
 async def _hang() -> None:
@@ -41,7 +41,7 @@ async def _any_signature(*args: Any, **payload: Any) -> None: ...
 class StandIn(Task[..., Any]):
     """Declares exactly what the real task does, so that options, limits and cache keys are the real ones."""
 
-    def __init__(self, real: Task[..., Any], started: Callable[[Call, Host], None]) -> None:
+    def __init__(self, real: Task[..., Any], started: Callable[[Call, ContextBackend], None]) -> None:
         vars(self).update(vars(real), _declaration=real.declaration, bind=self._bind)
         self._real = real
         self._started = started
@@ -67,7 +67,7 @@ class StandIn(Task[..., Any]):
         self._fake = Task(function, name=self.name, version="fake")
         self._become(self._fake)
 
-    def _bind(self, delivery: Delivery, host: Host) -> tuple[list[Any], dict[str, Any]]:
+    def _bind(self, delivery: Delivery, host: ContextBackend) -> tuple[list[Any], dict[str, Any]]:
         # Bound once for the record and once for the handler, so that they share nothing.
         arguments = {
             name: value
@@ -86,7 +86,7 @@ class StandIn(Task[..., Any]):
                 return [], {each.name: real[each.name] for each in wanted}
         return self._fake.bind(delivery, host)
 
-    def _by_name(self, delivery: Delivery, host: Host) -> dict[str, Any]:
+    def _by_name(self, delivery: Delivery, host: ContextBackend) -> dict[str, Any]:
         args, keywords = self._real.bind(delivery, host)
         named: dict[str, Any] = {}
         for each in self._real._signature.parameters:
@@ -103,7 +103,7 @@ class StandIn(Task[..., Any]):
 
 class StandIns(App):
     def __init__(
-        self, app: App | None, fakes: Mapping[Any, Any], started: Callable[[Call, Host], None]
+        self, app: App | None, fakes: Mapping[Any, Any], started: Callable[[Call, ContextBackend], None]
     ) -> None:
         super().__init__()
         if app is not None and not isinstance(app, App):

@@ -6,10 +6,10 @@ from random import Random
 
 import anyio
 from callboard import App, Engine
-from callboard.actors.requests import WorkerProfile
-from callboard.persistence.sqlite import memory_store
-from callboard.workflow.codec import decode
-from callboard.workflow.outcome import Outcome
+from callboard.actors.contract.requests import WorkerProfile
+from callboard.persistence.sqlite.store import memory_store
+from callboard.workflow.state.outcome import Outcome
+from callboard.workflow.values.codec import decode
 
 from tests.actors.worker_rig import HandClock
 

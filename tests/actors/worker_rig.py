@@ -5,11 +5,11 @@ import itertools
 from collections import defaultdict
 from contextlib import asynccontextmanager
 
-from callboard.actors.delivery import Delivery
-from callboard.actors.task import Task
-from callboard.actors.worker import Worker
-from callboard.workflow.codec import decode, encode
-from callboard.workflow.limits import DEFAULT_LIMITS
+from callboard.actors.contract.delivery import Delivery
+from callboard.actors.tasks.task import Task
+from callboard.actors.worker.worker import Worker
+from callboard.workflow.size_limits import DEFAULT_LIMITS
+from callboard.workflow.values.codec import decode, encode
 
 
 class HandAlarm:

@@ -6,9 +6,9 @@ import inspect
 from datetime import timedelta
 
 import pytest
-from callboard.actors import handler_context
+from callboard.actors.worker import context
 from callboard.app import App
-from callboard.workflow.declaration import Declared, Limit, Parameter, TaskDeclaration
+from callboard.workflow.definition.task_spec import Declared, Limit, Parameter, TaskDeclaration
 from callboard.workflow.errors import InvalidInput
 
 from tests.actors.worker_rig import result
@@ -17,7 +17,7 @@ early = App()
 
 
 @early.task
-async def forward(order: DefinedLater, ctx: handler_context.Context | None = None):
+async def forward(order: DefinedLater, ctx: context.Context | None = None):
     return [type(order).__name__, ctx.attempt]
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 from callboard import App, Context, NonRetryable, Workflow
-from callboard.cli.reports import show_analysis
+from callboard.cli.output.reports import show_analysis
 from callboard.testing import TestEngine
 
 from tests.transport.rig import served, step

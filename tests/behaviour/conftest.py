@@ -11,9 +11,9 @@ from functools import partial
 import pytest
 from callboard import Engine
 
+from tests.api.cluster.rig import through_a_follower  # noqa: F401
 from tests.behaviour.stage import Stage
-from tests.cluster.rig import through_a_follower  # noqa: F401
-from tests.remote.rig import over_http  # noqa: F401
+from tests.transport.rpc.rig import over_http  # noqa: F401
 
 WAYS = ["on_sqlite", "on_postgres", "over_http", "through_a_follower"]
 

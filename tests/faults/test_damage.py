@@ -8,7 +8,7 @@ import orjson
 import pytest
 from callboard import Engine, StoreError, Workflow
 from callboard.persistence import admin
-from callboard.persistence.opening import open_store
+from callboard.persistence.open import open_store
 
 from tests.persistence.stores import Leader, contents, job
 

@@ -2,8 +2,8 @@
 
 import pytest
 from callboard import App, Workflow
-from callboard.actors.requests import WorkerProfile
-from callboard.workflow.outcome import Outcome
+from callboard.actors.contract.requests import WorkerProfile
+from callboard.workflow.state.outcome import Outcome
 
 
 def worker(version):

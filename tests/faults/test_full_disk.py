@@ -10,7 +10,7 @@ from random import Random
 
 import pytest
 from callboard import OutcomeUnknown, Unavailable
-from callboard.persistence import stall
+from callboard.persistence.journal import stall
 
 from tests.faults.server import ARGUMENTS, ENVIRONMENT, ended, enqueue, job, launch_under, until
 
@@ -70,7 +70,9 @@ def disk(request, tmp_path):
 
 
 def test_a_full_disk_is_reported_to_everyone_and_loses_nothing(disk, serve, tmp_path, monkeypatch):
-    launch_under(monkeypatch, disk.wrapper, "import callboard.persistence.stall as s; s.STALL_SECONDS = 1")
+    launch_under(
+        monkeypatch, disk.wrapper, "from callboard.persistence.journal import stall; stall.STALL_SECONDS = 1"
+    )
     server = serve(*ARGUMENTS, "--db", tmp_path / "disk" / "store.db", **ENVIRONMENT)
     release = tmp_path / "release"
     running = enqueue(server, "held", {"until": str(release)})

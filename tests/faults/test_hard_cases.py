@@ -10,7 +10,7 @@ from callboard.persistence import admin
 from callboard.persistence.store import StoreUnavailable
 
 from tests.behaviour.stage import PATIENCE, conflict, finish, states
-from tests.remote.rig import until
+from tests.transport.rpc.rig import until
 
 app = App()
 
@@ -191,7 +191,7 @@ async def test_a_worker_that_comes_back_under_its_old_name_does_not_keep_its_old
 
 
 async def test_an_outage_in_the_middle_of_recovery_strands_no_run(postgres_url, monkeypatch):
-    from callboard.persistence.postgres import PostgresStore
+    from callboard.persistence.postgres.store import PostgresStore
 
     async with Engine(postgres_url) as engine:
         runs = await asyncio.gather(*[engine.submit(Workflow("w").step("a", "give")) for _ in range(100)])

@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 from callboard import App, Context, Engine, Workflow
-from callboard.persistence import encoding
-from callboard.persistence.opening import open_store
+from callboard.persistence.journal import encoding
+from callboard.persistence.open import open_store
 from callboard.persistence.store import Checkpoint
 
 from tests.behaviour.stage import finish

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from callboard import App, Context, Engine, InvalidInput, Limits, NonRetryable, Workflow
-from callboard.workflow.limits import MIB
+from callboard.workflow.size_limits import MIB
 
 from tests.faults.conftest import slow
 from tests.transport.rig import served

@@ -10,12 +10,12 @@ from contextlib import closing
 
 import pytest
 from callboard import Engine, StoreError
-from callboard.cluster import presence
+from callboard.cluster import liveness
 from callboard.persistence import admin
-from callboard.persistence.opening import open_store
+from callboard.persistence.open import open_store
 from callboard.persistence.store import StoreUnavailable
 
-from tests.cluster.rig import Holder, until
+from tests.api.cluster.rig import Holder, until
 from tests.faults.conftest import give_up
 from tests.persistence.stores import Leader, hear, process, take_over
 
@@ -24,7 +24,7 @@ linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's locks"
 
 @pytest.fixture
 def path(tmp_path, monkeypatch):
-    monkeypatch.setattr("callboard.persistence.sqlite._WATCH_SECONDS", 0.01)
+    monkeypatch.setattr("callboard.persistence.sqlite.store._WATCH_SECONDS", 0.01)
     (tmp_path / "live").mkdir()
     return tmp_path / "live/shop.db"
 
@@ -118,7 +118,7 @@ async def test_other_code_may_use_the_file_and_the_log_stays(path, leader, use):
 
 @pytest.mark.parametrize("name", ["read", "backup", "copy"])
 async def test_without_linuxs_locks_the_loss_of_the_log_is_noticed_in_time(path, name, monkeypatch):
-    monkeypatch.setattr("callboard.persistence.sqlite_hold.HAS_LOCKS", False)
+    monkeypatch.setattr("callboard.persistence.sqlite.file_locks.HAS_LOCKS", False)
     leader = await Leader.of(await open_store(path))
     for entry in (b"one", b"two", b"three"):
         await leader.commit(entry)
@@ -234,9 +234,9 @@ async def test_an_engine_whose_lock_was_deleted_is_not_taken_for_dead(path, monk
     async with Engine(path) as leader, Engine(path, holder.app, drain_timeout=0):
         await holder.hold(leader)
         (worker,) = await leader.list_workers()
-        monkeypatch.setattr(presence, "_process_table", lambda _: "of another container")
+        monkeypatch.setattr(liveness, "_process_table", lambda _: "of another container")
         delete(path, "-peers/*.lock")
-        assert not presence.is_dead(worker.id, path.with_name("shop.db-peers"))
+        assert not liveness.is_dead(worker.id, path.with_name("shop.db-peers"))
 
 
 @pytest.mark.parametrize("folder_too", [True, False])

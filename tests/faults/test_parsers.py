@@ -7,12 +7,12 @@ from random import Random
 
 import pytest
 from callboard import Engine, InvalidInput, StoreError, Workflow
-from callboard.persistence.opening import is_file
-from callboard.persistence.postgres_url import parse
-from callboard.workflow.cron import timetable
+from callboard.persistence.open import is_file
+from callboard.persistence.postgres.url import parse
+from callboard.workflow.cron_expression import timetable
+from callboard.workflow.definition.predicate import Predicate, PredicateError
 from callboard.workflow.files import load_workflow
-from callboard.workflow.predicate import Predicate, PredicateError
-from callboard.workflow.wire import from_graph
+from callboard.workflow.formats.parse import from_graph
 
 ROUNDS = int(os.environ.get("CALLBOARD_TEST_FUZZ", "400"))
 pytestmark = pytest.mark.timeout(120 + ROUNDS // 50)

@@ -9,7 +9,7 @@ import aiohttp
 from callboard import App, Engine, Workflow
 from callboard.persistence import admin
 
-from tests.remote.rig import KEY, WORKER, server_on
+from tests.transport.rpc.rig import KEY, WORKER, server_on
 
 LONGEST_NAME = b64encode(Random(0).randbytes(768)).decode()
 """It does not compress, and PostgreSQL refuses an index entry past 2,704 bytes."""

@@ -13,9 +13,10 @@ from random import Random
 import apsw
 import pytest
 from callboard import App, Engine, Workflow
-from callboard.persistence import admin, sqlite_file
+from callboard.persistence import admin
+from callboard.persistence.sqlite import file
 
-from tests.cluster.rig import everything
+from tests.api.cluster.rig import everything
 from tests.faults.power import Disk, Recorder
 
 SCALE = int(os.environ.get("CALLBOARD_TEST_CUTS", "1"))
@@ -101,8 +102,8 @@ def lab(tmp_path, monkeypatch):
     recorder = Recorder()
     monkeypatch.setattr(apsw, "Connection", partial(apsw.Connection, vfs="recorder"))
     # A short log is folded into the database, and written over, many times.
-    monkeypatch.setattr(sqlite_file, "_LOG_PAGES", 24)
-    monkeypatch.setattr(sqlite_file, "_LOG_BYTES", 32 * 8192)
+    monkeypatch.setattr(file, "_LOG_PAGES", 24)
+    monkeypatch.setattr(file, "_LOG_BYTES", 32 * 8192)
     yield Lab(tmp_path / "disk", recorder)
     recorder.unregister()
 
@@ -125,11 +126,11 @@ async def test_no_power_cut_loses_an_acknowledged_call_or_leaves_a_store_that_do
 
 
 async def test_without_a_flush_in_each_commit_a_cut_does_lose_some(lab, monkeypatch):
-    def prepare(database, path, real=sqlite_file._prepare):
+    def prepare(database, path, real=file._prepare):
         real(database, path)
         database.connection.pragma("synchronous", "NORMAL")
 
-    monkeypatch.setattr(sqlite_file, "_prepare", prepare)
+    monkeypatch.setattr(file, "_prepare", prepare)
     events = await lab.record(Random(0))
     points = [point for point, event in enumerate(events) if event[0] == "told"]
     with pytest.raises(AssertionError, match="acknowledged work was lost"):

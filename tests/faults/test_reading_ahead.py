@@ -1,5 +1,5 @@
 from callboard import App, Engine
-from callboard.persistence.opening import open_store
+from callboard.persistence.open import open_store
 
 
 async def test_reading_small_jobs_in_order_loads_no_large_neighbour(location, monkeypatch):

@@ -9,9 +9,9 @@ import anyio
 import pytest
 from callboard import blocking
 
-from tests.actors.process_tasks import ended
+from tests.actors.worker.process_tasks import ended
 from tests.actors.worker_rig import working
-from tests.cli.command import read_until, started
+from tests.api.cli.command import read_until, started
 from tests.handlers import chores
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")

@@ -12,7 +12,7 @@ from urllib.request import ProxyHandler, build_opener
 import pytest
 from callboard import blocking
 
-from tests.cli.command import environment, read_until, started
+from tests.api.cli.command import environment, read_until, started
 from tests.handlers.test_signals import until
 from tests.serving import API_KEY, CREDENTIALS, ServerProcess
 

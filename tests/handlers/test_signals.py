@@ -9,7 +9,7 @@ import time
 import pytest
 from callboard import blocking
 
-from tests.cli.command import environment, read_until, started
+from tests.api.cli.command import environment, read_until, started
 from tests.handlers import chores
 from tests.serving import API_KEY, CREDENTIALS, WORKER_TOKEN, ServerProcess
 

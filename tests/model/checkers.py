@@ -3,8 +3,8 @@
 import asyncio
 from dataclasses import fields
 
-from callboard.persistence.archive import Archive
-from callboard.persistence.journal import Journal
+from callboard.persistence.journal.journal import Journal
+from callboard.persistence.records.reader import Reader
 from callboard.persistence.schema import JOBS, RUNS
 from callboard.persistence.store import Query
 
@@ -74,7 +74,7 @@ class Recovery:
         store = self._store
         journal = Journal(store, await store.try_lead(), before_seal=None, after_commit=None, evict=None)
         await journal.recover()
-        archive = Archive(journal)
+        archive = Reader(journal)
         for definition in self._definitions:
             archive.keep(definition)
         answering = asyncio.create_task(archive.answer_questions())

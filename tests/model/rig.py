@@ -9,11 +9,11 @@ from itertools import count
 from random import Random
 
 from callboard import Workflow
-from callboard.actors.leader import LeaderOptions, lead
-from callboard.actors.requests import NewRun, WorkerProfile
-from callboard.persistence.sqlite import MemoryStore
-from callboard.workflow.declaration import TaskDeclaration
-from callboard.workflow.outcome import Outcome
+from callboard.actors.contract.requests import NewRun, WorkerProfile
+from callboard.actors.leader.leader import LeaderOptions, lead
+from callboard.persistence.sqlite.store import MemoryStore
+from callboard.workflow.definition.task_spec import TaskDeclaration
+from callboard.workflow.state.outcome import Outcome
 
 START = 1_800_000_000
 _LEASE = 1_000_000

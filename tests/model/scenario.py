@@ -5,8 +5,8 @@ from random import Random
 from unittest.mock import patch
 
 from callboard import Conflict
-from callboard.actors.hub import TIDY_AFTER
-from callboard.actors.requests import DeadLetterFilter, Decision
+from callboard.actors.contract.requests import DeadLetterFilter, Decision
+from callboard.actors.leader.hub import TIDY_AFTER
 
 from tests.model import checkers
 from tests.model.comparison import read, settle_like, shown_job, shown_run
@@ -25,8 +25,8 @@ async def play(seed):
     try:
         # Small fan-outs then take several commits to expand and to stop, as large ones do.
         with (
-            patch("callboard.actors.hub.ITEMS_PER_BATCH", scenario.random.choice((1, 2, 500, 500))),
-            patch("callboard.actors.hub.STOPS_PER_BATCH", 1 if seed % 2 else 1000),
+            patch("callboard.actors.leader.hub.ITEMS_PER_BATCH", scenario.random.choice((1, 2, 500, 500))),
+            patch("callboard.actors.leader.hub.STOPS_PER_BATCH", 1 if seed % 2 else 1000),
         ):
             await scenario.play()
     except Exception as error:

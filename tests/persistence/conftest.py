@@ -1,7 +1,7 @@
 import itertools
 
 import pytest
-from callboard.persistence.opening import open_store
+from callboard.persistence.open import open_store
 
 from tests.pgbouncer import pgbouncer as pgbouncer
 

@@ -63,7 +63,7 @@ async def take_over(store):
 
 _PRELUDE = """
 import asyncio, os, signal, sys
-from callboard.persistence.opening import open_store
+from callboard.persistence.open import open_store
 from callboard.persistence.schema import *
 from callboard.persistence.store import *
 location = sys.argv[1]

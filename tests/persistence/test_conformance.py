@@ -10,7 +10,7 @@ from dataclasses import replace
 import anyio
 import orjson
 import pytest
-from callboard.persistence.opening import open_store
+from callboard.persistence.open import open_store
 from callboard.persistence.schema import DEAD_LETTERS, DEFINITIONS, JOBS, RUN_FACTS, RUNS, SETTINGS, TABLES
 from callboard.persistence.store import Batch, Checkpoint, Deposed, Query, StoreUnavailable
 from callboard.workflow.errors import StoreError

@@ -1,7 +1,7 @@
 """What every simulated worker does with a delivery, and checks of it."""
 
 import orjson
-from callboard.workflow.outcome import Outcome
+from callboard.workflow.state.outcome import Outcome
 
 
 class Handling:

@@ -4,11 +4,11 @@ import asyncio
 
 import orjson
 from callboard import NonRetryable
-from callboard.actors.local_link import LocalLink
-from callboard.actors.requests import WorkerProfile
-from callboard.actors.roster import ENGINE_PREFIX
-from callboard.actors.worker import Worker
-from callboard.workflow.limits import DEFAULT_LIMITS
+from callboard.actors.contract.requests import WorkerProfile
+from callboard.actors.queues.local_link import LocalLink
+from callboard.actors.queues.worker_registry import ENGINE_PREFIX
+from callboard.actors.worker.worker import Worker
+from callboard.workflow.size_limits import DEFAULT_LIMITS
 
 _SLOTS = 3
 _LEASE = 3

@@ -6,11 +6,11 @@ It never looks at a leader's memory. Each assertion's message starts with the pr
 from collections import Counter, defaultdict
 
 import orjson
-from callboard.persistence.compression import entry_text
+from callboard.persistence.journal.compression import entry_text
+from callboard.persistence.records.rows import StoredRun, piece_id, piece_owner, restore_job
 from callboard.persistence.schema import TABLES
-from callboard.persistence.snapshots import StoredRun, piece_id, piece_owner, restore_job
 from callboard.persistence.store import Checkpoint
-from callboard.workflow.job import Attempt
+from callboard.workflow.state.job import Attempt
 
 from tests.model.checkers import Ledger, differences
 from tests.model.comparison import read

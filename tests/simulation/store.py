@@ -4,9 +4,9 @@ import asyncio
 from functools import cache
 
 import apsw
-from callboard.persistence import sqlite_rows
 from callboard.persistence.schema import TABLES
-from callboard.persistence.sqlite_database import Database
+from callboard.persistence.sqlite import rows as sqlite_rows
+from callboard.persistence.sqlite.database import Database
 from callboard.persistence.store import Checkpoint, Deposed, Leadership, Query, StoreUnavailable
 
 from tests.model.checkers import live_picture

@@ -1,6 +1,6 @@
 """One run as the disk has it: every state that it has been in, and what must hold of each new fact."""
 
-from callboard.workflow.states import UNSETTLED_STEP
+from callboard.workflow.state.states import UNSETTLED_STEP
 
 
 def picture(state, retries, steps):

@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 from callboard import NotFound, Unavailable
-from callboard.actors.leader import LeaderOptions, lead
-from callboard.actors.requests import NewJob, NewSchedule, WorkerProfile
+from callboard.actors.contract.requests import NewJob, NewSchedule, WorkerProfile
+from callboard.actors.leader.leader import LeaderOptions, lead
 from callboard.persistence.schema import JOBS
 from callboard.persistence.store import Deposed
 

@@ -5,7 +5,7 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
-from callboard.persistence.journal import Journal
+from callboard.persistence.journal.journal import Journal
 
 from tests.simulation.dice import FAULTS
 from tests.simulation.world import simulate

@@ -7,8 +7,8 @@ import asyncio
 from contextlib import suppress
 
 import orjson
-from callboard.actors.history import events
-from callboard.actors.requests import Decision, JobFilter, NewJob, NewRun, NewSchedule, RunFilter
+from callboard.actors.contract.requests import Decision, JobFilter, NewJob, NewRun, NewSchedule, RunFilter
+from callboard.actors.service.history import events
 from callboard.workflow.errors import Conflict, NotFound, OutcomeUnknown, Unavailable
 
 from tests.model.checkers import check_errors

@@ -4,8 +4,8 @@ import asyncio
 from contextlib import suppress
 from functools import partial
 
-from callboard.actors.requests import WorkerProfile
-from callboard.actors.service import Heartbeat
+from callboard.actors.contract.requests import WorkerProfile
+from callboard.actors.contract.service import Heartbeat
 from callboard.workflow.errors import NotFound, Unavailable
 
 from tests.simulation.leaders import Line

@@ -3,9 +3,9 @@
 from functools import cache
 
 from callboard import Context, Workflow
-from callboard.actors.endings import current_delivery
-from callboard.actors.task import Task
-from callboard.workflow.declaration import Limit
+from callboard.actors.tasks.task import Task
+from callboard.actors.worker.outcomes import current_delivery
+from callboard.workflow.definition.task_spec import Limit
 
 from tests.model.plans import random_plan
 

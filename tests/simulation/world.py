@@ -8,7 +8,7 @@ from functools import partial
 from itertools import count
 from unittest.mock import patch
 
-from callboard.actors.hub import TIDY_AFTER
+from callboard.actors.leader.hub import TIDY_AFTER
 
 from tests.model import checkers
 from tests.simulation.dice import Dice
@@ -28,18 +28,18 @@ _PATIENCE = 1000
 
 # Small values bring to a few jobs what otherwise takes thousands.
 _KNOBS = {
-    "callboard.actors.hub.ITEMS_PER_BATCH": (1, 2, 500),
-    "callboard.actors.hub.STOPS_PER_BATCH": (1, 1, 1000),
-    "callboard.workflow.rollback.CHILDREN_AT_ONCE": (1, 500),
-    "callboard.actors.leader._JOBS_PER_TURN": (1, 5000),
-    "callboard.actors.removal._SMALLEST_SLICE": (2, 128),
-    "callboard.persistence.journal.BATCH_RECORDS": (2, 2048, 2048),
-    "callboard.persistence.journal.CHECKPOINT_ROWS": (1, 8, 30, 4096),
-    "callboard.persistence.checkpoints.JOURNAL_BYTES": (5000, 2**20, 2**20),
-    "callboard.persistence.checkpoints.LIVE_ROWS_PER_BATCH": (1, 1, 3, 1024),
-    "callboard.persistence.changes._LEAST_AHEAD": (1, 3, 192),
-    "callboard.persistence.changes._PIECE_FACTS": (4, 2048),
-    "callboard.persistence.encoding._STRETCH_BYTES": (1, 3000, 2**20),
+    "callboard.actors.leader.hub.ITEMS_PER_BATCH": (1, 2, 500),
+    "callboard.actors.leader.hub.STOPS_PER_BATCH": (1, 1, 1000),
+    "callboard.workflow.rules.compensation.CHILDREN_AT_ONCE": (1, 500),
+    "callboard.actors.leader.leader._JOBS_PER_TURN": (1, 5000),
+    "callboard.actors.leader.pruner._SMALLEST_SLICE": (2, 128),
+    "callboard.persistence.journal.journal.BATCH_RECORDS": (2, 2048, 2048),
+    "callboard.persistence.journal.journal.CHECKPOINT_ROWS": (1, 8, 30, 4096),
+    "callboard.persistence.journal.checkpoints.JOURNAL_BYTES": (5000, 2**20, 2**20),
+    "callboard.persistence.journal.checkpoints.LIVE_ROWS_PER_BATCH": (1, 1, 3, 1024),
+    "callboard.persistence.journal.dirty_set._LEAST_AHEAD": (1, 3, 192),
+    "callboard.persistence.journal.dirty_set._PIECE_FACTS": (4, 2048),
+    "callboard.persistence.journal.encoding._STRETCH_BYTES": (1, 3000, 2**20),
 }
 
 

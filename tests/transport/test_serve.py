@@ -19,7 +19,7 @@ from tests.serving import API_KEY, CREDENTIALS, WORKER_TOKEN
 APP = """
 import asyncio, gc, os
 from callboard import App
-from callboard.actors.hub import Hub
+from callboard.actors.leader.hub import Hub
 
 app = App()
 
@@ -172,5 +172,6 @@ def test_a_bad_start_says_why_and_makes_no_store(tmp_path, monkeypatch, argument
 
 
 def test_its_help_loads_nothing_heavy():
-    code = "import sys, callboard.cli.serve; print({'aiohttp', 'pydantic', 'asyncio'} & set(sys.modules))"
+    code = "import sys, callboard.cli.commands.serve\n"
+    code += "print({'aiohttp', 'pydantic', 'asyncio'} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"

@@ -3,8 +3,8 @@ import json
 import pytest
 from callboard.workflow.errors import WorkflowError
 from callboard.workflow.files import load_workflow
-from callboard.workflow.limits import Limits
-from callboard.workflow.wire import from_wire
+from callboard.workflow.formats.parse import from_wire
+from callboard.workflow.size_limits import Limits
 
 WIRE = {
     "name": "café",

@@ -9,7 +9,7 @@ from .handshake import Hello, introduce
 
 
 @dataclass(frozen=True, slots=True)
-class Route:
+class LeaderRoute:
     address: Address
     folder: Path | None
     secret: str = field(repr=False)

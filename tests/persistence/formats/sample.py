@@ -11,11 +11,12 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from callboard import App, Context, Engine, Peers, Workflow
-from callboard.actors.clock import SystemClock
-from callboard.actors.requests import WorkerProfile
-from callboard.persistence import admin, compression
-from callboard.persistence.formats import current_format
-from callboard.workflow.outcome import Outcome
+from callboard.actors.contract.requests import WorkerProfile
+from callboard.actors.runtime.clock import SystemClock
+from callboard.persistence import admin
+from callboard.persistence.journal import compression
+from callboard.persistence.migrations import current_format
+from callboard.workflow.state.outcome import Outcome
 
 AWKWARD = {"text": 'Zoë \U0001f600 "\\', "big": 2**53 + 1, "real": 0.1 + 0.2, "nothing": None}
 

@@ -6,8 +6,8 @@ import gzip
 import pytest
 from callboard import Engine
 from callboard.persistence import admin
-from callboard.persistence.formats import current_format
-from callboard.persistence.opening import open_store
+from callboard.persistence.migrations import current_format
+from callboard.persistence.open import open_store
 
 from tests.persistence.formats.sample import AWKWARD, fill, path_of, shop
 

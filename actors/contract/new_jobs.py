@@ -1,0 +1,90 @@
+"""From what a caller passes to `enqueue` to checked requests."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import MAXYEAR, MINYEAR, datetime
+from typing import Any, Unpack
+
+from ...workflow.definition.definition import EMPTY_OBJECT
+from ...workflow.definition.task_spec import Declared
+from ...workflow.errors import InvalidInput
+from ...workflow.messages import show, suggest
+from ...workflow.options import Duration, Options, check_name, check_options, seconds
+from ...workflow.size_limits import Limits
+from ...workflow.values.codec import decode, encode, encode_object
+from .requests import NewJob
+
+
+class EnqueueOptions(Options, total=False):
+    """What `enqueue` takes beside the task and the payload. None means not set."""
+
+    args: Sequence[Any] | None
+    delay: Duration | None
+    run_at: datetime | None
+    idempotency_key: str | None
+    metadata: Mapping[str, Any] | None
+
+
+def new_jobs(
+    task: Declared | str, payloads: Iterable[Any], limits: Limits, /, **options: Unpack[EnqueueOptions]
+) -> list[NewJob]:
+    """One job for each payload (None is an empty one). Raises InvalidInput.
+
+    An idempotency key here is one job's. That of a batch goes to the service, beside the jobs.
+    """
+    name = task_name(task)
+    if isinstance(payloads, str | bytes | Mapping) or not isinstance(payloads, Iterable):
+        raise InvalidInput(f"payloads must be a list with one for each job, not {type(payloads).__name__}")
+    for option in options:
+        if option not in EnqueueOptions.__annotations__:
+            hint = suggest(option, EnqueueOptions.__annotations__)
+            raise InvalidInput(f"unknown option {show(option)} (a task's values go in its payload){hint}")
+    args, key = options.pop("args", None), options.pop("idempotency_key", None)
+    delay, run_at = options.pop("delay", None), options.pop("run_at", None)
+    metadata = options.pop("metadata", None)
+    if args is not None and not isinstance(args, list | tuple):
+        raise InvalidInput(f"args must be a list or a tuple, not {type(args).__name__}")
+    if delay is not None and run_at is not None:
+        raise InvalidInput("give delay or run_at, not both")
+    shared = (
+        check_options(options) if options else (),
+        None if args is None else encode(args, "args", limits),
+        0 if delay is None else seconds(delay, "delay"),
+        None if run_at is None else timestamp(run_at),
+        None if key is None else check_name(key, "the idempotency key"),
+        EMPTY_OBJECT if metadata is None else encode_object(metadata, "the metadata", limits),
+    )
+    check = None if isinstance(task, str) else task.payload_check(len(args) if args else 0)
+    jobs: list[NewJob] = []
+    for payload in payloads:
+        try:
+            text = EMPTY_OBJECT if payload is None else encode_object(payload, "the payload", limits)
+            if check is not None:
+                check((payload if type(payload) is dict else decode(text)).keys())
+        except InvalidInput as error:
+            if jobs:
+                raise type(error)(f"payloads[{len(jobs)}]: {error}") from None
+            raise
+        jobs.append(NewJob(name, text, *shared))
+    if key is not None and len(jobs) > 1:
+        raise InvalidInput("several jobs cannot share one idempotency key: all but the first would be lost")
+    return jobs
+
+
+def task_name(task: Declared | str) -> str:
+    if isinstance(task, str):
+        return check_name(task, "the task's name")
+    try:
+        return task.declaration.name
+    except AttributeError:
+        raise InvalidInput(f"{task!r} is not a task: decorate it with @app.task, or give a name") from None
+
+
+def timestamp(run_at: datetime) -> float:
+    if not isinstance(run_at, datetime):
+        raise InvalidInput(f"run_at must be a datetime, not {type(run_at).__name__}")
+    if run_at.utcoffset() is None:
+        raise InvalidInput("run_at has no time zone: give it one, as in datetime.now(UTC) or .astimezone()")
+    # The first and last years of a datetime do not all survive the trip to a timestamp and back.
+    if not MINYEAR < run_at.year < MAXYEAR:
+        raise InvalidInput(f"run_at must be in the years {MINYEAR + 1} to {MAXYEAR - 1}, not {run_at.year}")
+    return run_at.timestamp()

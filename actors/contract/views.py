@@ -1,0 +1,301 @@
+"""What the service answers with: plain copies, which the caller may keep or change."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, Generic, Literal, TypeVar
+
+from ...workflow.definition.definition import Kind
+from ...workflow.options import JobOptions
+from ...workflow.state.states import LIVE_JOB, LIVE_RUN, JobState, RunState, RunStatus, StepState, StepStatus
+
+T = TypeVar("T")
+
+
+@dataclass(slots=True)
+class Page(Generic[T]):
+    """One page of a list. Pass `next_cursor` as `cursor` for the next."""
+
+    items: list[T]
+    next_cursor: str | None = None
+    total: int | None = None
+
+
+@dataclass(slots=True)
+class FanOutView:
+    total: int
+    completed: int
+    failed: int
+    """Cancelled items count too."""
+    active: int
+
+
+@dataclass(slots=True)
+class DecisionView:
+    approved: bool
+    by: str | None
+    data: Any
+    reason: str | None
+    at: datetime
+
+
+@dataclass(slots=True)
+class StepView:
+    name: str
+    kind: Kind
+    state: StepState
+    status: StepStatus
+    error: str | None
+    """Why it failed, or was skipped or cancelled."""
+    job_id: str | None
+    """Its job; a fan-out's first."""
+    scheduled_at: datetime | None
+    """When it was reached."""
+    started_at: datetime | None
+    ended_at: datetime | None
+    attempts: int
+    reason: str | None = None
+    """A stable word for `error`: failure, when, condition, no_results, halt, cancel or deadline."""
+    child_id: str | None = None
+    due_at: datetime | None = None
+    """When a sleep ends, a gate times out or a retry starts."""
+    fan_out: FanOutView | None = None
+    decision: DecisionView | None = None
+    compensation_job_id: str | None = None
+    compensation_error: str | None = None
+
+
+@dataclass(slots=True)
+class RunSummary:
+    id: str
+    name: str
+    version: int
+    state: RunState
+    status: RunStatus
+    error: str | None
+    tenant: str
+    metadata: dict[str, Any]
+    created_at: datetime
+    ended_at: datetime | None
+    parent_id: str | None
+    parent_step: str | None
+    idempotency_key: str | None
+
+    @property
+    def done(self) -> bool:
+        return self.state not in LIVE_RUN
+
+
+@dataclass(slots=True)
+class RunView(RunSummary):
+    context: dict[str, Any]
+    steps: dict[str, StepView]
+    retry_count: int
+    deadline_at: datetime | None
+    outcome_unknown: list[str]
+    """Steps that did not complete, and had an attempt time out: their work may have been done."""
+    waiting_for: list[str]
+    """In words; at most the first few things."""
+
+
+@dataclass(slots=True)
+class Event:
+    """One entry in a run's history."""
+
+    number: int
+    """Counts from 1 in each run."""
+    at: datetime
+    subject: Literal["run", "step", "item", "compensation", "decision"]
+    state: str
+    """The state that the subject entered, or `retrying`, `stopping`, `approved` or `rejected`."""
+    step: str | None = None
+    item: int | None = None
+    job_id: str | None = None
+    child_id: str | None = None
+    error: str | None = None
+    by: str | None = None
+
+
+@dataclass(slots=True)
+class GateView:
+    """A gate that is waiting for a decision."""
+
+    run_id: str
+    workflow: str
+    step: str
+    message: str | None
+    reached_at: datetime
+    due_at: datetime | None
+    on_timeout: Literal["reject", "approve"]
+
+
+@dataclass(slots=True)
+class AttemptView:
+    started_at: datetime
+    ended_at: datetime | None
+    ending: str | None
+    """None while it runs; else completed, failed, refused, timed_out, lost, released or cancelled."""
+    worker: str
+    error: str | None
+    traceback: str | None
+
+
+@dataclass(slots=True)
+class JobView:
+    id: str
+    task: str
+    queue: str
+    state: JobState
+    result: Any
+    error: str | None
+    """The latest, which stays after a retry succeeds."""
+    tenant: str
+    payload: dict[str, Any]
+    args: list[Any]
+    """The values that are passed by position: the leading one, if any, then the step's `args`."""
+    metadata: dict[str, Any]
+    options: JobOptions
+    retry_count: int
+    delivery_count: int
+    attempts: list[AttemptView]
+    progress: Any
+    created_at: datetime
+    scheduled_at: datetime
+    started_at: datetime | None
+    ended_at: datetime | None
+    idempotency_key: str | None
+    run_id: str | None
+    step: str | None
+    item: int | None
+    compensation: bool
+    waiting_for: str | None
+
+    @property
+    def done(self) -> bool:
+        return self.state not in LIVE_JOB
+
+
+@dataclass(slots=True)
+class DeadLetterView:
+    id: int
+    replayed_at: datetime | None
+    replay_job_id: str | None
+    """None although `replayed_at` is set, if a retry of its run took the place of a replay."""
+    tenant: str
+    job_id: str
+    queue: str
+    task: str
+    reason: str
+    """max_attempts_exceeded, non_retryable, run_stopped or too_many_lost_deliveries."""
+    error: str
+    created_at: datetime
+    run_id: str | None = None
+    """Set if the job was a step's."""
+
+
+@dataclass(slots=True)
+class Replayable:
+    """The open dead letters that matched a filter at one moment."""
+
+    ids: list[int]
+    """Oldest first, up to the filter's limit."""
+    remaining: int
+    """How many more there are beyond the limit."""
+    in_runs: int
+    """Steps' letters, which are in neither of the above: a retry of the run is what settles those."""
+
+
+@dataclass(slots=True)
+class QueueView:
+    name: str
+    paused: bool
+    pending: int
+    """Due now."""
+    scheduled: int
+    """Due later."""
+    running: int
+    oldest_pending_at: datetime | None
+
+
+@dataclass(slots=True)
+class WorkerView:
+    id: str
+    local: bool
+    """It runs in the leader's process."""
+    queues: list[str] | None
+    tasks: list[str] | None
+    concurrency: int | None
+    running: int
+    host: str | None
+    pid: int | None
+    last_seen_at: datetime
+
+
+@dataclass(slots=True)
+class ScheduleView:
+    id: str
+    name: str
+    cron: str
+    timezone: str
+    overlap: Literal["allow", "skip"]
+    enabled: bool
+    """It is not paused or dormant, and its times have not run out."""
+    tenant: str
+    task: str | None
+    workflow: str | None
+    payload: dict[str, Any]
+    """A job's payload, or a run's context."""
+    options: dict[str, Any]
+    """The job options that were set; for a run, only `queue`."""
+    created_at: datetime
+    next_run_at: datetime
+    last_fired_at: datetime | None
+    last_started_id: str | None
+    paused: bool = False
+    dormant: bool = False
+    """The release of its app that is in force does not declare it."""
+
+
+@dataclass(slots=True)
+class ActivityPoint:
+    """One interval. Latencies are estimates, in seconds, over the attempts that ended in it."""
+
+    at: datetime
+    """Its start."""
+    jobs_completed: int
+    jobs_retried: int
+    jobs_failed: int
+    runs_completed: int
+    runs_failed: int
+    """Runs that completed with failures count too."""
+    wait_p50: float | None
+    wait_p95: float | None
+    duration_p50: float | None
+    duration_p95: float | None
+    pending: int
+    """Jobs that were due as the interval ended; `scheduled` were due later."""
+    scheduled: int
+    running: int
+
+
+@dataclass(slots=True)
+class ActivityView:
+    since: datetime
+    """When the engine began to count. The history is kept in memory."""
+    now: datetime
+    interval: int
+    """Seconds from one point to the next."""
+    points: list[ActivityPoint]
+    """Oldest first. The last one's interval is not over."""
+
+
+@dataclass(slots=True)
+class Stats:
+    """Counts of what is stored, so retention lowers them."""
+
+    jobs: dict[str, int]
+    """By state."""
+    runs: dict[str, int]
+    """By state."""
+    run_statuses: dict[str, int]
+    retries: int
+    dead_letters: int

@@ -1,0 +1,1 @@
+"""The leader: recovery, supervisors, schedules and retention."""

@@ -1,0 +1,179 @@
+"""Deleting in slices, beside callers who may be reading or reviving the same things.
+
+A run is too large for one commit, so its row goes first, which makes it and its descendants NotFound. That
+commit also stores a note of what is left to delete, for whoever leads after a crash. `Journal.delete`
+returns only once every read that began before it has ended, so a reader who saw the row finds the rest.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Final
+
+from ...persistence.records.rows import owned_by
+from ...persistence.schema import (
+    ATTEMPTS,
+    DEAD_LETTERS,
+    DEFINITIONS,
+    JOBS,
+    RECEIPTS,
+    RUN_FACTS,
+    RUNS,
+    Row,
+    Table,
+)
+from ...persistence.store import Query, Test
+from ...workflow.errors import NotFound
+from ...workflow.state.states import LIVE_RUN
+
+if TYPE_CHECKING:
+    from .hub import Hub
+
+_NOTE_ID: Final = "removal"
+"""The note is kept among the receipts, whose other ids are digests."""
+
+_IDS_PER_READ: Final = 30_000
+_SMALLEST_SLICE: Final = 128
+_LARGEST_SLICE: Final = 4096
+_SLOW_SLICE: Final = 0.25
+_OUTPACE: Final = 4
+
+
+class Pruner:
+    def __init__(self, hub: "Hub") -> None:
+        self._hub = hub
+        self.page_rows = _SMALLEST_SLICE
+        """How many things one commit deletes. Large values are slow to free, so it follows the time taken."""
+        self.rows_written = 0
+        self.has_taken_runs = False
+        self._going: frozenset[str] = frozenset()
+        self._may_have_note = True
+
+    def check_not_going(self, run_id: str) -> None:
+        """For a run that was read from the tables, and is about to be revived."""
+        if run_id in self._going:
+            raise NotFound(f"workflow not found: {run_id}")
+
+    async def _commit(self, rows: int, *queries: Query) -> None:
+        clock, size = self._hub.clock, self.page_rows
+        began, written = clock.monotonic(), self.rows_written
+        await self._hub.journal.delete(*queries)
+        took = clock.monotonic() - began
+        if took > _SLOW_SLICE:
+            size //= 2
+        elif took < _SLOW_SLICE / 2 and 2 * rows > size:
+            size *= 2
+        # A busy engine makes every commit slow, and that is when slices must outpace it.
+        least = max(_SMALLEST_SLICE, _OUTPACE * (self.rows_written - written))
+        self.page_rows = min(max(size, least), _LARGEST_SLICE)
+
+    async def _ids(self, table: Table, where: Sequence[Test]) -> list[Any]:
+        query = Query(table, where, limit=_IDS_PER_READ, columns=["id"])
+        return [id for (id,) in await self._hub.archive.select(query)]
+
+    def _slices(self, ids: list[Any]) -> Iterator[list[Any]]:
+        start = 0
+        while part := ids[start : start + self.page_rows]:
+            start += len(part)
+            yield part
+
+    async def rows(self, table: Table, where: Sequence[Test]) -> None:
+        """The tests are made again in the commit, so a row that was renewed meanwhile stays."""
+        while ids := await self._ids(table, where):
+            for part in self._slices(ids):
+                if table is DEFINITIONS:
+                    # A run in this batch keeps its definition by the test, and one in a later batch by this.
+                    self._hub.archive.stored_digests.difference_update(part)
+                await self._commit(len(part), Query(table, [("id", "in", part), *where]))
+            if len(ids) < _IDS_PER_READ:
+                return
+
+    async def unused_definitions(self) -> None:
+        await self.rows(DEFINITIONS, [("id", "missing from", [(RUNS, "definition")])])
+
+    # Jobs
+
+    async def jobs(self, page: Query, cutoff: float) -> list[Row]:
+        """Deletes those of a page of (id, ended_at) that had ended by the cutoff, and gives the page."""
+        hub = self._hub
+        rows = await hub.archive.select(page)
+        ids = [id for id, ended_at in rows if ended_at <= cutoff and id not in hub.jobs]
+        if ids:
+            await self._pass_on_batch_keys(ids)
+            await self._commit(len(ids), *_job_rows(ids), Query(RECEIPTS, [("subject", "in", ids)]))
+        return rows
+
+    async def _pass_on_batch_keys(self, going: list[str]) -> None:
+        """A batch's idempotency key hangs on one of its jobs, but must last as long as any of them."""
+        hub, gone = self._hub, set(going)
+        receipts = await hub.archive.select(Query(RECEIPTS, [("subject", "in", going)]))
+        for receipt_id, members, _, expires_at in receipts:
+            if others := [id for id in members if id not in gone]:
+                left = [id for id in others if id in hub.jobs] or await self._ids(
+                    JOBS, [("id", "in", others)]
+                )
+                if left:
+                    hub.journal.put(RECEIPTS, [receipt_id, members, max(left), expires_at])
+
+    # Runs
+
+    async def runs(self, page: Query, cutoff: float) -> list[Row]:
+        """As `jobs`, for top-level runs."""
+        hub = self._hub
+        # Pinned, so that a run which is retried during the reads is still in memory after them.
+        with hub.journal.pinned():
+            rows = await hub.archive.select(page)
+            roots = [id for id, ended_at in rows if ended_at <= cutoff]
+            if roots:
+                # Only an aborted run ends before its descendants.
+                live: list[Test] = [("root_id", "in", roots), ("state", "in", sorted(LIVE_RUN))]
+                busy = {id for (id,) in await hub.archive.select(Query(RUNS, live, columns=["root_id"]))}
+                roots = [id for id in roots if id not in busy and id not in hub.supervisors]
+        if roots:
+            await self._hide(roots, roots)
+            await self._finish(roots, roots)
+        return rows
+
+    async def finish_interrupted(self) -> None:
+        if self._may_have_note:
+            for note in (await self._hub.archive.find(RECEIPTS, [_NOTE_ID])).values():
+                await self._finish(*note[1])
+            self._may_have_note = False
+
+    async def _hide(self, roots: list[str], ids: list[str]) -> None:
+        hub = self._hub
+        self._going = frozenset(ids)
+        self.has_taken_runs = self._may_have_note = True
+        hub.journal.put(RECEIPTS, [_NOTE_ID, [roots, ids], None, None])
+        await self._commit(
+            len(ids), Query(RUNS, [("id", "in", ids)]), Query(RECEIPTS, [("subject", "in", ids)])
+        )
+        self._going, hub.memory.read_runs = frozenset(), {}
+
+    async def _finish(self, roots: list[str], hidden: list[str]) -> None:
+        await self._clear(hidden)
+        while descendants := await self._ids(RUNS, [("root_id", "in", roots)]):
+            for part in self._slices(descendants):
+                await self._hide(roots, part)
+                await self._clear(part)
+        await self._hub.journal.delete(Query(RECEIPTS, [("id", "=", _NOTE_ID)]))
+        self._may_have_note = False
+
+    async def _clear(self, run_ids: list[str]) -> None:
+        while ids := await self._ids(JOBS, [("run_id", "in", run_ids)]):
+            for part in self._slices(ids):
+                await self._commit(len(part), *_job_rows(part))
+            if len(ids) < _IDS_PER_READ:
+                break
+        for part in self._slices(await self._pieces(run_ids)):
+            await self._commit(len(part), Query(RUN_FACTS, [("id", "in", part)]))
+
+    async def _pieces(self, run_ids: list[str]) -> list[str]:
+        query = Query(RUN_FACTS, [owned_by(run_ids)], columns=["id"])
+        return [id for (id,) in await self._hub.archive.select(query)]
+
+
+def _job_rows(ids: list[str]) -> list[Query]:
+    return [
+        Query(JOBS, [("id", "in", ids)]),
+        Query(ATTEMPTS, [owned_by(ids)]),
+        Query(DEAD_LETTERS, [("job_id", "in", ids)]),
+    ]

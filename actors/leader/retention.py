@@ -1,0 +1,178 @@
+"""When rows go: those that have expired, always, and finished work once a retention period has passed.
+
+It sleeps until something can be due. `Removal` knows how each kind of thing is deleted safely.
+"""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from math import inf
+from typing import TYPE_CHECKING, Final
+
+from ...persistence.journal.dirty_set import Covered
+from ...persistence.schema import CACHE, DEAD_LETTERS, JOBS, RATE_STARTS, RECEIPTS, RUNS, SETTINGS, Row, Table
+from ...persistence.store import Query, Test
+from ...workflow.errors import StoreError, Unavailable
+from ...workflow.ids import MOST_AHEAD
+from ...workflow.state.states import LIVE_JOB, LIVE_RUN, JobState, RunState
+from ..runtime.timers import Timer
+from .pruner import Pruner
+
+if TYPE_CHECKING:
+    from .hub import Hub
+
+log = logging.getLogger("callboard.retention")
+
+_EXPIRING: Final = (RATE_STARTS, RECEIPTS, CACHE)
+_LONGEST_GAP: Final = 60.0
+_SAMPLE_ROWS: Final = 1000
+_UNSURE_GAP: Final = 3600.0
+_REST_PER_SCAN: Final = 50
+"""Scans of whole tables rest this many times as long as they took."""
+
+_FINISHED: Final[dict[Table, list[Test]]] = {
+    RUNS: [
+        ("state", "in", [state.value for state in RunState if state not in LIVE_RUN]),
+        ("parent_id", "null", True),
+    ],
+    JOBS: [
+        ("state", "in", [state.value for state in JobState if state not in LIVE_JOB]),
+        ("run_id", "null", True),
+    ],
+}
+"""What goes for its own age. A child run or a step's job goes with its top-level run, and only then."""
+
+
+class Retention:
+    def __init__(self, hub: "Hub") -> None:
+        self._hub = hub
+        self.removal = Pruner(hub)
+        self.idle = True
+        self._period: float | None = None
+        self._gap = _LONGEST_GAP
+        """The least time between sweeps, so that each has enough to be worth its commits."""
+        self._due = asyncio.Event()
+        self._timer: Timer | None = None
+        self._timer_at = inf
+        self._scan_at = -inf
+        self._idle_queues: list[str] = []
+
+    async def restore(self, period: float | None, settings: list[Row]) -> list[Row]:
+        """Gives the settings without the queues that are old, empty and not paused."""
+        if period is None:
+            return settings
+        self._set_period(period)
+        cutoff = self._hub.clock.now() - period
+        old = {
+            tuple(key): id
+            for id, (at, kind, key, paused) in settings
+            if kind == "queue" and at < cutoff and not paused
+        }
+        if old:
+            for tenant, queue, _ in await self._hub.archive.count(Query(JOBS), ["tenant", "queue"]):
+                old.pop((tenant, queue), None)
+        self._idle_queues = list(old.values())
+        dropped = set(self._idle_queues)
+        return [row for row in settings if row[0] not in dropped]
+
+    def _set_period(self, period: float | None) -> None:
+        self._period = period
+        self._gap = _LONGEST_GAP if period is None else min(max(period / 10, 1), _LONGEST_GAP)
+
+    def change_period(self, period: float | None) -> None:
+        if period != self._period:
+            self._set_period(period)
+            self._wake()
+
+    async def begin(self) -> None:
+        """Before any caller is let in, because one could pause a queue whose row is about to go."""
+        if self._idle_queues:
+            await self._hub.journal.delete(Query(SETTINGS, [("id", "in", self._idle_queues)]))
+            self._idle_queues = []
+        self._wake()
+
+    def note(self, covered: Covered) -> None:
+        """These changes have left memory, so a sweep can find them."""
+        self.removal.rows_written += len(covered)
+        if self._period is not None or any(table in covered.rows for table in _EXPIRING):
+            self._sweep_by(self._hub.clock.now() + self._gap)
+
+    def _sweep_by(self, time: float) -> None:
+        if time < self._timer_at:
+            if self._timer is not None:
+                self._hub.timers.cancel(self._timer)
+            self._timer, self._timer_at = self._hub.timers.at(time, self._time_is_up), time
+
+    def _time_is_up(self) -> None:
+        self._timer, self._timer_at = None, inf
+        self._wake()
+
+    def _wake(self) -> None:
+        self.idle = False
+        self._due.set()
+
+    async def run(self) -> None:
+        clock = self._hub.clock
+        while True:
+            await self._due.wait()
+            self._due.clear()
+            began = clock.now()
+            try:
+                next_at = await self._sweep(began)
+            except (Unavailable, StoreError) as error:
+                if self._hub.journal.stopped:
+                    self.idle = True
+                    return
+                log.warning("Cannot delete old rows now, and will try again: %s", error)
+                next_at = clock.now() + self._gap
+            self._sweep_by(max(next_at, began + self._gap))
+            self.idle = not self._due.is_set()
+
+    # Each of these deletes what is due, and says when more will be.
+
+    async def _sweep(self, now: float) -> float:
+        # A sweep goes by the tables, and a deletion would have to write all that they lack in one turn.
+        await self._hub.journal.checkpointed()
+        await self.removal.finish_interrupted()
+        times = [await self._expire(table, "expires_at", now) for table in _EXPIRING]
+        if (period := self._period) is not None:
+            times.append(period + await self._finished(RUNS, now - period, self.removal.runs))
+            times.append(period + await self._finished(JOBS, now - period, self.removal.jobs))
+            times.append(await self._leftovers(now, period))
+        return min(times)
+
+    async def _expire(self, table: Table, column: str, time: float) -> float:
+        await self.removal.rows(table, [(column, "<=", time)])
+        later = Query(table, [(column, ">", time)], limit=_SAMPLE_ROWS, columns=[column])
+        sample: list[float] = [at for (at,) in await self._hub.archive.select(later)]
+        return min([*sample, inf if len(sample) < _SAMPLE_ROWS else time + _UNSURE_GAP])
+
+    async def _finished(
+        self, table: Table, cutoff: float, remove: Callable[[Query, float], Awaitable[list[Row]]]
+    ) -> float:
+        """Walks by id, which is the order of creation, so a page costs the same whatever the backlog."""
+        after, earliest = "", inf
+        while True:
+            where = [*_FINISHED[table], ("id", ">", after)]
+            page = Query(table, where, limit=self.removal.page_rows, columns=["id", "ended_at"])
+            rows = await remove(page, cutoff)
+            earliest = min([earliest, *(ended_at for _, ended_at in rows if ended_at > cutoff)])
+            if len(rows) != page.limit:
+                return earliest
+            after = rows[-1][0]
+            created_at = int(after[:14], 16) / 1e6 - MOST_AHEAD
+            if created_at > cutoff:
+                return min(earliest, created_at)
+
+    async def _leftovers(self, now: float, period: float) -> float:
+        if now < self._scan_at <= now + period:
+            return self._scan_at
+        clock, cutoff = self._hub.clock, now - period
+        began = clock.monotonic()
+        await self.removal.unused_definitions()
+        # A replay that races with its job's deletion writes the dead letter back.
+        orphaned: list[Test] = [("created_at", "<=", cutoff), ("job_id", "missing from", [(JOBS, "id")])]
+        await self.removal.rows(DEAD_LETTERS, orphaned)
+        next_at = period + await self._expire(CACHE, "stored_at", cutoff)
+        self._scan_at = now + min(_REST_PER_SCAN * (clock.monotonic() - began), period)
+        return next_at

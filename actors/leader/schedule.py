@@ -1,0 +1,115 @@
+"""One schedule: what it starts, how far it has got, and its row."""
+
+from dataclasses import asdict, dataclass, field, replace
+from datetime import UTC, datetime
+from typing import Any
+
+from ...persistence.schema import Row
+from ...workflow.cron_expression import Timetable, refuse_ambiguous, timetable
+from ...workflow.errors import InvalidInput
+from ...workflow.options import check_choice, check_name
+from ...workflow.values.codec import Json, decode, recode
+from ..contract.requests import NewJob, NewRun, NewSchedule
+
+
+def check_schedule(plan: NewSchedule) -> Timetable:
+    check_name(plan.name, "the schedule's name")
+    check_choice(plan.overlap, "overlap", ("allow", "skip"))
+    if (plan.job is None) == (plan.run is None):
+        raise InvalidInput("a schedule starts either a task or a workflow")
+    started = plan.job or plan.run
+    if started is not None and started.idempotency_key is not None:
+        raise InvalidInput("a schedule takes no idempotency key: each firing has its own")
+    if plan.job is not None and (plan.job.delay or plan.job.run_at is not None):
+        raise InvalidInput("a schedule takes no delay or run_at: its cron expression says when")
+    times = timetable(plan.cron, plan.timezone)
+    refuse_ambiguous(plan.cron)
+    return times
+
+
+@dataclass(slots=True)
+class Progress:
+    next_at: int
+    """The next planned instant. It stays as it was once the schedule is paused, dormant or has run out."""
+    paused: bool = False
+    ran_out: bool = False
+    last_due_at: int = 0
+    """Nothing is ever planned at or before this again, unless the clock turns out to have been wrong."""
+    last_fired_at: float | None = None
+    last_started_id: str | None = None
+    owner: list[str] = field(default_factory=list)
+    """The marks of the app that declares it, if one does."""
+    declared: str | None = None
+    """A digest of the declaration that it last took, so that a caller's replacement lasts until the next."""
+    dormant_since: float | None = None
+
+    @property
+    def enabled(self) -> bool:
+        return not self.paused and not self.ran_out and self.dormant_since is None
+
+
+@dataclass(slots=True)
+class Schedule:
+    id: str
+    tenant: str
+    created_at: float
+    plan: NewSchedule
+    progress: Progress
+
+    @property
+    def timetable(self) -> Timetable:
+        return timetable(self.plan.cron, self.plan.timezone)
+
+    def firing(self, due_at: int) -> NewJob | NewRun:
+        key = f"cron:{self.id}:{due_at}"
+        marks = {
+            "cron_id": self.id,
+            "cron_name": self.plan.name,
+            "cron_due_at": f"{datetime.fromtimestamp(due_at, UTC):%Y-%m-%dT%H:%M:%SZ}",
+        }
+        started = self.plan.job or self.plan.run
+        assert started is not None
+        metadata = recode(decode(_metadata(started)) | marks)
+        return replace(started, idempotency_key=key, metadata=metadata, trace=None)
+
+    def row(self) -> Row:
+        stored = (stored_plan(self.plan), asdict(self.progress))
+        return [self.id, stored, self.tenant, self.plan.name, self.created_at]
+
+
+def context_of(run: NewRun) -> dict[str, Json]:
+    return run.definition.context | run.context
+
+
+def _metadata(started: NewJob | NewRun) -> Json:
+    return (
+        started.metadata if isinstance(started, NewJob) else started.metadata or started.definition.metadata
+    )
+
+
+def stored_plan(plan: NewSchedule) -> dict[str, Any]:
+    """Equal for plans that do the same. It holds the whole graph, so retention owes a schedule nothing."""
+    stored: dict[str, Any] = {"cron": plan.cron, "timezone": plan.timezone, "overlap": plan.overlap}
+    if job := plan.job:
+        stored["job"] = (job.task, job.payload, job.options, job.args, job.metadata)
+    if run := plan.run:
+        stored["run"] = (run.definition.graph_text, context_of(run), _metadata(run), run.queue)
+    return stored
+
+
+def restore_schedule(row: Row) -> Schedule:
+    id, (stored, progress), tenant, name, created_at = row
+    return Schedule(id, tenant, created_at, restore_plan(name, stored), Progress(**progress))
+
+
+def restore_plan(name: str, stored: dict[str, Any]) -> NewSchedule:
+    plan = NewSchedule(name, stored["cron"], stored["timezone"], stored["overlap"])
+    if "job" in stored:
+        task, payload, options, args, metadata = stored["job"]
+        plan.job = NewJob(task, payload, tuple(map(tuple, options)), args, metadata=metadata)
+    else:
+        from ...workflow.formats.parse import from_graph  # It loads pydantic, which is slow.
+
+        graph, context, metadata, queue = stored["run"]
+        plan.run = NewRun(from_graph(graph), context, metadata, queue)
+    return plan

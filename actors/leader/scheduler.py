@@ -1,0 +1,217 @@
+"""The actor that owns the schedules, and fires them.
+
+A firing and the schedule's next time are made in one turn, and so share a commit. That alone is what makes
+each planned instant fire once: a leader that crashes or is deposed stores both or neither.
+"""
+
+import logging
+from collections.abc import Sequence
+from hashlib import sha256
+from math import inf
+from typing import TYPE_CHECKING, Final
+
+from ...persistence.schema import SCHEDULES, Row
+from ...persistence.store import Query
+from ...workflow.errors import Conflict, InvalidInput
+from ...workflow.messages import show
+from ...workflow.rules.releases import DeclaredSchedule, same_app
+from ...workflow.values.codec import decode
+from ..contract.requests import NewJob, NewSchedule
+from ..runtime.runtime import Actor
+from ..runtime.timers import CLOCK_WAS_WRONG, Timer
+from .schedule import Progress, Schedule, check_schedule, restore_plan, restore_schedule, stored_plan
+
+if TYPE_CHECKING:
+    from .hub import Hub
+
+log = logging.getLogger("callboard.cron")
+
+DOWNTIME_AFTER: Final = 10.0
+"""A leader that is later than this was down, as on a machine that slept. One less late was only busy."""
+
+DELETED: Final = Query(SCHEDULES, [("schedule", "null", True)])
+
+_LOOK_AGAIN_AFTER: Final = 1.0
+
+
+class Scheduler(Actor["Scheduler"]):
+    __slots__ = ("_by_name", "_hub", "_started_at", "_timers", "schedules")
+
+    def __init__(self, hub: "Hub") -> None:
+        super().__init__(hub.runtime)
+        self._hub = hub
+        self.schedules: dict[str, Schedule] = {}
+        self._by_name: dict[tuple[str, str], Schedule] = {}
+        self._timers: dict[str, Timer] = {}
+        self._started_at = inf
+
+    def restore(self, rows: list[Row]) -> None:
+        for row in rows:
+            if row[1] is not None:
+                self._add(restore_schedule(row))
+
+    def start(self) -> None:
+        if self._started_at == inf:
+            self._started_at = self._hub.clock.now()
+            for schedule in self.schedules.values():
+                self._arm(schedule, schedule.progress.next_at)
+            self.follow_clock()
+
+    def of_tenant(self, tenant: str) -> list[Schedule]:
+        return [schedule for schedule in self.schedules.values() if schedule.tenant == tenant]
+
+    def find(self, tenant: str, id_or_name: str) -> Schedule | None:
+        schedule = self.schedules.get(id_or_name)
+        return schedule if schedule and schedule.tenant == tenant else self._by_name.get((tenant, id_or_name))
+
+    # Commands. Each refuses before it has changed anything.
+
+    def put(self, tenant: str, plan: NewSchedule, replace: bool, declared: bool = False) -> Schedule:
+        times, now = check_schedule(plan), self._hub.clock.now()
+        if plan.run is not None:
+            plan.run.definition.size.check(self._hub.world.limits)
+        schedule = self._by_name.get((tenant, plan.name))
+        if schedule is None:
+            progress = Progress(_must_come(times.next_after(now), plan))
+            schedule = self._add(Schedule(self._hub.world.ids.next(now), tenant, now, plan, progress))
+        elif not replace and schedule.progress.dormant_since is None:
+            raise Conflict(f"there is already a schedule named {show(plan.name)}", "name_taken")
+        elif stored_plan(plan) == stored_plan(schedule.plan) and schedule.progress.dormant_since is None:
+            return schedule
+        elif times != schedule.timetable:
+            self._follow_clock(schedule)
+            progress = schedule.progress
+            # A firing that is owed stays owed if the new times were missed too.
+            since = min(now, progress.next_at - 1) if not (progress.paused or progress.ran_out) else now
+            progress.next_at = _must_come(times.next_after(max(since, progress.last_due_at)), plan)
+            progress.ran_out = False
+        if schedule.progress.dormant_since is not None and not declared:
+            progress = schedule.progress  # Its app has let it go, so it is now the caller's.
+            progress.owner, progress.declared, progress.dormant_since = [], None, None
+        schedule.plan = plan
+        self._changed(schedule)
+        return schedule
+
+    def set_paused(self, schedule: Schedule, paused: bool) -> None:
+        progress = schedule.progress
+        if not paused and (progress.paused or progress.ran_out):
+            self._follow_clock(schedule)
+            since = max(self._hub.clock.now(), progress.last_due_at)
+            progress.next_at = _must_come(schedule.timetable.next_after(since), schedule.plan)
+        if paused != progress.paused:
+            progress.paused = paused
+            self._changed(schedule)
+
+    def declare(self, tenant: str, declared: DeclaredSchedule, marks: Sequence[str]) -> Schedule | None:
+        """Puts an app's schedule in force, or gives None. A firing missed while it was dormant is owed."""
+        name, digest = declared.name, sha256(declared.plan.encode()).hexdigest()[:32]
+        schedule = self._by_name.get((tenant, name))
+        if schedule is None or schedule.progress.declared != digest:
+            try:
+                schedule = self.put(tenant, restore_plan(name, decode(declared.plan)), True, declared=True)
+            except InvalidInput as error:
+                # Time passing must not turn a good program into one that cannot start.
+                log.warning("Schedule %r is left out: %s", name, error)
+                return None
+        progress = schedule.progress
+        if (progress.owner, progress.declared, progress.dormant_since) != (list(marks), digest, None):
+            if progress.owner and not same_app(progress.owner, marks):
+                log.warning("Schedule %r was another app's, and is now this one's", name)
+            progress.owner, progress.declared, progress.dormant_since = list(marks), digest, None
+            self._changed(schedule)
+        return schedule
+
+    def make_dormant(self, schedule: Schedule) -> None:
+        if schedule.progress.dormant_since is None:
+            log.warning("Schedule %r is dormant: its app no longer declares it", schedule.plan.name)
+            schedule.progress.dormant_since = self._hub.clock.now()
+            self._changed(schedule)
+
+    def remove(self, schedule: Schedule) -> None:
+        """Empties its row, which can share the caller's commit as a deletion cannot. See `DELETED`."""
+        del self.schedules[schedule.id], self._by_name[schedule.tenant, schedule.plan.name]
+        self._disarm(schedule)
+        row = [schedule.id, None, schedule.tenant, schedule.plan.name, schedule.created_at]
+        self._hub.journal.put(SCHEDULES, row)
+
+    def _add(self, schedule: Schedule) -> Schedule:
+        self.schedules[schedule.id] = self._by_name[schedule.tenant, schedule.plan.name] = schedule
+        return schedule
+
+    def _changed(self, schedule: Schedule) -> None:
+        self._hub.journal.put(SCHEDULES, schedule.row())
+        self._arm(schedule, schedule.progress.next_at)
+
+    # A clock that was wrong
+
+    def follow_clock(self) -> None:
+        self._started_at = min(self._started_at, self._hub.clock.now()) if self._started_at != inf else inf
+        for schedule in self.schedules.values():
+            self._follow_clock(schedule)
+
+    def _follow_clock(self, schedule: Schedule) -> None:
+        """Plans afresh if it has fired at, or has skipped, an instant that is now well in the future."""
+        progress, times, now = schedule.progress, schedule.timetable, self._hub.clock.now()
+        horizon = now + CLOCK_WAS_WRONG
+        skipped = progress.next_at > horizon and (times.next_after(horizon) or inf) < progress.next_at
+        if skipped or progress.last_due_at > horizon:
+            log.warning("The clock has stepped back: schedule %r follows it from now", schedule.plan.name)
+            next_at = times.next_after(now)
+            progress.last_due_at = int(now)
+            progress.next_at, progress.ran_out = next_at or int(now), next_at is None
+            self._changed(schedule)
+
+    # Firing
+
+    def _arm(self, schedule: Schedule, at: float) -> None:
+        self._disarm(schedule)
+        if schedule.progress.enabled and self._started_at != inf:
+            self._timers[schedule.id] = self._hub.timers.at(at, self._send_due, schedule)
+
+    def _disarm(self, schedule: Schedule) -> None:
+        if schedule.id in self._timers:
+            self._hub.timers.cancel(self._timers.pop(schedule.id))
+
+    def _send_due(self, schedule: Schedule) -> None:
+        self.tell(Scheduler._came_due, schedule, schedule.progress.next_at)
+
+    def _came_due(self, schedule: Schedule, due_at: int) -> None:
+        hub, progress, now = self._hub, schedule.progress, self._hub.clock.now()
+        if schedule.id not in self.schedules or not progress.enabled or progress.next_at != due_at:
+            return
+        if hub.journal.problem is not None:
+            # A store that takes no commits is downtime too: firings must not pile up behind it.
+            self._arm(schedule, now + _LOOK_AGAIN_AFTER)
+            return
+        name = schedule.plan.name
+        if schedule.plan.overlap == "skip" and self._is_live(progress.last_started_id):
+            log.info("Schedule %r skips a firing: %s has not ended", name, progress.last_started_id)
+        else:
+            self._fire(schedule, due_at, now)
+        was_down = due_at < self._started_at or now - due_at > DOWNTIME_AFTER
+        if now - due_at > DOWNTIME_AFTER:
+            log.warning("Schedule %r is %.0f s late: one firing stands for all it missed", name, now - due_at)
+        progress.last_due_at = max(due_at, int(now)) if was_down else due_at
+        next_at = schedule.timetable.next_after(progress.last_due_at)
+        progress.next_at, progress.ran_out = next_at or due_at, next_at is None
+        self._changed(schedule)
+
+    def _fire(self, schedule: Schedule, due_at: int, now: float) -> None:
+        hub, tenant, new = self._hub, schedule.tenant, schedule.firing(due_at)
+        try:
+            started = hub.enqueue(tenant, new, now) if isinstance(new, NewJob) else hub.submit(tenant, new)
+        except InvalidInput as error:  # The limits were lowered after it was stored.
+            log.error("Schedule %r cannot fire: %s", schedule.plan.name, error)
+        else:
+            schedule.progress.last_fired_at, schedule.progress.last_started_id = now, started.id
+
+    def _is_live(self, id: str | None) -> bool:
+        """Whatever is unfinished is in memory, after a restart too."""
+        job, supervisor = self._hub.jobs.get(id or ""), self._hub.supervisors.get(id or "")
+        return (job is not None and job.ended_at is None) or (supervisor is not None and supervisor.run.live)
+
+
+def _must_come(instant: int | None, plan: NewSchedule) -> int:
+    if instant is None:
+        raise InvalidInput(f"the cron expression {show(plan.cron)} names no time in the future")
+    return instant

@@ -1,0 +1,184 @@
+"""The actor that owns one run: it hands each message to the rules, and carries out what they ask."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+from itertools import groupby
+from operator import attrgetter
+from typing import TYPE_CHECKING, TypeVarTuple
+
+from ...persistence.schema import CACHE, Row
+from ...workflow.errors import Conflict, NotFound
+from ...workflow.messages import printable
+from ...workflow.rules import machine
+from ...workflow.rules.turn import (
+    ChildEnded,
+    Effect,
+    Expand,
+    HoldJobs,
+    LookUp,
+    Remember,
+    StartChild,
+    StopJob,
+    StopMore,
+    TellChild,
+    Turn,
+    Wake,
+)
+from ...workflow.state.job import Job
+from ...workflow.state.run import Run
+from ...workflow.state.states import COMPENSATION_FAILED, COMPLETED, COMPLETED_WITH_FAILURES, LIVE_RUN
+from ...workflow.state.step import CANCEL
+from ...workflow.values.codec import error_text
+from ..queues.queue import Queue
+from ..runtime.runtime import Actor, Mail
+from ..runtime.timers import CLOCK_WAS_WRONG, Timer
+from ..telemetry.tracing import run_span
+
+if TYPE_CHECKING:
+    from .hub import Hub
+
+log = logging.getLogger("callboard.supervisor")
+run_log = logging.getLogger("callboard.runs")
+"""Users' runs that fail, apart from the engine's own faults."""
+
+Values = TypeVarTuple("Values")
+
+
+class Supervisor(Actor[Turn]):
+    __slots__ = ("_ending", "_hub", "_timers", "family", "run")
+
+    def __init__(self, hub: "Hub", run: Run) -> None:
+        super().__init__(hub.runtime)
+        self._hub = hub
+        self.run = run
+        self._ending = None if run.state in LIVE_RUN else (run.retries, run.state)
+        """The last ending that was counted. A run that has ended can still gain facts."""
+        self._timers: dict[int, Timer] | None = None
+        self.family: dict[str, Supervisor] | None = None
+        """For a top-level run, its descendants that are in memory."""
+
+    def receive(self, mail: Mail) -> None:
+        hub = self._hub
+        turn = Turn(self.run, hub.world, hub.runtime.now)
+        aborted = False
+        for message, values in mail:
+            try:
+                message(turn, *values)
+            except Exception as fault:
+                self._abort(turn, fault)
+                aborted = True
+        self._act(turn, aborted)
+
+    def ask(self, message: Callable[[Turn, *Values], None], *values: *Values) -> None:
+        """A whole turn for a user's command, whose refusal is raised to the caller."""
+        self._hub.drain()
+        turn = Turn(self.run, self._hub.world, self._hub.clock.now())
+        aborted = False
+        try:
+            message(turn, *values)
+        except (Conflict, NotFound):
+            raise
+        except Exception as fault:
+            self._abort(turn, fault)
+            aborted = True
+        self._act(turn, aborted)
+        self._hub.drain()
+
+    def _abort(self, turn: Turn, fault: Exception) -> None:
+        log.error("Run %s met a fault in the engine", self.run.id, exc_info=fault, extra={"run": self.run.id})
+        machine.abort(turn, error_text(f"internal error in Callboard: {type(fault).__name__}: {fault}"))
+
+    def _act(self, turn: Turn, aborted: bool) -> None:
+        hub, run = self._hub, self.run
+        for effect in turn.effects:
+            if type(effect) is Job:
+                hub.add_job(effect)
+            else:
+                self._carry_out(effect, turn.now)
+        if run.journaled == run.log_start + len(run.log):
+            return
+        hub.journal.touch_run(run)
+        if hub.changes.waiting:
+            hub.changes.notify(run.id)
+        if run.state not in LIVE_RUN:
+            hub.endings.notify(run.id)
+            if self._ending != (ending := (run.retries, run.state)):
+                if run.state != COMPLETED and not aborted:
+                    self._log_failure()
+                self._ending = ending
+                hub.activity.run_ended(run)
+                if run.trace is not None and (record := run_span(run)) is not None:
+                    hub.journal.after(record)
+            while self._timers:
+                hub.timers.cancel(self._timers.popitem()[1])
+        elif self._ending is not None:
+            # A rollback that is tried again does not count in `retries`, and may end as it did before.
+            self._ending = (self._ending[0], run.state)
+
+    def _log_failure(self) -> None:
+        run = self.run
+        # A run that had already ended is only being undone, which is news if that fails too.
+        ended_before = self._ending is not None and self._ending[0] == run.retries
+        if run.state == COMPLETED_WITH_FAILURES:
+            level = logging.WARNING
+        elif run.state == COMPENSATION_FAILED or (run.error and run.cause != CANCEL and not ended_before):
+            level = logging.ERROR
+        else:
+            return
+        stuck = [
+            f"step {step.spec.name!r} could not be undone: {step.undo_error}"
+            for step in run.steps
+            if step.state == COMPENSATION_FAILED
+        ]
+        why = "; ".join(filter(None, (run.error, *stuck[:1]))) or "a child run could not be undone"
+        text = printable(f"Run {run.id} of workflow {run.definition.name!r} ended {run.state}: {why}")
+        self._hub.journal.after(partial(run_log.log, level, "%s", text, extra={"run": run.id}))
+
+    def _carry_out(self, effect: Effect, now: float) -> None:
+        hub, run = self._hub, self.run
+        match effect:
+            case ChildEnded():
+                # The parent is gone only if it was aborted.
+                if (parent := hub.supervisors.get(effect.parent.run_id)) is not None:
+                    parent.tell(machine.child_ended, effect)
+            case StartChild(child, paused):
+                hub.archive.keep(child.definition)
+                hub.supervise(child).tell(machine.start, paused)
+            case Wake(index, at):
+                self._timers = self._timers or {}
+                if index in self._timers:
+                    hub.timers.cancel(self._timers.pop(index))
+                if at is not None:
+                    self._timers[index] = hub.timers.at(at, self._wake, index, at)
+            case LookUp(index, key):
+                hub.archive.ask(CACHE, key, partial(self._cache_answered, index, run.retries, key))
+            case Remember(key, task, result, ttl):
+                hub.journal.put(
+                    CACHE, [key, result, now, None if ttl is None else now + ttl, run.tenant, task]
+                )
+            case StopJob(job_id, error, let_finish):
+                job = hub.jobs[job_id]
+                hub.queue_of(job).tell(Queue.stop, job, error, let_finish)
+            case HoldJobs(job_ids, held):
+                for queue, jobs in groupby(map(hub.jobs.__getitem__, job_ids), attrgetter("options.queue")):
+                    hub.queues[queue].tell(Queue.hold, list(jobs), held)
+            case TellChild(child_id, order, number):
+                hub.supervisors[child_id].tell(machine.parent_orders, order, number)
+            case Expand(index):
+                hub.expansions.append((self, index))
+            case StopMore(index):
+                hub.stopping.append((self, index))
+
+    def _wake(self, index: int, at: float) -> None:
+        self.tell(machine.wake, index, at)
+
+    def _cache_answered(self, index: int, retries: int, key: str, row: Row | Exception | None) -> None:
+        # An entry that cannot be read is a miss: running the step is always right.
+        result = None
+        now = self._hub.clock.now()
+        # One that was stored by a clock far ahead of this one is of unknown age.
+        if isinstance(row, list) and (row[3] is None or row[2] - CLOCK_WAS_WRONG < now < row[3]):
+            result = row[1]
+        self.tell(machine.cache_answered, index, retries, key, result)
+        self._hub.soon()

@@ -1,0 +1,1 @@
+"""Jobs from enqueue to outcome: backlogs, claims, leases and limits."""

@@ -1,0 +1,182 @@
+"""One tenant's waiting jobs on one queue, in the order in which they may be claimed.
+
+Jobs wait in lanes, a heap for each task, so that a worker passes over the tasks that it lacks at no cost.
+A job that meets a full limit moves to a lane of that limit's, which is out of the running until there is
+room. So no job is ever stuck behind one that cannot run.
+
+Blocked jobs that need the very same buckets form a file, and only its leader moves between lanes. Otherwise
+they would all move each time that two of their limits took turns at being full.
+
+A job that a worker must leave to those of another release moves to a lane behind a `Fence`.
+"""
+
+from collections.abc import Callable, Container, Iterator
+from functools import partial
+from heapq import heapify, heappop, heappush, heapreplace
+from typing import TypeAlias
+
+from ...workflow.state.job import SUSPECT_AFTER_LOSSES, Job
+from ..runtime.timers import Timer
+from .compatibility import Fence, Sieve
+from .limiter import Bucket, BucketKey, Limiter
+
+Entry: TypeAlias = tuple[int, float, str, Job]
+LaneKey: TypeAlias = tuple[str, BucketKey | Fence | None]
+FileKey: TypeAlias = tuple[str, tuple[BucketKey, ...]]
+
+
+class Backlog:
+    __slots__ = (
+        "_blocked",
+        "_files",
+        "_leaders",
+        "_limiter",
+        "_on_ready",
+        "_stale",
+        "delayed",
+        "due",
+        "lanes",
+        "paused",
+        "running",
+    )
+
+    def __init__(self, limiter: Limiter, on_ready: Callable[[], None]) -> None:
+        self._limiter = limiter
+        self._on_ready = on_ready
+        self.paused = False
+        self.due: dict[str, Job] = {}
+        """In the order in which they became due."""
+        self.delayed: dict[str, Timer] = {}
+        self.running = 0
+        self.lanes: dict[LaneKey, list[Entry]] = {}
+        self._blocked: dict[LaneKey, list[Entry]] = {}
+        self._files: dict[FileKey, list[Entry]] = {}
+        """Each is a heap whose first entry, its leader, is also in a lane."""
+        self._leaders: dict[str, FileKey] = {}
+        self._stale = 0
+
+    def add(self, job: Job) -> None:
+        self.due[job.id] = job
+        entry = (-job.options.priority, job.due_at, job.id, job)
+        lane = self.lanes.get((job.task, None))
+        if lane is None:
+            self.lanes[job.task, None] = [entry]
+            self._on_ready()
+        else:
+            heappush(lane, entry)
+            if len(self.due) == 1:  # The lane had only cancelled jobs, so its queue was taken for empty.
+                self._on_ready()
+
+    def remove(self, job: Job) -> None:
+        """Its entry is left where it is, until such entries outnumber the others."""
+        del self.due[job.id]
+        self._stale += not job.set_aside
+        if self._stale > len(self.due):
+            for holder in (self.lanes, self._blocked, self._files, self._leaders):
+                holder.clear()
+            self._stale = 0
+            for kept in list(self.due.values()):
+                if not kept.set_aside:
+                    self.add(kept)
+
+    def oldest_due_at(self) -> float | None:
+        heads = [lane[0][3] for lane in self.lanes.values() if lane[0][2] in self.due]
+        first = next(iter(self.due.values()), None)
+        return None if first is None else min(job.due_at for job in (first, *heads))
+
+    def claimable(
+        self, serves: Callable[[str], bool], sieve: Sieve | None, limited: Container[str], now: float
+    ) -> Iterator[Job]:
+        """Best first. Each job that it gives has left the backlog and has its place in its limits."""
+        lanes, due = self.lanes, self.due
+        heads = [(lane[0], key, lane) for key, lane in lanes.items() if serves(key[0])]
+        if sieve is not None:
+            heads = [head for head in heads if sieve.opens(*head[1])]
+        heapify(heads)
+        while heads:
+            entry, key, lane = heads[0]
+            if lanes.get(key) is not lane or lane[0] is not entry:
+                heappop(heads)
+                continue
+            heappop(lane)
+            if lane:
+                heapreplace(heads, (lane[0], key, lane))
+            else:
+                heappop(heads)
+                del lanes[key]
+            job, admitted = entry[3], False
+            if sieve is not None and job.id in due and (fence := sieve.fence_for(job)) is not None:
+                heappush(lanes.setdefault((job.task, fence), []), entry)
+                if sieve.spent:
+                    return
+                continue
+            left = self._leave_file(job) if self._leaders else None
+            if job.id not in due:
+                self._stale -= 1
+            elif job.held:
+                job.set_aside = True
+            elif job.task in limited or job.losses >= SUSPECT_AFTER_LOSSES:
+                admitted = self._admit(entry, now)
+            else:
+                admitted = True
+            if left is not None and (leader := self._promote(left)) is not None:
+                key, lane = (job.task, None), self._rejoin(leader)
+                heappush(heads, (lane[0], key, lane))
+            if admitted:
+                del due[job.id]
+                yield job
+
+    def _admit(self, entry: Entry, now: float) -> bool:
+        job = entry[3]
+        keys = self._limiter.keys(job)
+        full = self._limiter.admit(job, keys, now)
+        if full is None:
+            return True
+        file = self._files.setdefault((job.task, keys), [])
+        if not file or entry < file[0]:
+            if file and file[0][2] in self._leaders:
+                del self._leaders[file[0][2]]
+                heappop(file)  # The old leader is in a lane, and joins again if it is blocked again.
+            self._leaders[job.id] = (job.task, keys)
+            self._block(entry, full)
+        heappush(file, entry)
+        return False
+
+    def _leave_file(self, job: Job) -> FileKey | None:
+        key = self._leaders.pop(job.id, None)
+        if key is not None:
+            heappop(self._files[key])
+        return key
+
+    def _promote(self, key: FileKey) -> Entry | None:
+        """Gives the file's new leader, unless it still has one or is empty."""
+        file = self._files[key]
+        if not file:
+            del self._files[key]
+        elif file[0][2] not in self._leaders:
+            self._leaders[file[0][2]] = key
+            return file[0]
+        return None
+
+    def _rejoin(self, entry: Entry) -> list[Entry]:
+        lane = self.lanes.setdefault((entry[3].task, None), [])
+        heappush(lane, entry)
+        return lane
+
+    def _block(self, entry: Entry, bucket: Bucket) -> None:
+        # By name, because a bucket is made anew each time that it has been empty.
+        key = (entry[3].task, (bucket.name, bucket.key))
+        if key not in self._blocked:
+            self._blocked[key] = self.lanes.pop(key, [])
+            bucket.on_room.append(partial(self._unblock, key))
+        heappush(self._blocked[key], entry)
+
+    def _unblock(self, key: LaneKey) -> None:
+        lane = self._blocked.pop(key, None)
+        if lane is None:
+            return
+        if len(lane) == 1:  # Every claim looks at every lane, and there may be one for each key.
+            self._rejoin(lane[0])
+        else:
+            self.lanes[key] = lane
+        self._on_ready()

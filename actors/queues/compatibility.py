@@ -1,0 +1,186 @@
+"""Keeps a job from a worker that would drop an argument which another live worker reads.
+
+That can happen only while two releases of a task run side by side with different parameters. Until then no
+job is looked at.
+"""
+
+import asyncio
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Final, NamedTuple
+
+from ...workflow.definition.task_spec import TaskDeclaration
+from ...workflow.state.job import Job
+from ...workflow.values.codec import decode
+from ..contract.requests import WorkerProfile
+from ..runtime.clock import Alarm
+
+if TYPE_CHECKING:
+    from ..leader.hub import Hub
+
+EXPECTED_FOR: Final = 5.0
+"""Seconds that the last leader's workers get to reach a new one, before others take their jobs."""
+_REVIEW_EVERY: Final = 1.0
+_MOST_PASSED_OVER: Final = 1000
+
+
+@dataclass(eq=False, slots=True)
+class Fence:
+    """Names a lane of jobs that some workers must leave alone."""
+
+    barred: frozenset[TaskDeclaration]
+    """Their signatures. It is emptied when the workers change, so that its jobs are judged again."""
+
+
+class Sieve:
+    """What one worker must pass over during one claim."""
+
+    def __init__(self, readers: "Readers", hub: "Hub", signatures: dict[str, TaskDeclaration]) -> None:
+        self._readers = readers
+        self._hub = hub
+        self._signatures = signatures
+        self._passed_over = 0
+
+    def opens(self, task: str, lane: object) -> bool:
+        return not isinstance(lane, Fence) or self._signatures.get(task) not in lane.barred
+
+    def fence_for(self, job: Job) -> Fence | None:
+        """Where the job must wait, unless this worker may have it."""
+        if job.task not in self._signatures:
+            return None
+        barred = self._readers.barred(job)
+        if self._signatures[job.task] not in barred:
+            return None
+        self._passed_over += 1
+        if self._passed_over == _MOST_PASSED_OVER:
+            asyncio.get_running_loop().call_soon(self._hub.soon)
+        return self._readers.fence(barred)
+
+    @property
+    def spent(self) -> bool:
+        """The rest of a deep backlog is left for the next turn."""
+        return self._passed_over >= _MOST_PASSED_OVER
+
+
+class Readers:
+    def __init__(self, hub: "Hub") -> None:
+        self._hub = hub
+        self.disputed: dict[str, dict[TaskDeclaration, set[tuple[str, ...] | None]]] = {}
+        """By task, where workers disagree: each signature, and the queues of the workers that have it."""
+        self._signatures: dict[str, dict[str, TaskDeclaration]] = {}
+        """By worker, of the disputed tasks."""
+        self._fences: dict[frozenset[TaskDeclaration], Fence] = {}
+        self._expected: list[WorkerProfile] = []
+        self._expected_until = 0.0
+        self._alarm: Alarm | None = None
+
+    def expect(self, *releases: Iterable[TaskDeclaration]) -> None:
+        """For a new leader, which has the stored declarations but has yet to hear from their workers."""
+        self._expected = [WorkerProfile(f" {n}", tasks=tuple(tasks)) for n, tasks in enumerate(releases)]
+        self._expected_until = self._hub.clock.monotonic() + EXPECTED_FOR
+
+    def review(self) -> None:
+        """Call it when a worker has come or gone."""
+        hub = self._hub
+        workers = [member.profile for member in hub.roster.present() if member.profile.concurrency != 0]
+        if hub.clock.monotonic() < self._expected_until:
+            workers += self._expected
+        theirs = {
+            worker.id: {task.name: _signature(task) for task in worker.tasks or ()} for worker in workers
+        }
+        found: dict[str, dict[TaskDeclaration, set[tuple[str, ...] | None]]] = {}
+        for worker in workers:
+            for name, signature in theirs[worker.id].items():
+                if signature.parameters is not None:
+                    found.setdefault(name, {}).setdefault(signature, set()).add(worker.queues)
+        disputed = {name: signatures for name, signatures in found.items() if len(signatures) > 1}
+        self._signatures = {
+            id: {name: its[name] for name in its.keys() & disputed} for id, its in theirs.items()
+        }
+        if disputed != self.disputed:
+            self.disputed = disputed
+            while self._fences:
+                self._fences.popitem()[1].barred = frozenset()
+            hub.soon()
+        # Nothing announces that a worker has gone silent.
+        if disputed and self._alarm is None:
+            self._alarm = hub.clock.call_later(_REVIEW_EVERY, self._ring)
+
+    def _ring(self) -> None:
+        self._alarm = None
+        if not self._hub.journal.stopped:
+            self.review()
+
+    def sieve(self, worker_id: str) -> Sieve | None:
+        signatures = self._signatures.get(worker_id)
+        return Sieve(self, self._hub, signatures) if signatures else None
+
+    def fence(self, barred: frozenset[TaskDeclaration]) -> Fence:
+        return self._fences.setdefault(barred, Fence(barred))
+
+    def barred(self, job: Job) -> frozenset[TaskDeclaration]:
+        """Never all of them: if each would drop something that another reads, any may have the job."""
+        uses = self._uses(job)
+        return frozenset(
+            signature for signature, use in uses.items() if any(other.beats(use) for other in uses.values())
+        )
+
+    def wanted(self, job: Job) -> str | None:
+        """What a worker needs for this job that some lack, in words."""
+        uses = self._uses(job).values()
+        for best in (use for use in uses if not any(other.beats(use) for other in uses)):
+            for worse in filter(best.beats, uses):
+                if dropped := sorted(best.named - worse.named):
+                    return f"reads {', '.join(dropped[:5])}"
+                return "reads its whole payload" if worse.fits else "needs no more arguments than it has"
+        return None
+
+    def _uses(self, job: Job) -> "dict[TaskDeclaration, _Use]":
+        if job.task not in self.disputed:
+            return {}
+        payload = decode(job.payload)
+        by_position = (job.leading is not None) + len(decode(job.args or "[]"))
+        return {
+            signature: _use(signature, job, payload, by_position)
+            for signature, queues in self.disputed[job.task].items()
+            if any(some is None or job.options.queue in some for some in queues)
+        }
+
+
+def _signature(task: TaskDeclaration) -> TaskDeclaration:
+    return replace(task, version=None, options=(), limits=())
+
+
+class _Use(NamedTuple):
+    """What a handler makes of one job's values."""
+
+    named: frozenset[str]
+    """The values that reach a parameter."""
+    fits: bool
+    """Every required parameter has a value."""
+    sees_the_rest: bool
+    """Of the payload, through `**kwargs` or a Context. That counts for less, since it may never look."""
+
+    def beats(self, other: "_Use") -> bool:
+        return self.named > other.named or (self.named == other.named and self[1:] > other[1:])
+
+
+def _use(task: TaskDeclaration, job: Job, payload: dict[str, Any], by_position: int) -> _Use:
+    """Follows the order in which `binding.py` fills parameters."""
+    parameters = task.parameters or ()
+    filled = [each.name for each in parameters if each.positional][:by_position]
+    taken = by_position if task.takes_more_args else len(filled)
+    named, fits = {f"argument {place + 1}" for place in range(taken)}, True
+    for each in parameters:
+        if each.name in filled:
+            continue
+        if each.name in payload or (job.context is not None and job.context.get(each.name) is not None):
+            named.add(repr(each.name))
+        elif each.required:
+            fits = False
+    rest = payload.keys() - {each.name for each in parameters}
+    if job.item is not None and job.leading is not None:
+        # A fan-out also puts the item and its index in the payload, where few handlers want them.
+        item = decode(job.leading)
+        rest = {name for name in rest if name != "_index" and payload[name] != item}
+    return _Use(frozenset(named), fits, task.reads_everything or not rest)

@@ -1,0 +1,173 @@
+"""Named limits on concurrency and rate, exact because one leader makes every claim."""
+
+from collections import deque
+from collections.abc import Callable
+from hashlib import sha256
+from typing import TYPE_CHECKING, Any, Final, TypeAlias
+
+from ...persistence.schema import RATE_STARTS, Row
+from ...workflow.definition.predicate import MISSING, follow
+from ...workflow.definition.task_spec import Limit, TaskDeclaration
+from ...workflow.state.job import SUSPECT_AFTER_LOSSES, Job
+from ...workflow.values.codec import decode, recode
+from ..runtime.timers import Timer
+
+if TYPE_CHECKING:
+    from ..leader.hub import Hub
+
+BucketKey: TypeAlias = tuple[str, str]
+"""A limit's name, and a digest of the value of its key."""
+
+# No user's limit has a blank name.
+_SUSPECTS: Final = Limit("", concurrent=1)
+
+
+class Bucket:
+    """One limit, for one value of its key."""
+
+    __slots__ = ("key", "name", "on_room", "running", "starts", "timer")
+
+    def __init__(self, name: str, key: str) -> None:
+        self.name = name
+        self.key = key
+        self.running = 0
+        self.starts: deque[float] = deque()
+        self.on_room: list[Callable[[], None]] = []
+        self.timer: Timer | None = None
+
+    def wake(self) -> None:
+        while self.on_room:
+            self.on_room.pop()()
+
+
+class Limiter:
+    def __init__(self, hub: "Hub") -> None:
+        self._hub = hub
+        self._buckets: dict[BucketKey, Bucket] = {}
+        self.occupied: dict[str, list[Bucket]] = {}
+        """By running job: occupancy follows from the leases, so it cannot drift from them."""
+
+    def admit(self, job: Job, keys: tuple[BucketKey, ...], now: float) -> Bucket | None:
+        """Takes the job's place in each of its buckets, or in none and gives one that is full."""
+        full = self._first_full(keys, now)
+        if full is not None:
+            # At the same instant: a moment later it might have room, and wake no one who then waits for it.
+            self._review(full, now)
+            return full
+        for bucket in self._occupy(job, keys):
+            rate = self._limit(bucket).rate
+            if rate is not None:
+                bucket.starts.append(now)
+                row = [self._hub.world.ids.next(now), now + rate[1], (bucket.name, bucket.key, now)]
+                self._hub.journal.put(RATE_STARTS, row)
+        return None
+
+    def holding_back(self, job: Job, now: float) -> Bucket | None:
+        """One that has no room for the job."""
+        return self._first_full(self.keys(job), now)
+
+    def places(self, job: Job) -> tuple[BucketKey, ...]:
+        """Where a running job counts against one of its user's caps on concurrency."""
+        buckets = self.occupied.get(job.id, ())
+        return tuple((each.name, each.key) for each in buckets if each.name and self._limit(each).concurrent)
+
+    def occupy(self, places: tuple[BucketKey, ...]) -> None:
+        for place in places:
+            self._bucket(*place).running += 1
+
+    def vacate(self, places: tuple[BucketKey, ...]) -> None:
+        for place in places:
+            self._buckets[place].running -= 1
+            self._review(self._buckets[place])
+
+    def release(self, job: Job) -> None:
+        for bucket in self.occupied.pop(job.id, ()):
+            bucket.running -= 1
+            self._review(bucket)
+
+    def restore(self, running: list[Job], starts: list[Row]) -> None:
+        for name, key, at in sorted((row[2] for row in starts), key=lambda start: start[2]):
+            self._bucket(name, key).starts.append(at)
+        for job in running:
+            self._occupy(job, self.keys(job))
+        self.review_all()
+
+    def review_all(self) -> None:
+        """After a change of declarations, by which a task may have left a limit that is still full."""
+        for bucket in list(self._buckets.values()):
+            bucket.wake()
+            self._review(bucket)
+
+    def forget_starts_after(self, time: float) -> None:
+        """They were noted by a clock that was wrong, and would hold their places until it caught up."""
+        for bucket in self._buckets.values():
+            bucket.starts = deque(start for start in bucket.starts if start <= time)
+        self.review_all()
+
+    def keys(self, job: Job) -> tuple[BucketKey, ...]:
+        task = self._hub.world.catalog.limited.get(job.task)
+        keys = [(limit.name, _key(job, task, limit)) for limit in task.limits] if task else []
+        if job.losses >= SUSPECT_AFTER_LOSSES:
+            keys.append((_SUSPECTS.name, ""))
+        return tuple(keys)
+
+    def _occupy(self, job: Job, keys: tuple[BucketKey, ...]) -> list[Bucket]:
+        buckets = [self._bucket(*key) for key in dict.fromkeys(keys)]
+        for bucket in buckets:
+            bucket.running += 1
+        if buckets:
+            self.occupied[job.id] = buckets
+        return buckets
+
+    def _bucket(self, name: str, key: str) -> Bucket:
+        return self._buckets.get((name, key)) or self._buckets.setdefault((name, key), Bucket(name, key))
+
+    def _limit(self, bucket: Bucket) -> Limit:
+        return self._hub.world.catalog.limits.get(bucket.name, _SUSPECTS)
+
+    def _first_full(self, keys: tuple[BucketKey, ...], now: float) -> Bucket | None:
+        buckets = (self._buckets[key] for key in keys if key in self._buckets)
+        return next((bucket for bucket in buckets if not self._has_room(bucket, now)), None)
+
+    def _has_room(self, bucket: Bucket, now: float) -> bool:
+        limit, starts = self._limit(bucket), bucket.starts
+        most, window = limit.rate or (None, 0)
+        while starts and (most is None or starts[0] + window <= now):
+            starts.popleft()
+        return (most is None or len(starts) < most) and (
+            limit.concurrent is None or bucket.running < limit.concurrent
+        )
+
+    def _review(self, bucket: Bucket, now: float | None = None) -> None:
+        """Wakes the lanes that wait for it, forgets it once unused, and looks again as starts expire."""
+        if self._has_room(bucket, self._hub.clock.now() if now is None else now):
+            bucket.wake()
+        rate = self._limit(bucket).rate
+        if bucket.timer is not None:
+            self._hub.timers.cancel(bucket.timer)
+            bucket.timer = None
+        if bucket.starts and rate is not None:
+            bucket.timer = self._hub.timers.at(bucket.starts[0] + rate[1], self._review, bucket)
+        elif not bucket.running:
+            self._buckets.pop((bucket.name, bucket.key), None)
+
+
+def _key(job: Job, task: TaskDeclaration, limit: Limit) -> str:
+    """Jobs that lack the value share one bucket, which errs on the side of the limit."""
+    if limit.key is None:
+        return ""
+    name, *path = limit.key.split(".")
+    value = follow(_as_parameter(job, task, name), path)
+    return "" if value is MISSING else sha256(recode(value).encode()).hexdigest()[:32]
+
+
+def _as_parameter(job: Job, task: TaskDeclaration, name: str) -> Any:
+    given = ([] if job.leading is None else [decode(job.leading)]) + decode(job.args or "[]")
+    for parameter, value in zip(task.parameters or (), given, strict=False):
+        if parameter.positional and parameter.name == name:
+            return value
+    payload = decode(job.payload)
+    if name in payload:
+        return payload[name]
+    text = None if job.context is None else job.context.get(name)
+    return MISSING if text is None else decode(text)

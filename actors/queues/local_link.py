@@ -1,0 +1,99 @@
+"""The line between the queues and a worker in the leader's own process."""
+
+from collections import deque
+from collections.abc import Collection, Sequence
+from functools import partial
+
+from ...persistence.journal.journal import BATCH_BYTES
+from ...workflow.state.outcome import Outcome
+from ...workflow.values.codec import Json
+from ..contract.delivery import Delivery, Key, Receiver, slots_freed
+from ..contract.requests import WorkerProfile
+from ..leader.hub import Hub
+from .dispatcher import Claimant
+from .queue import Queue
+
+
+class LocalLink:
+    def __init__(self, hub: Hub, profile: WorkerProfile, lease: float) -> None:
+        """The lease never expires here. It is what the next leader allows a worker that outlives this one."""
+        self._hub = hub
+        self._profile = profile
+        self._claimant = Claimant(profile, profile.concurrency or 0, lease, self._deliver)
+        self._worker: Receiver | None = None
+        self._late: deque[Outcome] = deque()
+        self._unstored: list[Outcome] = []
+
+    def connect(
+        self,
+        worker: Receiver,
+        running: Sequence[Delivery],
+        outcomes: Sequence[Outcome],
+        stragglers: Collection[Key] = (),
+    ) -> None:
+        """`running`, `outcomes` and `stragglers` are what the worker has from an earlier leader."""
+        hub, claimant = self._hub, self._claimant
+        self._worker, claimant.revoke = worker, worker.revoke
+        hub.settings.declare(self._profile.tasks or ())
+        hub.dispatcher.local = claimant
+        hub.dispatcher.claimants[claimant] = None
+        hub.dispatcher.welcome(self._profile, local=True)
+
+        claimant.slots -= len(running) + slots_freed(outcomes)
+        ours = [job for job, _, _ in hub.leases.held.values() if job.holder == claimant.id]
+        for job in ours:
+            hub.leases.end(job)
+        recorded = {(job.id, job.deliveries) for job in ours}
+        started = {(delivery.job_id, delivery.token) for delivery in running}
+        hub.leases.stragglers.keep_only(claimant.id, {*started, *stragglers})
+        for key in sorted(recorded - started - {(outcome.job_id, outcome.token) for outcome in outcomes}):
+            hub.report(Outcome(*key, "released"))
+        for outcome in outcomes:
+            self.report(outcome)
+        for key in sorted(started - recorded):
+            worker.revoke(*key)
+        hub.soon()
+
+    def stop_claiming(self) -> None:
+        self._hub.dispatcher.claimants.pop(self._claimant, None)
+        self._worker = None
+
+    def unacknowledged(self) -> list[Outcome]:
+        """What the next leader must be told. Some may be stored already, which does no harm."""
+        return [*self._unstored, *self._late]
+
+    def _deliver(self, deliveries: list[Delivery]) -> None:
+        if self._worker is None:
+            self._hub.hand_back(deliveries)
+        else:
+            self._worker.deliver(deliveries)
+
+    def report(self, outcome: Outcome) -> None:
+        hub = self._hub
+        if hub.journal.weight >= BATCH_BYTES:
+            hub.late_reports += 1
+            self._late.append(outcome)
+            hub.journal.after(self._report_late)
+        else:
+            self._claimant.slots += outcome.handler != "ended_since"
+            hub.report(outcome)
+            if not self._unstored:
+                hub.journal.after(partial(self._stored, 1))
+            self._unstored.append(outcome)
+        hub.soon()
+
+    def _report_late(self) -> None:
+        self._hub.late_reports -= 1
+        self.report(self._late.popleft())
+
+    def _stored(self, count: int) -> None:
+        """One callback for each commit, and not for each outcome, so the rest are let go a commit late."""
+        del self._unstored[:count]
+        if self._unstored:
+            self._hub.journal.after(partial(self._stored, len(self._unstored)))
+
+    def progress(self, job_id: str, token: int, value: Json) -> None:
+        job = self._hub.jobs.get(job_id)
+        if job is not None:
+            self._hub.queue_of(job).tell(Queue.note_progress, job, token, value)
+            self._hub.soon()

@@ -1,0 +1,197 @@
+"""The actor that owns the jobs of one queue, from when they are made until they end."""
+
+from collections import deque
+from functools import partial
+from typing import TYPE_CHECKING
+
+from ...persistence.records.rows import attempt_row
+from ...persistence.schema import ATTEMPTS
+from ...workflow.rules.machine import job_changed
+from ...workflow.state.job import Attempt, Job
+from ...workflow.state.outcome import Outcome
+from ...workflow.state.states import LIVE_JOB, RUNNING
+from ...workflow.values.codec import Json
+from ..runtime.runtime import Actor, Mail
+from .backlog import Backlog
+
+if TYPE_CHECKING:
+    from ..leader.hub import Hub
+    from .dispatcher import Claimant
+
+
+class Queue(Actor["Queue"]):
+    __slots__ = ("_hub", "_now", "_turns", "backlogs", "name")
+
+    def __init__(self, hub: "Hub", name: str) -> None:
+        super().__init__(hub.runtime)
+        self._hub = hub
+        self._now = 0.0
+        self.name = name
+        self.backlogs: dict[str, Backlog] = {}
+        self._turns: dict[str, Backlog] = {}
+        """The tenants that may have a job to claim; the one served longest ago is first."""
+
+    def receive(self, mail: Mail) -> None:
+        self._now = self._hub.runtime.now
+        super().receive(mail)
+
+    def backlog(self, tenant: str) -> Backlog:
+        backlog = self.backlogs.get(tenant)
+        if backlog is None:
+            backlog = self.backlogs[tenant] = Backlog(self._hub.limiter, partial(self._ready, tenant))
+            self._hub.settings.note_queue(tenant, self.name, paused=None)
+        return backlog
+
+    def _ready(self, tenant: str) -> None:
+        self._turns.setdefault(tenant, self.backlogs[tenant])
+        self._hub.dispatcher.ready[self.name] = self
+
+    # Messages
+
+    def add(self, job: Job) -> None:
+        backlog = self.backlogs.get(job.tenant) or self.backlog(job.tenant)
+        if job.state == RUNNING:
+            backlog.running += 1
+        elif job.due_at > self._now and job.due_at > job.created_at:
+            backlog.delayed[job.id] = self._hub.timers.at(job.due_at, self._send_due, job)
+        else:
+            backlog.add(job)
+
+    def _send_due(self, job: Job) -> None:
+        self.tell(Queue._came_due, job)
+
+    def _came_due(self, job: Job) -> None:
+        backlog = self.backlogs[job.tenant]
+        if backlog.delayed.pop(job.id, None) is not None:
+            backlog.add(job)
+
+    def bring_forward(self, job: Job, due_at: float) -> None:
+        """For a retry that was planned by a clock that was wrong."""
+        if (timer := self.backlogs[job.tenant].delayed.pop(job.id, None)) is not None:
+            self._hub.timers.cancel(timer)
+            job.due_at = due_at
+            self._hub.journal.touch_job(job)
+            self.add(job)
+
+    def report(self, job: Job, outcome: Outcome) -> None:
+        if job.state != RUNNING or job.deliveries != outcome.token:
+            return self._hub.leases.stragglers.hear(outcome)
+        if outcome.handler == "running":
+            self._hub.leases.stragglers.begin(job, outcome.ending)
+        self._end_lease(job)
+        due_at = job.due_at
+        if outcome.ending == "completed":
+            job.complete(outcome.result, self._now)
+        else:
+            attempt, last = job.fall_short(outcome, self._now, self._hub.random)
+            self._keep(job, attempt)
+            if last is None:
+                self.add(job)
+            else:
+                self._hub.dead_letters.add(job, last, self._now)
+        self._hub.activity.attempt_ended(job, due_at, self._now)
+        self._changed(job)
+
+    def note_progress(self, job: Job, token: int, value: Json) -> None:
+        if job.state == RUNNING and job.deliveries == token:
+            job.progress = value
+            self._hub.journal.touch_job(job)
+
+    def stop(self, job: Job, error: str, let_finish: bool) -> None:
+        if job.state not in LIVE_JOB:
+            return
+        if let_finish and job.mid_attempt:
+            job.finishing = True
+            self._hub.journal.touch_job(job)
+            return
+        backlog = self.backlogs[job.tenant]
+        if job.state == RUNNING:
+            self._hub.dispatcher.revoke(job)
+            self._hub.leases.stragglers.begin(job, "cancelled")
+            self._end_lease(job)
+        elif job.id in backlog.delayed:
+            self._hub.timers.cancel(backlog.delayed.pop(job.id))
+        else:
+            backlog.remove(job)
+        attempt = job.cancel(error, self._now)
+        self._hub.activity.job_cancelled(job)
+        if attempt is not None:
+            self._keep(job, attempt)
+        self._changed(job)
+
+    def hold(self, jobs: list[Job], held: bool) -> None:
+        for job in jobs:
+            job.held = held
+            if job.set_aside and not held and job.state in LIVE_JOB:
+                job.set_aside = False
+                self.backlogs[job.tenant].add(job)
+
+    def set_paused(self, tenant: str, paused: bool) -> None:
+        self.backlog(tenant).paused = paused
+        self._hub.settings.note_queue(tenant, self.name, paused)
+        self._ready(tenant)
+
+    # Claims are made between turns, as the last thing before a batch is sealed.
+
+    @property
+    def size(self) -> int:
+        """At least as many as can be claimed."""
+        for tenant in [
+            tenant for tenant, backlog in self._turns.items() if backlog.paused or not backlog.lanes
+        ]:
+            del self._turns[tenant]
+        return sum(len(backlog.due) for backlog in self._turns.values())
+
+    def claim(self, claimant: "Claimant", most: int, now: float) -> list[Job]:
+        hub, turns = self._hub, self._turns
+        serves, limited = hub.dispatcher.task_test(claimant, self.name), hub.world.catalog.limited
+        readers, processes = hub.dispatcher.readers, hub.dispatcher.processes_of(claimant)
+        if processes is not None and processes.all_busy():
+            serves = processes.other_tasks.__contains__
+        sieve = readers.sieve(claimant.id) if readers.disputed else None
+        streams = deque(backlog.claimable(serves, sieve, limited, now) for backlog in turns.values())
+        several = len(streams) > 1
+        jobs: list[Job] = []
+        while streams and len(jobs) < most and claimant.room != 0:
+            job = next(streams[0], None)
+            if job is None:
+                streams.popleft()
+                continue
+            turns[job.tenant].running += 1
+            if several:
+                streams.rotate(-1)
+                turns[job.tenant] = turns.pop(job.tenant)
+            job.claim(claimant.id, claimant.lease, claimant.tasks is None, now)
+            self._changed(job)
+            jobs.append(job)
+            if claimant.room is not None:
+                values = (job.payload, job.metadata, job.args, job.leading, job.progress)
+                claimant.room = max(claimant.room - sum(map(len, filter(None, values))), 0)
+            if processes is not None and job.task in processes.tasks:
+                processes.take(job)
+                if processes.all_busy():
+                    return jobs + self.claim(claimant, most - len(jobs), now)
+        return jobs
+
+    def _end_lease(self, job: Job) -> None:
+        hub = self._hub
+        self.backlogs[job.tenant].running -= 1
+        if hub.leases.held:
+            hub.leases.end(job)
+        if hub.limiter.occupied:
+            hub.limiter.release(job)
+
+    def _keep(self, job: Job, attempt: Attempt) -> None:
+        if attempt is not job.latest_uncounted:
+            self._hub.journal.put(ATTEMPTS, attempt_row(job, attempt))
+
+    def _changed(self, job: Job) -> None:
+        hub = self._hub
+        hub.journal.touch_job(job)
+        # The run is gone only if it was aborted.
+        if job.run_id is not None and (supervisor := hub.supervisors.get(job.run_id)) is not None:
+            supervisor.tell(job_changed, job, job.state)
+        if hub.changes.waiting:
+            hub.changes.notify(job.id)
+        if job.ended_at is not None and job.id in hub.endings.waiting:
+            hub.endings.notify(job.id)

@@ -1,0 +1,1 @@
+"""Actors and their mailboxes, clocks and timers."""

@@ -1,0 +1,1 @@
+"""The operations, as the leader carries them out."""

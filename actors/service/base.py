@@ -1,0 +1,235 @@
+"""What every call on a tenant's service shares: finding things, taking effect once, and paging."""
+
+import asyncio
+import math
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
+from contextlib import asynccontextmanager
+from datetime import UTC, datetime, timedelta
+from functools import partial, wraps
+from hashlib import sha256
+from typing import Any, Concatenate, Final, ParamSpec, TypeVar, cast
+
+from ...persistence.records.rows import StoredRun
+from ...persistence.schema import RECEIPTS, RUNS, Row, Table
+from ...persistence.store import Query, Test
+from ...workflow.errors import Conflict, InvalidInput, NotFound
+from ...workflow.ids import ID_PATTERN, MOST_AHEAD, first_id_at
+from ...workflow.messages import show
+from ...workflow.state.job import Job
+from ...workflow.state.run import Run
+from ...workflow.values.codec import error_text, recode
+from ..contract.requests import Paging
+from ..contract.views import Page
+from ..leader.hub import Hub
+
+P = ParamSpec("P")
+T = TypeVar("T")
+S = TypeVar("S", bound="Calls")
+
+CALL_REMEMBERED_FOR: Final = 3600.0
+_MOST_READ_RUNS: Final = 64
+_EPOCH: Final = datetime.fromtimestamp(0, UTC)
+_LARGEST_INTEGER: Final = 2**63 - 1
+
+
+def not_found(kind: str, id: object) -> NotFound:
+    return NotFound(error_text(f"{kind} not found: {str(id)[:200]}"))
+
+
+def key_reused(key: str, kind: str, first: str | None, now: str) -> Conflict:
+    message = f"the idempotency key {show(key)} was already used for {kind} {show(first)}, not {show(now)}"
+    return Conflict(message, "key_reused")
+
+
+class Calls:
+    __slots__ = ("_call_id", "_hub", "_repeated", "_tenant")
+
+    def __init__(self, hub: Hub, tenant: str, call_id: str | None = None, repeated: bool = False) -> None:
+        self._hub = hub
+        self._tenant = tenant
+        self._call_id = call_id
+        self._repeated = repeated
+
+    def _receipt_id(self, kind: str, key: str) -> str:
+        return sha256(recode((self._tenant, kind, key)).encode()).hexdigest()[:40]
+
+    async def _as_leader(self, read: Awaitable[T]) -> T:
+        """A deposed leader must neither act on its successor's rows nor deny what they still lack."""
+        found = await read
+        await self._hub.journal.flushed(0)
+        return found
+
+    async def _stored_run(self, run_id: str) -> StoredRun:
+        if ID_PATTERN.fullmatch(run_id):
+            for row in (await self._as_leader(self._hub.archive.find(RUNS, [run_id]))).values():
+                if (stored := StoredRun(row)).tenant == self._tenant:
+                    return stored
+        raise not_found("workflow", run_id)
+
+    async def _job(self, job_id: str) -> Job:
+        job = self._hub.jobs.get(job_id)
+        if job is None and ID_PATTERN.fullmatch(job_id):
+            job = await self._as_leader(self._hub.read_ahead.job(job_id))
+            self._hub.memory.tidy_later()
+        if job is None or job.tenant != self._tenant:
+            raise not_found("job", job_id)
+        return job
+
+    async def _run(self, run_id: str) -> Run:
+        """The live run if memory has it when this returns, else a copy of the finished one."""
+        hub = self._hub
+        supervisor = hub.supervisors.get(run_id)
+        if supervisor is None:
+            # One reader at a time, so that the others find its copy and do not replay the run again.
+            async with _alone(hub, f"run {run_id}"):
+                run = await self._finished_run(run_id)
+        else:
+            run = supervisor.run
+        if run.tenant != self._tenant:
+            raise not_found("workflow", run_id)
+        return run
+
+    async def _finished_run(self, run_id: str) -> Run:
+        hub, read_runs = self._hub, self._hub.memory.read_runs
+        hub.memory.read_runs_wanted = True
+        run = read_runs.get(run_id)
+        if run is None and run_id not in hub.supervisors:
+            with hub.journal.pinned():
+                stored = await self._stored_run(run_id)
+                parent = stored.parent
+                parents = {parent.run_id: await self._run(parent.run_id)} if parent else {}
+                (run,) = await hub.archive.runs([stored], parents)
+                if run_id in hub.supervisors:
+                    return hub.supervisors[run_id].run
+            read_runs[run_id] = run
+            if len(read_runs) > _MOST_READ_RUNS:
+                del read_runs[next(iter(read_runs))]
+            hub.memory.tidy_later()
+        return run or hub.supervisors[run_id].run
+
+    def _page_size(self, paging: Paging) -> int:
+        return min(max(paging.limit, 1), self._hub.world.limits.page_items)
+
+    async def _page(
+        self,
+        table: Table,
+        paging: Paging,
+        tests: Sequence[Test],
+        limit: int | None = None,
+        columns: Sequence[str] | None = None,
+    ) -> Page[Row]:
+        """Tests whose operand is None are left out. `columns`, if given, start with the id."""
+        hub, limit = self._hub, limit or self._page_size(paging)
+        where: list[Test] = [("tenant", "=", self._tenant), *_time_window(table, paging)]
+        for test in tests:
+            if isinstance(test[2], str) and error_text(test[2]) != test[2]:
+                return Page([], None, 0 if paging.include_total else None)
+            if test[2] is not None:
+                where.append(test)
+        after: list[Test] = []
+        if paging.cursor is not None:
+            after.append(("id", ">" if paging.oldest_first else "<", _cursor(table, paging.cursor)))
+        offset = 0 if after else min(max(paging.offset, 0), _LARGEST_INTEGER)
+        await hub.journal.checkpointed()
+        rows = await hub.archive.select(
+            Query(table, where + after, not paging.oldest_first, limit + 1, offset, columns)
+        )
+        total = await hub.archive.count_rows(Query(table, where)) if paging.include_total else None
+        return Page(rows[:limit], str(rows[limit - 1][0]) if len(rows) > limit else None, total)
+
+
+def earliest_shown_as(moment: datetime) -> float:
+    """Views show times rounded to the microsecond, and callers pass those back.
+
+    A float is only a few times finer than that, so the edge is found by trying its neighbours.
+    """
+    micros = (moment - _EPOCH) // timedelta(microseconds=1)
+    edge = (2 * micros - 1) / 2_000_000
+    above = math.nextafter(edge, math.inf)
+    neighbours = (math.nextafter(edge, -math.inf), edge, above)
+    return next((time for time in neighbours if _shown_micros(time) >= micros), above)
+
+
+def _shown_micros(time: float) -> int:
+    fraction, whole = math.modf(time)
+    return int(whole) * 1_000_000 + round(fraction * 1e6)
+
+
+def _time_window(table: Table, paging: Paging) -> list[Test]:
+    # Ids rise with time, so the window is also a range of keys, which needs no index of its own.
+    by_id = table.key_type == "text"
+    tests: list[Test] = []
+    if paging.created_after is not None:
+        start = earliest_shown_as(paging.created_after)
+        tests.append(("created_at", ">=", start))
+        if by_id:
+            tests.append(("id", ">=", first_id_at(start - 1e-5)))
+    if paging.created_before is not None:
+        end = earliest_shown_as(paging.created_before)
+        tests.append(("created_at", "<", end))
+        if by_id:
+            tests.append(("id", "<", first_id_at(end + MOST_AHEAD)))
+    return tests
+
+
+def _cursor(table: Table, cursor: str) -> str | int:
+    if table.key_type == "text" and ID_PATTERN.fullmatch(cursor):
+        return cursor
+    if table.key_type == "integer" and cursor.isascii() and cursor.isdigit() and len(cursor) <= 18:
+        return int(cursor)
+    raise InvalidInput(f"the cursor {cursor[:64]!r} is not one that this list gave")
+
+
+def write(
+    method: Callable[Concatenate[S, P], Awaitable[T]],
+) -> Callable[Concatenate[S, P], Coroutine[Any, Any, T]]:
+    """Makes a method a write. It may wait to load what it needs, but not once it has changed anything.
+
+    Its reply, a refusal included, is held back until the facts behind it are on disk.
+    """
+
+    @wraps(method)
+    async def call(self: S, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        hub = self._hub
+        if hub.journal.problem is not None or hub.journal.full:
+            await hub.journal.admit()
+        try:
+            if self._call_id is None:
+                reply = await method(self, *args, **kwargs)
+            else:
+                reply = await _once(self, self._call_id, partial(method, self, *args, **kwargs))
+        except (Conflict, NotFound):
+            await hub.journal.flushed()
+            raise
+        hub.drain()
+        hub.journal.wake()
+        await hub.journal.flushed()
+        return reply
+
+    return call
+
+
+async def _once(calls: Calls, call_id: str, act: Callable[[], Awaitable[T]]) -> T:
+    hub, id = calls._hub, calls._receipt_id("call", call_id)
+    async with _alone(hub, id):
+        if calls._repeated:
+            receipt = (await hub.archive.find(RECEIPTS, [id])).get(id)
+        else:
+            receipt = hub.journal.recent(RECEIPTS, id)
+        if receipt is not None:
+            return cast(T, receipt[1][0])
+        reply = await act()
+        hub.journal.put(RECEIPTS, [id, [reply], None, hub.clock.now() + CALL_REMEMBERED_FOR])
+        return reply
+
+
+@asynccontextmanager
+async def _alone(hub: Hub, id: str) -> AsyncIterator[None]:
+    while id in hub.calls:
+        await hub.calls[id].wait()
+    done = hub.calls[id] = asyncio.Event()
+    try:
+        yield
+    finally:
+        del hub.calls[id]
+        done.set()

@@ -1,0 +1,222 @@
+"""The service's operations on jobs and their dead letters."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ...persistence.schema import DEAD_LETTERS, JOBS, RECEIPTS, Row
+from ...persistence.store import Query, Test
+from ...workflow.errors import Conflict, InvalidInput
+from ...workflow.state.job import Job
+from ...workflow.state.states import LIVE_JOB
+from ...workflow.values.codec import Json, join_object
+from ..contract.requests import DeadLetterFilter, JobFilter, NewJob
+from ..contract.views import DeadLetterView, JobView, Page, Replayable
+from ..queues.queue import Queue
+from .base import Calls, key_reused, not_found, write
+from .view_builders import dead_letter_view, job_view
+
+_CANCELLED = "cancelled by user"
+_LETTERS_PER_READ = 5000
+
+
+class JobCalls(Calls):
+    __slots__ = ()
+
+    @write
+    async def enqueue(self, jobs: Sequence[NewJob], idempotency_key: str | None = None) -> list[str]:
+        hub, tenant = self._hub, self._tenant
+        most = hub.world.limits.batch_jobs
+        if len(jobs) > most:
+            raise InvalidInput(
+                f"a batch has {len(jobs):,} jobs, over the limit of {most:,} (Limits.batch_jobs)"
+            )
+        receipt_ids = [self._receipt_id_of(job) for job in jobs]
+        batch_ids = [] if idempotency_key is None else [self._receipt_id("batch", idempotency_key)]
+        wanted = {id for id, job in zip(receipt_ids, jobs, strict=True) if id and self._may_repeat(job)}
+        receipts: dict[str, Row] = {}
+        if wanted or batch_ids:
+            receipts, tasks = await self._receipts([*batch_ids, *wanted])
+            if idempotency_key is not None and batch_ids[0] in receipts:
+                first_ids = receipts[batch_ids[0]][1]
+                _check_same_batch(idempotency_key, [tasks[id] for id in first_ids], jobs)
+                return list(first_ids)
+            first_tasks = {id: tasks[receipt[1][0]] for id, receipt in receipts.items()}
+            for receipt_id, job in zip(receipt_ids, jobs, strict=True) if wanted else ():
+                if receipt_id is not None and job.idempotency_key is not None:
+                    first = first_tasks.setdefault(receipt_id, job.task)
+                    if first not in (None, job.task):
+                        raise key_reused(job.idempotency_key, "task", first, job.task)
+
+        now, ids = hub.clock.now(), []
+        for receipt_id, job in zip(receipt_ids, jobs, strict=True):
+            if receipt_id is None:
+                ids.append(hub.enqueue(tenant, job, now).id)
+                continue
+            if receipt_id not in receipts:
+                id = hub.enqueue(tenant, job, now).id
+                # A handler's call can be repeated for as long as its own job lasts, however soon this ends.
+                caller = self._caller(job)
+                subject = id if caller is None else caller.run_id or caller.id
+                receipts[receipt_id] = [receipt_id, [id], subject, None]
+                hub.journal.put(RECEIPTS, receipts[receipt_id])
+            ids.append(receipts[receipt_id][1][0])
+        if batch_ids and ids:
+            hub.journal.put(RECEIPTS, [batch_ids[0], ids.copy(), ids[-1], None])
+        return ids
+
+    def _receipt_id_of(self, job: NewJob) -> str | None:
+        if job.idempotency_key is not None:
+            return self._receipt_id("job", job.idempotency_key)
+        return None if job.call_key is None else self._receipt_id("handler", job.call_key)
+
+    def _caller(self, job: NewJob) -> Job | None:
+        """The job whose handler enqueues this one under a default key, if it is still in memory."""
+        if job.call_key is None or job.idempotency_key is not None:
+            return None
+        caller = self._hub.jobs.get(job.call_key.partition(":")[0])
+        return caller if caller is not None and caller.tenant == self._tenant else None
+
+    def _may_repeat(self, job: NewJob) -> bool:
+        """A handler on its job's first delivery repeats nothing, which spares most calls a read."""
+        caller = self._caller(job)
+        return caller is None or caller.deliveries > 1
+
+    async def _receipts(self, ids: list[str]) -> tuple[dict[str, Row], dict[str, str | None]]:
+        """The receipts as they are when this returns, and their jobs' tasks: None for one that is deleted."""
+        hub = self._hub
+        tasks: dict[str, str | None] = {}
+        while True:
+            receipts = await hub.archive.find(RECEIPTS, ids)
+            job_ids = [id for receipt in receipts.values() for id in receipt[1] if id not in tasks]
+            tasks.update((id, hub.jobs[id].task if id in hub.jobs else None) for id in job_ids)
+            if not (stored := [id for id in job_ids if id not in hub.jobs]):
+                return receipts, tasks
+            query = Query(JOBS, [("id", "in", stored)], columns=["id", "task"])
+            tasks.update((id, task) for id, task in await hub.archive.select(query))
+
+    async def get_job(self, job_id: str) -> JobView:
+        return await self.wait_job(job_id, 0)
+
+    async def wait_job(self, job_id: str, timeout: float | None, while_state: str | None = None) -> JobView:
+        hub, job = self._hub, await self._job(job_id)
+        if job.ended_at is None and timeout != 0:
+            if while_state is None:
+                await hub.endings.wait(job_id, timeout)
+            elif job.state == while_state:
+                await hub.changes.wait(job_id, timeout)
+        view = job_view(hub, job)
+        await hub.journal.flushed(job.batch)
+        return view
+
+    async def _context(self, job: Job) -> dict[str, Json] | None:
+        if job.context is not None:
+            return job.context.copy()
+        if job.run_id is None or job.step is None:
+            return None
+        run = await self._run(job.run_id)
+        return run.view(run.definition.by_name[job.step], job.position, job.compensation).copy()
+
+    async def get_job_context(self, job_id: str) -> Json:
+        job = await self._job(job_id)
+        context = await self._context(job)
+        await self._hub.journal.flushed(job.batch)
+        return join_object(context or {})
+
+    @write
+    async def cancel_job(self, job_id: str) -> None:
+        job = await self._job(job_id)
+        self._hub.drain()
+        if job.state not in LIVE_JOB:
+            raise Conflict(f"cannot cancel job {job_id}: it has already ended ({job.state})", "ended")
+        self._hub.queue_of(job).tell(Queue.stop, job, _CANCELLED, False)
+
+    @write
+    async def cancel_jobs(self, where: JobFilter) -> int:
+        hub = self._hub
+        if where.state is not None and where.state not in LIVE_JOB:
+            raise InvalidInput(
+                f"only pending, retrying or running jobs can be cancelled, not {where.state!r}"
+            )
+        states = sorted(LIVE_JOB) if where.state is None else [where.state]
+        where = replace(where, state=None, oldest_first=True)
+        limit = min(max(where.limit, 1), hub.world.limits.batch_jobs)
+        page = await self._page(JOBS, where, [*_tests(where), ("state", "in", states)], limit)
+        hub.drain()
+        jobs = [job for row in page.items if (job := hub.jobs.get(row[0])) and job.state in states]
+        for job in jobs:
+            hub.queue_of(job).tell(Queue.stop, job, _CANCELLED, False)
+        return len(jobs)
+
+    async def list_jobs(self, where: JobFilter) -> Page[JobView]:
+        page = await self._page(JOBS, where, _tests(where))
+        views = [job_view(self._hub, job) for job in await self._hub.archive.jobs(page.items)]
+        return Page(views, page.next_cursor, page.total)
+
+    async def _letter(self, letter_id: int) -> Row:
+        if isinstance(letter_id, int) and 0 < letter_id < 2**63:
+            for row in (await self._as_leader(self._hub.archive.find(DEAD_LETTERS, [letter_id]))).values():
+                if row[3] == self._tenant:
+                    return row
+        raise not_found("dead letter", letter_id)
+
+    async def _letter_views(self, rows: list[Row]) -> list[DeadLetterView]:
+        views = [dead_letter_view(row) for row in rows]
+        run_ids = await self._hub.dead_letters.run_ids([view.job_id for view in views])
+        return [replace(view, run_id=run_ids.get(view.job_id)) for view in views]
+
+    async def get_dead_letter(self, letter_id: int) -> DeadLetterView:
+        (view,) = await self._letter_views([await self._letter(letter_id)])
+        await self._hub.journal.flushed()
+        return view
+
+    async def list_dead_letters(self, where: DeadLetterFilter) -> Page[DeadLetterView]:
+        page = await self._page(DEAD_LETTERS, where, _letter_tests(where))
+        return Page(await self._letter_views(page.items), page.next_cursor, page.total)
+
+    async def list_replayable(self, where: DeadLetterFilter) -> Replayable:
+        most = max(where.limit, 1)
+        # Newest first, so that the letters which are written meanwhile are never met.
+        where = replace(where, replayed=False, oldest_first=False, offset=0, cursor=None, include_total=False)
+        ids: list[int] = []
+        in_runs = 0
+        while True:
+            page = await self._page(
+                DEAD_LETTERS, where, _letter_tests(where), _LETTERS_PER_READ, ["id", "job_id"]
+            )
+            of_steps = await self._hub.dead_letters.run_ids([job_id for _, job_id in page.items])
+            ids += (id for id, job_id in page.items if job_id not in of_steps)
+            in_runs += len(of_steps)
+            if page.next_cursor is None:
+                return Replayable(ids[::-1][:most], max(len(ids) - most, 0), in_runs)
+            where.cursor = page.next_cursor
+
+    @write
+    async def replay_dead_letter(self, letter_id: int) -> str:
+        job = await self._job(dead_letter_view(await self._letter(letter_id)).job_id)
+        context = await self._context(job)
+        # Read again, since someone else may have replayed it while the job was loading.
+        return self._hub.dead_letters.replay(await self._letter(letter_id), job, context).id
+
+
+def _check_same_batch(key: str, first_tasks: list[str | None], jobs: Sequence[NewJob]) -> None:
+    """The first batch's jobs that retention has deleted may have been of any task."""
+    known, wanted = {task for task in first_tasks if task is not None}, {job.task for job in jobs}
+    if known and wanted - known and (None not in first_tasks or known.isdisjoint(wanted)):
+        raise key_reused(key, "task", min(known), min(wanted - known))
+
+
+def _letter_tests(where: DeadLetterFilter) -> list[Test]:
+    tests: list[Test] = [("task", "=", where.task), ("queue", "=", where.queue)]
+    if where.replayed is not None:
+        tests.append(("replayed_at", "not null" if where.replayed else "null", True))
+    return tests
+
+
+def _tests(where: JobFilter) -> list[Test]:
+    return [
+        ("task", "=", where.task),
+        ("state", "=", where.state),
+        ("queue", "=", where.queue),
+        ("run_id", "=", where.run_id),
+        ("idempotency_key", "=", where.idempotency_key),
+    ]

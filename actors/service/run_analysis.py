@@ -1,0 +1,181 @@
+"""Where a run's time went, from its recorded times and its history."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Final
+
+from ...workflow.definition.definition import Definition
+from ...workflow.errors import NotFound
+from ...workflow.state.states import CACHE_HIT, CANCELLED, COMPENSATING, COMPLETED, RUNNING
+from ...workflow.state.step import FAILURE
+from ..contract.service import Service
+from ..contract.views import Event, RunView, StepView
+
+_HISTORY_PAGE: Final = 10_000
+
+
+@dataclass(slots=True)
+class RunAnalysis:
+    durations: dict[str, float]
+    """Seconds from each step's first start to its end, or to now. A step that never started has none."""
+    waits: dict[str, float]
+    """Seconds that each step spent queued before its first start."""
+    critical_path: list[str]
+    """The step that ended last or is still going, after the one that it waited for longest, and so on."""
+    critical_seconds: float
+    """From the run's start to the end of that path: all of its steps' waiting and working."""
+    critical_waiting: dict[str, float]
+    """Seconds that each step on the path held the run up with no handler running: in a queue, for a limit
+    or a retry, paused, asleep or at a gate."""
+    critical_working: dict[str, float]
+    """Seconds that it had a handler running."""
+    rollback_seconds: float
+    """What a rollback added after that path."""
+    bottleneck: str
+    """The step that has most of the path's time."""
+    bottleneck_share: float
+    """Of the path's time, from 0 to 1."""
+    levels: list[list[str]]
+    states: dict[str, str]
+
+
+async def read_analysis(service: Service, run_id: str, now: datetime) -> RunAnalysis:
+    definition, run = await service.get_definition(run_id), await service.get_run(run_id)
+    path = _critical_path(definition, run, now)
+    history: list[Event] = []
+    # A history can be long, so it is read only if the steps' own times do not tell all.
+    if run.retry_count or _rolls_back(run) or not all(map(_times_suffice, path)):
+        while page := await service.history(run_id, len(history), _HISTORY_PAGE):
+            history += page
+            if len(page) < _HISTORY_PAGE:
+                break
+    child_waits = {}
+    children = _last_children(history)
+    for step in path:
+        if step.name in children:
+            with suppress(NotFound):  # Retention has just taken it.
+                child = await read_analysis(service, children[step.name], now)
+                child_waits[step.name] = sum(child.critical_waiting.values())
+    return _analyze(definition, run, now, path, history, child_waits)
+
+
+def _analyze(
+    definition: Definition,
+    run: RunView,
+    now: datetime,
+    path: Sequence[StepView],
+    history: Sequence[Event],
+    child_waits: Mapping[str, float],
+) -> RunAnalysis:
+    """`child_waits` has, by step, how long the child run that decided its end spent waiting."""
+    durations, waits = {}, {}
+    for name, step in run.steps.items():
+        end = step.ended_at or now
+        if step.started_at is not None:
+            durations[name] = _seconds(step.started_at, end)
+        if step.scheduled_at is not None:
+            waits[name] = _seconds(step.scheduled_at, step.started_at or end)
+
+    by_step: dict[str | None, list[Event]] = {}
+    for event in history:
+        by_step.setdefault(event.step, []).append(event)
+    waiting, working, spans, start = {}, {}, {}, run.created_at
+    for step in path:
+        name, end = step.name, step.ended_at or now
+        if step.kind in ("gate", "sleep"):
+            busy = 0.0
+        elif name in by_step:
+            subject = "item" if step.kind in ("fan_out", "sub_workflow") else "step"
+            busy = _busy_seconds((each for each in by_step[name] if each.subject == subject), start, end)
+            busy = max(busy - child_waits.get(name, 0), 0)
+        else:
+            busy = durations.get(name, 0.0)
+        spans[name] = _seconds(start, end)
+        # Times have microseconds, and anything finer is the error of adding floats.
+        working[name] = round(min(busy, spans[name]), 6)
+        waiting[name] = round(spans[name] - working[name], 6)
+        start = end
+
+    total = _seconds(run.created_at, start)
+    bottleneck = max(spans, key=spans.__getitem__, default=definition.steps[0].name)
+    undoing_since = [each.at for each in history if each.state == COMPENSATING and each.at >= start]
+    return RunAnalysis(
+        durations,
+        waits,
+        list(spans),
+        total,
+        waiting,
+        working,
+        _seconds(undoing_since[0], run.ended_at or now) if undoing_since else 0.0,
+        bottleneck,
+        min(spans[bottleneck] / total, 1.0) if total else 0.0,
+        definition.levels(),
+        {name: step.state.value for name, step in run.steps.items()},
+    )
+
+
+def _seconds(start: datetime, end: datetime) -> float:
+    return max((end - start).total_seconds(), 0.0)
+
+
+def _critical_path(definition: Definition, run: RunView, now: datetime) -> list[StepView]:
+    """A step is reached when the last of its ancestors ends, so the path goes back from one to the next."""
+    steps = [run.steps[spec.name] for spec in definition.steps]
+    # Of two that end at once, one that was cancelled was the other's victim, and not the cause.
+    rank = {
+        index: (step.ended_at or now, step.state != CANCELLED, place)
+        for place, index in enumerate(definition.order)
+        if (step := steps[index]).scheduled_at or step.state == CACHE_HIT or step.reason == FAILURE
+    }
+
+    def last_of(indexes: Iterable[int | None]) -> int | None:
+        return max((index for index in indexes if index in rank), key=rank.__getitem__, default=None)
+
+    waited_for: dict[int, int | None] = {}
+    last_up_to: dict[int, int | None] = {}
+    for index in definition.order:
+        waited_for[index] = last_of(last_up_to[before] for before in definition.steps[index].predecessors)
+        last_up_to[index] = last_of((index, waited_for[index]))
+    path, last = [], last_of(rank)
+    while last is not None:
+        path.append(steps[last])
+        last = waited_for[last]
+    return path[::-1]
+
+
+def _times_suffice(step: StepView) -> bool:
+    """Whether it worked from its start to its end, or not at all."""
+    if step.kind in ("fan_out", "sub_workflow"):
+        return False
+    return not step.attempts or (step.attempts == 1 and step.state in (RUNNING, COMPLETED))
+
+
+def _rolls_back(run: RunView) -> bool:
+    return any(step.state.startswith("compensat") for step in run.steps.values())
+
+
+def _busy_seconds(events: Iterable[Event], start: datetime, end: datetime) -> float:
+    """For how long, between those times, the step or any of its items was running."""
+    running: set[int | None] = set()
+    total, since = 0.0, start
+    for event in events:
+        at = min(max(event.at, start), end)
+        if running:
+            total += _seconds(since, at)
+        since = at
+        (running.add if event.state == RUNNING else running.discard)(event.item)
+    return total + (_seconds(since, end) if running else 0.0)
+
+
+def _last_children(history: Iterable[Event]) -> dict[str | None, str]:
+    """By step: a child run that is still going, or else the one that ended last."""
+    going: dict[tuple[str | None, int | None], str] = {}
+    last = {}
+    for event in history:
+        if event.subject == "item" and event.child_id is not None:
+            going[event.step, event.item] = event.child_id
+        elif event.subject == "item" and (event.step, event.item) in going:
+            last[event.step] = going.pop((event.step, event.item))
+    return last | {step: child for (step, _), child in reversed(going.items())}

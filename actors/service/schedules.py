@@ -1,0 +1,155 @@
+"""The service's operations on schedules. Where one takes an id, the schedule's name does as well."""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+from typing import Any, Final
+
+from ...persistence.schema import SCHEDULES
+from ...workflow.errors import Conflict
+from ...workflow.rules.releases import DeclaredSchedule, same_app, schedules_in_force
+from ...workflow.values.codec import decode
+from ..contract.requests import AppProcess, NewSchedule, Paging
+from ..contract.views import Page, ScheduleView
+from ..leader.schedule import Schedule, context_of, restore_plan, restore_schedule
+from ..leader.scheduler import DELETED
+from .base import Calls, not_found, write
+from .view_builders import moment, optional_moment
+
+log = logging.getLogger("callboard.cron")
+
+DORMANT_FOR: Final = 7 * 86_400
+"""After this, the next new release of its app deletes a schedule. Time alone never does."""
+
+
+class ScheduleCalls(Calls):
+    __slots__ = ()
+
+    def _schedule(self, schedule_id: str) -> Schedule:
+        schedule = self._hub.cron.find(self._tenant, schedule_id)
+        if schedule is None:
+            raise not_found("cron schedule", schedule_id)
+        return schedule
+
+    @write
+    async def create_schedule(self, schedule: NewSchedule, replace: bool = False) -> str:
+        return self._hub.cron.put(self._tenant, schedule, replace).id
+
+    async def get_schedule(self, schedule_id: str) -> ScheduleView:
+        try:
+            return _view(self._schedule(schedule_id))
+        finally:
+            await self._hub.journal.flushed()
+
+    async def list_schedules(self, paging: Paging) -> Page[ScheduleView]:
+        page = await self._page(SCHEDULES, paging, [("schedule", "not null", True)])
+        known = self._hub.cron.schedules
+        views = [_view(known.get(row[0]) or restore_schedule(row)) for row in page.items]
+        await self._hub.journal.flushed()
+        return Page(views, page.next_cursor, page.total)
+
+    @write
+    async def set_schedule_paused(self, schedule_id: str, paused: bool) -> None:
+        self._hub.cron.set_paused(self._schedule(schedule_id), paused)
+
+    async def delete_schedule(self, schedule_id: str) -> None:
+        await self._remove(schedule_id)
+        await self._drop_removed_rows()
+
+    @write
+    async def _remove(self, schedule_id: str) -> None:
+        schedule = self._schedule(schedule_id)
+        name, progress = schedule.plan.name, schedule.progress
+        comes_back = not progress.ran_out and progress.dormant_since is None
+        if comes_back and name in schedules_in_force(self._hub.releases.live, self._tenant):
+            raise Conflict(
+                f"a running app declares the schedule {name!r}, so it would come back:"
+                " pause it, or take it out of the code",
+                "declared",
+            )
+        self._hub.cron.remove(schedule)
+
+    async def _drop_removed_rows(self) -> None:
+        journal = self._hub.journal
+        await journal.checkpointed()  # Or the deletion would write a whole backlog in one turn.
+        gone = journal.delete(DELETED)
+        await asyncio.gather(gone, journal.flushed())  # Only the second gives up on a stalled store.
+
+    async def introduce_app(self, process: AppProcess, schedules: Sequence[DeclaredSchedule]) -> None:
+        if await self._introduce_app(process, schedules):
+            await self._drop_removed_rows()
+
+    @write
+    async def _introduce_app(self, process: AppProcess, schedules: Sequence[DeclaredSchedule]) -> bool:
+        """Tells whether it removed any."""
+        hub = self._hub
+        for declared in schedules:
+            self._check_declared(restore_plan(declared.name, decode(declared.plan)), process.marks)
+        is_new = not hub.releases.has_schedules(process, self._tenant)
+        hub.releases.join(process, self._tenant, schedules)
+        stale = self._long_dormant(process.marks) if is_new else []
+        for schedule in stale:
+            log.warning("Deleting schedule %r, which has been dormant for over a week", schedule.plan.name)
+            hub.cron.remove(schedule)
+        return bool(stale)
+
+    def _check_declared(self, plan: NewSchedule, marks: Sequence[str]) -> None:
+        if plan.run is not None:
+            plan.run.definition.size.check(self._hub.world.limits)
+        old = self._hub.cron.find(self._tenant, plan.name)
+        if old is None or not old.progress.owner or old.progress.dormant_since is not None:
+            return
+        # With the same target, it is taken for the same app under a new name.
+        if not same_app(old.progress.owner, marks) and (theirs := _target(old.plan)) != _target(plan):
+            raise Conflict(
+                f"another app declares the schedule {plan.name!r}, for {theirs}:"
+                " rename one of them, or delete that one first",
+                "name_taken",
+            )
+
+    def _long_dormant(self, marks: Sequence[str]) -> list[Schedule]:
+        hub = self._hub
+        wanted = {
+            each.name for release in hub.releases.live for each in release.schedules.get(self._tenant, ())
+        }
+        return [
+            schedule
+            for schedule in hub.cron.of_tenant(self._tenant)
+            if (since := schedule.progress.dormant_since) is not None
+            and hub.clock.now() - since > DORMANT_FOR
+            and same_app(schedule.progress.owner, marks)
+            and schedule.plan.name not in wanted
+        ]
+
+
+def _target(plan: NewSchedule) -> str:
+    return f"task {plan.job.task!r}" if plan.job else f"workflow {plan.run and plan.run.definition.name!r}"
+
+
+def _view(schedule: Schedule) -> ScheduleView:
+    plan, progress = schedule.plan, schedule.progress
+    job, run = plan.job, plan.run
+    payload: dict[str, Any] = decode(job.payload) if job else {}
+    options = dict(job.options) if job else {}
+    if run is not None:
+        payload = {name: decode(text) for name, text in context_of(run).items()}
+        options = {} if run.queue is None else {"queue": run.queue}
+    return ScheduleView(
+        id=schedule.id,
+        name=plan.name,
+        cron=plan.cron,
+        timezone=plan.timezone,
+        overlap=plan.overlap,
+        enabled=progress.enabled,
+        tenant=schedule.tenant,
+        task=job.task if job else None,
+        workflow=run.definition.name if run else None,
+        payload=payload,
+        options=options,
+        created_at=moment(schedule.created_at),
+        next_run_at=moment(progress.next_at),
+        last_fired_at=optional_moment(progress.last_fired_at),
+        last_started_id=progress.last_started_id,
+        paused=progress.paused,
+        dormant=progress.dormant_since is not None,
+    )

@@ -1,0 +1,222 @@
+"""Makes the views from the engine's own state."""
+
+from datetime import UTC, datetime
+from functools import lru_cache
+
+from ...persistence.records.rows import StoredRun
+from ...persistence.schema import Row
+from ...workflow.state.context import ContextView
+from ...workflow.state.job import Job
+from ...workflow.state.run import Run
+from ...workflow.state.states import (
+    COMPLETED,
+    LIVE_RUN,
+    RUNNING,
+    STEP_STATUS,
+    JobState,
+    RunState,
+    RunStatus,
+    StepState,
+    run_status,
+)
+from ...workflow.state.step import CANCEL, StepRun
+from ...workflow.values.codec import decode
+from ..contract.views import (
+    AttemptView,
+    DeadLetterView,
+    DecisionView,
+    FanOutView,
+    GateView,
+    JobView,
+    QueueView,
+    RunSummary,
+    RunView,
+    StepView,
+    WorkerView,
+)
+from ..leader.hub import Hub
+from ..queues.backlog import Backlog
+from ..queues.worker_registry import Member
+from .wait_reasons import job_waits_for, run_waits_for
+
+# A dict is several times quicker than calling the enum.
+_RUN_STATES = {state.value: state for state in RunState}
+_STEP_STATES = {state.value: state for state in StepState}
+_JOB_STATES = {state.value: state for state in JobState}
+
+
+# Whatever shares a turn shares its time, and making a datetime is the dearest part of a view.
+@lru_cache(maxsize=4096)
+def moment(time: float) -> datetime:
+    return datetime.fromtimestamp(time, UTC)
+
+
+def optional_moment(time: float | None) -> datetime | None:
+    return None if time is None else moment(time)
+
+
+def run_view(hub: Hub, run: Run) -> RunView:
+    definition, parent = run.definition, run.parent
+    context = ContextView(run.context, run.context.position).copy()
+    return RunView(
+        run.id,
+        definition.name,
+        definition.version,
+        _RUN_STATES[run.state],
+        run_status(run.state, run.cause == CANCEL),
+        run.error,
+        run.tenant,
+        decode(run.metadata),
+        moment(run.created_at),
+        optional_moment(run.ended_at),
+        parent.run_id if parent else None,
+        parent.step if parent else None,
+        run.idempotency_key,
+        {name: decode(value) for name, value in context.items()},
+        {step.spec.name: _step_view(step) for step in run.steps},
+        run.retries,
+        optional_moment(run.deadline_at),
+        [step.spec.name for step in run.steps if step.timed_out and step.reason is not None],
+        run_waits_for(hub, run) if run.state in LIVE_RUN else [],
+    )
+
+
+def _step_view(step: StepRun) -> StepView:
+    spec = step.spec
+    view = StepView(
+        spec.name,
+        spec.kind,
+        _STEP_STATES[step.state],
+        STEP_STATUS[step.state],
+        step.error,
+        step.job_id,
+        None if step.scheduled_at is None else moment(step.scheduled_at),
+        None if step.started_at is None else moment(step.started_at),
+        None if step.ended_at is None else moment(step.ended_at),
+        step.attempts,
+        step.reason,
+        None,
+        None if step.due_at is None else moment(step.due_at),
+        None,
+        None,
+        step.undo_job_id,
+        step.undo_error,
+    )
+    if (decision := step.decision) is not None:
+        data, at = decode(decision.data), moment(decision.at)
+        view.decision = DecisionView(decision.approved, decision.by, data, decision.reason, at)
+    if (items := step.items) is not None and items.ids:
+        if spec.child is None:
+            view.job_id = items.ids[0]
+        else:
+            view.child_id = items.ids[0]
+        if spec.kind == "fan_out":
+            failed = len(items.errors) + items.cancelled
+            view.fan_out = FanOutView(len(items.ids), items.completed, failed, items.active)
+    return view
+
+
+def run_summary(run: StoredRun) -> RunSummary:
+    return RunSummary(
+        run.id,
+        run.name,
+        run.version,
+        _RUN_STATES[run.state],
+        RunStatus(run.status),
+        run.error,
+        run.tenant,
+        decode(run.metadata),
+        moment(run.created_at),
+        optional_moment(run.ended_at),
+        run.parent.run_id if run.parent else None,
+        run.parent.step if run.parent else None,
+        run.idempotency_key,
+    )
+
+
+def gate_view(run: Run, step: StepRun) -> GateView:
+    spec, reached_at = step.spec, moment(step.started_at or run.created_at)
+    due_at = optional_moment(step.due_at)
+    return GateView(run.id, run.definition.name, spec.name, spec.message, reached_at, due_at, spec.on_timeout)
+
+
+def job_view(hub: Hub, job: Job) -> JobView:
+    created_at, ended_at = moment(job.created_at), optional_moment(job.ended_at)
+    attempts = [
+        AttemptView(
+            moment(each.started_at),
+            moment(each.ended_at),
+            each.ending,
+            each.worker,
+            each.error,
+            each.traceback,
+        )
+        for each in job.failures or ()
+    ]
+    if job.state == COMPLETED or job.state == RUNNING:
+        ending = COMPLETED if ended_at else None
+        attempts.append(AttemptView(moment(job.claimed_at), ended_at, ending, job.holder, None, None))
+    args = [] if job.args is None else decode(job.args)
+    return JobView(
+        job.id,
+        job.task,
+        job.options.queue,
+        _JOB_STATES[job.state],
+        None if job.result is None else decode(job.result),
+        job.error,
+        job.tenant,
+        decode(job.payload),
+        args if job.leading is None else [decode(job.leading), *args],
+        decode(job.metadata),
+        job.options,
+        job.retries,
+        job.deliveries,
+        attempts,
+        None if job.progress is None else decode(job.progress),
+        created_at,
+        moment(job.due_at),
+        attempts[0].started_at if attempts else None,
+        ended_at,
+        job.idempotency_key,
+        job.run_id,
+        job.step,
+        job.item,
+        job.compensation,
+        None if ended_at else job_waits_for(hub, job),
+    )
+
+
+def dead_letter_view(row: Row) -> DeadLetterView:
+    id, replayed_at, replay_job_id, tenant, job_id, queue, task, reason, error, created_at = row
+    return DeadLetterView(
+        id,
+        optional_moment(replayed_at),
+        replay_job_id,
+        tenant,
+        job_id,
+        queue,
+        task,
+        reason,
+        error,
+        moment(created_at),
+    )
+
+
+def queue_view(name: str, backlog: Backlog) -> QueueView:
+    oldest = optional_moment(backlog.oldest_due_at())
+    return QueueView(name, backlog.paused, len(backlog.due), len(backlog.delayed), backlog.running, oldest)
+
+
+def worker_view(member: Member, running: int) -> WorkerView:
+    profile = member.profile
+    return WorkerView(
+        profile.id,
+        member.local,
+        None if profile.queues is None else sorted(profile.queues),
+        None if profile.tasks is None else sorted(task.name for task in profile.tasks),
+        profile.concurrency,
+        running,
+        profile.host,
+        profile.pid,
+        moment(member.last_seen_at),
+    )

@@ -1,0 +1,89 @@
+"""Says in words what a run or a job is waiting for."""
+
+from datetime import UTC, datetime
+from itertools import islice
+from typing import Final
+
+from ...workflow.rules.fan_out import active_ids
+from ...workflow.state.job import Job
+from ...workflow.state.run import Run
+from ...workflow.state.states import (
+    COMPENSATING,
+    PAUSED,
+    READY,
+    RETRYING,
+    RUNNING,
+    SLEEPING,
+    WAITING_APPROVAL,
+)
+from ...workflow.state.step import StepRun
+from ..leader.hub import Hub
+from ..queues.deadlocks import NO_FREE_WORKER, no_room
+
+_MOST_LISTED: Final = 10
+_ENDINGS: Final = {"cancelled": "was cancelled", "timed_out": "timed out", "released": "was handed back"}
+
+
+def _when(time: float) -> str:
+    return datetime.fromtimestamp(time, UTC).strftime("%Y-%m-%d %H:%M:%S UTC")
+
+
+def job_waits_for(hub: Hub, job: Job) -> str | None:
+    if job.ended_at is not None or job.state == RUNNING:
+        return None
+    now, queue = hub.clock.now(), job.options.queue
+    if hub.jobs.get(job.id, job).held:
+        return "its run is paused"
+    if job.due_at > now:
+        if job.state == RETRYING:
+            return f"attempt {job.attempt} starts at {_when(job.due_at)}, after: {(job.error or '')[:200]}"
+        return f"it is due at {_when(job.due_at)}"
+    if hub.queue(queue).backlog(job.tenant).paused:
+        return f"queue {queue!r} is paused"
+    if not hub.roster.serves(job):
+        return f"no worker serves task {job.task!r} on queue {queue!r}"
+    job = hub.jobs.get(job.id, job)
+    full = hub.limiter.holding_back(job, now)
+    if full is None:
+        if wanted := hub.dispatcher.readers.wanted(job):
+            return f"{NO_FREE_WORKER} whose version of task {job.task!r} {wanted}"
+        return f"{NO_FREE_WORKER} on queue {queue!r}"
+    if not full.name:
+        return "its worker died several times, so it waits to run apart"
+    why = no_room(full.name)
+    if (straggler := hub.leases.stragglers.within((full.name, full.key))) is None:
+        return why
+    # Tenants share limits, but may not learn of each other's jobs.
+    whose = f"job {straggler.job_id}" if straggler.tenant == job.tenant else "another job"
+    return f"{why}: {whose} {_ENDINGS.get(straggler.ending, 'has ended')}, but its handler is still running"
+
+
+def run_waits_for(hub: Hub, run: Run) -> list[str]:
+    reasons = (f"step {step.spec.name!r}{why}" for step in run.steps if (why := _step_waits_for(hub, step)))
+    return ["the run is paused"] * (run.state == PAUSED) + list(islice(reasons, _MOST_LISTED))
+
+
+def _step_waits_for(hub: Hub, step: StepRun) -> str | None:
+    if step.state == WAITING_APPROVAL:
+        return " waits for approval" + (f" until {_when(step.due_at)}" if step.due_at else "")
+    if step.state == SLEEPING and step.due_at is not None:
+        return f" sleeps until {_when(step.due_at)}"
+    if step.children is not None and step.children.busy:
+        return f" waits for {step.children.busy:,} of its child runs to roll back"
+    if step.state == COMPENSATING:
+        return f" is being undone{_because(hub, step.undo_job_id)}"
+    if step.state not in (READY, RUNNING):
+        return None
+    if step.items is None:
+        return _because(hub, step.job_id) or " is running"
+    first = next(active_ids(step), None)
+    if step.spec.kind == "sub_workflow":
+        return f" waits for child run {first}"
+    done = step.items.completed + len(step.items.errors)
+    return f" has finished {done:,} of {len(step.items.states):,} items{_because(hub, first)}"
+
+
+def _because(hub: Hub, job_id: str | None) -> str:
+    job = hub.jobs.get(job_id or "")
+    why = job and job_waits_for(hub, job)
+    return f": {why}" if why else ""

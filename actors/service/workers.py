@@ -1,0 +1,214 @@
+"""The leader's side of a worker in another process."""
+
+import asyncio
+from collections.abc import Sequence
+from functools import partial
+from typing import cast
+
+from ...persistence.journal.journal import release
+from ...persistence.schema import JOBS
+from ...workflow.errors import AccessDenied, NotFound, Unavailable
+from ...workflow.ids import ID_PATTERN
+from ...workflow.state.outcome import Outcome
+from ...workflow.state.states import RUNNING
+from ..contract.delivery import Delivery
+from ..contract.requests import NewJob, WorkerProfile
+from ..contract.service import Heartbeat, Standing
+from ..leader.hub import Hub
+from ..queues.dispatcher import Claimant
+from ..queues.queue import Queue
+from ..queues.worker_registry import Member
+from .admin import LocalService
+from .parcels import PARCELS_BYTES, Excerpt, Packer, Parcel, excerpt
+
+
+class LocalWorkService:
+    """Implements `WorkService`."""
+
+    def __init__(self, hub: Hub) -> None:
+        self._hub = hub
+        self._packer = Packer(hub)
+
+    async def attach(self, worker: WorkerProfile) -> None:
+        hub = self._hub
+        await hub.journal.admit()
+        hub.settings.declare(worker.tasks or ())
+        hub.dispatcher.welcome(worker)
+        hub.soon()
+        await hub.journal.flushed()
+
+    async def claim(
+        self,
+        worker: str | WorkerProfile,
+        max_jobs: int,
+        lease: float,
+        wait: float,
+        outcomes: Sequence[Outcome] = (),
+        room: int | None = None,
+    ) -> list[Delivery]:
+        hub, loop = self._hub, asyncio.get_running_loop()
+        await hub.journal.admit()
+        if isinstance(worker, WorkerProfile):
+            hub.dispatcher.welcome(worker)
+        else:
+            worker = self._member(worker).profile
+        for outcome in outcomes:
+            hub.report(outcome)
+
+        answered: asyncio.Future[None] = loop.create_future()
+        deliveries: list[Delivery] = []
+
+        def deliver(claimed: list[Delivery]) -> None:
+            if answered.done():
+                hub.hand_back(claimed)
+            else:
+                deliveries.extend(claimed)
+                release(answered)
+
+        def give_up() -> None:
+            if not claimant.claimed:
+                hub.dispatcher.claimants.pop(claimant, None)
+                release(answered)
+
+        def give_up_after_a_dispatch() -> None:
+            hub.journal.after(give_up)
+            hub.journal.wake()
+
+        claimant = Claimant(worker, max_jobs, lease, deliver)
+        claimant.room = room
+        hub.dispatcher.claimants[claimant] = None
+        hub.claims[answered] = None
+        hub.journal.wake()
+        alarm = loop.call_later(wait, give_up_after_a_dispatch)
+        try:
+            await answered
+        except BaseException:
+            answered.cancel()
+            hub.hand_back(deliveries)
+            raise
+        finally:
+            alarm.cancel()
+            del hub.claims[answered]
+            hub.dispatcher.claimants.pop(claimant, None)
+        if hub.journal.stopped and not deliveries:
+            raise Unavailable(hub.journal.problem)
+        return deliveries
+
+    async def take(
+        self,
+        worker: str | WorkerProfile,
+        max_jobs: int,
+        lease: float,
+        wait: float,
+        outcomes: Sequence[Outcome] = (),
+    ) -> list[Parcel]:
+        profile = worker if isinstance(worker, WorkerProfile) else self._member(worker).profile
+        deliveries = await self.claim(worker, max_jobs, lease, wait, outcomes, PARCELS_BYTES)
+        return self._packer.pack(deliveries, profile.tasks or ())
+
+    async def read_context(
+        self,
+        job_id: str,
+        token: int,
+        depth: int,
+        after: int | None = None,
+        names: Sequence[str] | None = None,
+    ) -> Excerpt | None:
+        context = self._hub.jobs[job_id].context if self._standing(job_id, token) == "held" else None
+        found = None if context is None else excerpt(context, depth, after, names)
+        if found is not None and found.changes:
+            await self._hub.journal.flushed()
+        return found
+
+    async def wait_revoked(self, worker_id: str, wait: float) -> list[tuple[str, int]]:
+        if not self._member(worker_id).revoked:
+            await self._hub.changes.wait(worker_id, wait)
+        member = self._member(worker_id)
+        revoked, member.revoked = member.revoked, []
+        await self._hub.journal.flushed()
+        return revoked
+
+    async def enqueue_for(
+        self, worker_id: str, tenant: str, jobs: Sequence[NewJob], call_id: str, repeated: bool = False
+    ) -> list[str]:
+        held = self._hub.leases.held.values()
+        if not any(job.holder == worker_id and job.tenant == tenant for job, _, _ in held):
+            raise AccessDenied("a worker can enqueue only for a tenant whose job it holds")
+        return await LocalService(self._hub, tenant, f"worker:{call_id}", repeated).enqueue(jobs)
+
+    async def report(self, outcomes: Sequence[Outcome]) -> list[Standing]:
+        hub = self._hub
+        await hub.journal.admit()
+        hub.drain()
+        standings = [self._standing(outcome.job_id, outcome.token) for outcome in outcomes]
+        for outcome in outcomes:
+            hub.report(outcome)
+        hub.drain()
+        await hub.journal.flushed()
+        return await self._with_stored([outcome.job_id for outcome in outcomes], standings)
+
+    async def heartbeat(self, beats: Sequence[Heartbeat], extend: float) -> list[Standing]:
+        hub = self._hub
+        hub.drain()
+        standings = [self._standing(beat.job_id, beat.token) for beat in beats]
+        batch = 0
+        for beat, standing in zip(beats, standings, strict=True):
+            if standing == "held":
+                job = hub.jobs[beat.job_id]
+                hub.leases.extend(job, extend)
+                hub.roster.seen(job.holder)
+                if beat.progress is not None:
+                    hub.queue_of(job).tell(Queue.note_progress, job, beat.token, beat.progress)
+                    hub.soon()
+                continue
+            hub.leases.stragglers.extend((beat.job_id, beat.token), extend)
+            if standing is not None:
+                batch = max(batch, hub.jobs[beat.job_id].batch)
+        # Only bad news waits for the disk, so leases are kept up while the store is slow.
+        await hub.journal.flushed(batch)
+        return await self._with_stored([beat.job_id for beat in beats], standings)
+
+    async def detach(self, worker_id: str, died: bool = False) -> None:
+        await self._take_back(worker_id, set(), died)
+        self._hub.roster.members.pop(worker_id, None)
+        self._hub.dispatcher.readers.review()
+
+    async def reconcile(self, worker_id: str, holding: Sequence[tuple[str, int]]) -> None:
+        await self._take_back(worker_id, set(holding), died=False)
+
+    async def _take_back(self, worker_id: str, kept: set[tuple[str, int]], died: bool) -> None:
+        hub = self._hub
+        await hub.journal.admit()
+        for claimant in [claimant for claimant in hub.dispatcher.claimants if claimant.id == worker_id]:
+            del hub.dispatcher.claimants[claimant]
+            # After the commit, because an answer acknowledges the outcomes that came with the claim.
+            hub.journal.after(partial(claimant.deliver, []))
+            hub.journal.wake()
+        for job, _, _ in hub.leases.held.values():
+            if job.holder == worker_id and (job.id, job.deliveries) not in kept:
+                error = "the worker died" if died else None
+                hub.report(Outcome(job.id, job.deliveries, "lost" if died else "released", error=error))
+        hub.drain()
+        hub.leases.stragglers.keep_only(worker_id, kept)
+        await hub.journal.flushed()
+
+    def _member(self, worker_id: str) -> Member:
+        member = self._hub.roster.seen(worker_id)
+        if member is None:
+            raise NotFound(f"worker not found: {worker_id}")
+        return member
+
+    def _standing(self, job_id: str, token: int) -> Standing | None:
+        job = self._hub.jobs.get(job_id)
+        if job is None:
+            return None
+        if job.state == RUNNING:
+            return "held" if job.deliveries == token else "stale"
+        return cast(Standing, job.state)
+
+    async def _with_stored(self, job_ids: list[str], standings: list[Standing | None]) -> list[Standing]:
+        """A job that is not in memory has ended, or never was."""
+        pairs = list(zip(job_ids, standings, strict=True))
+        missing = [id for id, standing in pairs if standing is None and ID_PATTERN.fullmatch(id)]
+        rows = await self._hub.archive.find(JOBS, missing) if missing else {}
+        return [standing or (rows[id][1] if id in rows else "unknown") for id, standing in pairs]

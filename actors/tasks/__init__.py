@@ -1,0 +1,1 @@
+"""A task: its signature, its version, and how its parameters are filled."""

@@ -1,0 +1,192 @@
+"""Filling a handler's parameters from a delivery."""
+
+import difflib
+import inspect
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import islice
+from typing import Any, TypeAlias
+
+from ...workflow.values.codec import decode
+from ..contract.delivery import Delivery
+from ..worker.context import Context, ContextBackend
+from .decorators import MAY_BE_SUPPLIED, STARRED
+from .deserialize import Misfit, Rebuilder, rebuilder
+from .signature import Signature
+
+Binder: TypeAlias = Callable[[Delivery, ContextBackend], tuple[list[Any], dict[str, Any]]]
+"""Gives the positional and keyword arguments for one attempt, or raises Refusal."""
+
+_NO_DEFAULT = inspect.Parameter.empty
+_POSITIONAL_ONLY = inspect.Parameter.POSITIONAL_ONLY
+_NOTHING: dict[str, Any] = {}
+
+
+class BindingError(Exception):
+    """The attempt cannot be made, and trying again would not help. The message is the whole error."""
+
+
+class _Slot:
+    """One parameter. Its annotation is compiled at the first value, so one left to its default needs none."""
+
+    __slots__ = ("default", "from_text", "from_value", "is_context", "name", "parameter", "signature")
+
+    def __init__(self, signature: Signature, parameter: inspect.Parameter) -> None:
+        self.signature = signature
+        self.parameter = parameter
+        self.name = parameter.name
+        self.default = parameter.default
+        self.is_context = signature.is_context(parameter)
+        self.from_text: Callable[[str], Any] = lambda text: self._compile().from_text(text)
+        self.from_value: Callable[[Any], Any] = lambda value: self._compile().from_value(value)
+
+    def _compile(self) -> "_Slot":
+        self.from_text, self.from_value = _rebuilder_for(self.signature, self.parameter)
+        return self
+
+
+def _rebuilder_for(signature: Signature, parameter: inspect.Parameter) -> Rebuilder:
+    try:
+        signature.import_for(parameter)
+        return rebuilder(signature.annotation(parameter))
+    except (NameError, ImportError) as error:
+        raise BindingError(
+            f"the annotation of parameter {parameter.name!r} cannot be resolved: {_first_line(error)}"
+        ) from None
+    except Exception as error:
+        raise BindingError(
+            f"parameter {parameter.name!r} is annotated {parameter.annotation!r}, "
+            f"which cannot be built from JSON: {_first_line(error)}"
+        ) from None
+
+
+def unusable_annotations(signature: Signature) -> dict[str, str]:
+    """By parameter, why it could take no value. Imports nothing: only workers may have what they need."""
+    causes = {}
+    for parameter in signature.parameters:
+        if parameter.kind in STARRED or signature.is_context(parameter):
+            continue
+        with suppress(Exception):
+            if signature.awaited_import(parameter) is not None:
+                continue
+        try:
+            _rebuilder_for(signature, parameter)
+        except BindingError as refusal:
+            causes[parameter.name] = str(refusal)
+    return causes
+
+
+def compile_binder(signature: Signature) -> Binder:
+    """The handler is called as a person would call it, which is what its decorators expect.
+
+    What came by name is passed by name, and a parameter with no value is left to its default.
+    """
+    positional: list[_Slot] = []
+    keyword_only: list[_Slot] = []
+    more_args: _Slot | None = None
+    more_keywords: _Slot | None = None
+    for parameter in signature.parameters:
+        slot = _Slot(signature, parameter)
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            more_args = slot
+        elif parameter.kind is parameter.VAR_KEYWORD:
+            more_keywords = slot
+        else:
+            (keyword_only if parameter.kind is parameter.KEYWORD_ONLY else positional).append(slot)
+    named = positional + keyword_only
+    names = {slot.name for slot in named}
+    by_position = [slot for slot in positional if not slot.is_context]
+    places, first_keyword = len(by_position), len(positional)
+    # A positional-only parameter makes those before it positional too.
+    never_named = max(
+        (place for place, slot in enumerate(positional, 1) if slot.parameter.kind is _POSITIONAL_ONLY),
+        default=0,
+    )
+    takes_leading = places > 0 or more_args is not None
+
+    def bind(delivery: Delivery, host: ContextBackend) -> tuple[list[Any], dict[str, Any]]:
+        values: list[Any] = []
+        keywords: dict[str, Any] = {}
+        given: list[Any] | None = None
+        payload = None
+        try:
+            if delivery.leading is not None and takes_leading:
+                slot = by_position[0] if places else more_args
+                assert slot is not None
+                source = "the leading value"
+                given = [slot.from_text(delivery.leading)]
+            if delivery.args is not None:
+                given = given or []
+                for index, value in enumerate(args := decode(delivery.args)):
+                    slot = by_position[len(given)] if len(given) < places else more_args
+                    if slot is None:
+                        raise BindingError(_too_many(len(args), index, len(given)))
+                    source = f"args[{index}]"
+                    given.append(slot.from_value(value))
+            place = 0
+            for slot in named:
+                name = slot.name
+                place += 1
+                if slot.is_context:
+                    value = Context(delivery, host)
+                elif given and place <= first_keyword:
+                    values.append(given.pop(0))
+                    continue
+                else:
+                    if payload is None:
+                        payload = _NOTHING if delivery.payload == "{}" else decode(delivery.payload)
+                    if name in payload:
+                        source = "the payload"
+                        value = slot.from_value(payload[name])
+                    elif delivery.context is not None and (text := delivery.context.get(name)) is not None:
+                        source = "the context"
+                        value = slot.from_text(text)
+                    elif slot.default is _NO_DEFAULT:
+                        raise BindingError(_missing(name, payload, delivery))
+                    elif place < never_named and slot.default is not MAY_BE_SUPPLIED:
+                        value = slot.default  # It holds the place of a later one.
+                    else:
+                        continue
+                if place <= never_named or (given and place <= first_keyword):
+                    values.append(value)
+                else:
+                    keywords[name] = value
+            if given:
+                values += given
+            if (slot := more_keywords) is not None:
+                for name, value in (decode(delivery.payload) if payload is None else payload).items():
+                    if name not in names:
+                        source = f"{name!r} in the payload"
+                        keywords[name] = slot.from_value(value)
+        except Misfit as misfit:
+            assert slot is not None
+            raise BindingError(
+                f"parameter {slot.name!r}, taken from {source}, does not fit: {misfit}"
+            ) from None
+        return values, keywords
+
+    return bind
+
+
+def _too_many(count: int, room: int, filled: int) -> str:
+    after = " after the leading value" if filled > room else ""
+    return f"args has {count} value{'s' * (count != 1)}, but the handler takes {room} by position{after}"
+
+
+def _missing(name: str, payload: dict[str, Any], delivery: Delivery) -> str:
+    where = "the payload" if delivery.context is None else "the payload or the context"
+    # Only the payload is searched for a likeness: listing a large run's context would cost too much.
+    close = difflib.get_close_matches(name, [key[:100] for key in islice(payload, 200)], n=1)
+    hint = f" (the payload has {close[0]!r})" if close else ""
+    hint += context_hint(name)
+    return f"parameter {name!r} has no value: it is not in {where}, and has no default{hint}"
+
+
+def context_hint(name: str) -> str:
+    if name not in ("ctx", "context"):
+        return ""
+    return f"; to be given the job's Context, annotate it: `{name}: callboard.Context`"
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0].partition(". ")[0]

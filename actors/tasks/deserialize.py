@@ -1,0 +1,187 @@
+"""Turning a JSON value into what an annotation asks for: exactly, or not at all."""
+
+import dataclasses
+import re
+from collections.abc import Callable, Iterator
+from datetime import date, time, timedelta
+from enum import Enum
+from typing import Any, NamedTuple, get_args, get_origin
+
+from pydantic import BaseModel, RootModel, TypeAdapter, ValidationError
+
+from ...workflow.values.codec import Json, decode, recode
+from ...workflow.values.pydantic_schemas import holds_secrets, schema_nodes
+
+_JSON_TYPES: dict[Any, type] = {
+    **{kind: kind for kind in (int, float, str, bool, list, dict)},
+    list[Any]: list,
+    dict[str, Any]: dict,
+}
+_NUMBER = re.compile(r"[-+]?[\d.]+")
+_FINER_THAN_MICROSECONDS = r"[.,]\d{6}0*[1-9]"
+_ANYTHING = "^"
+_TIME_HAZARD = rf'"{_NUMBER.pattern}"|{_FINER_THAN_MICROSECONDS}'
+# Strict pydantic still alters a few values. By kind of schema, the text in which that can happen.
+_HAZARDS = {
+    "float": r"(?<![.\d])\d{16}",
+    "set": _ANYTHING,
+    "frozenset": _ANYTHING,
+    **dict.fromkeys(("datetime", "date", "time", "timedelta"), _TIME_HAZARD),
+}
+_SHOWN_ERRORS = 3
+
+
+class Misfit(Exception):
+    """The value is not what the annotation asks for. The message says how."""
+
+
+class Rebuilder(NamedTuple):
+    from_text: Callable[[Json], Any]
+    from_value: Callable[[Any], Any]
+    """Takes a decoded value, and may return that very object."""
+
+
+def rebuilder(annotation: Any) -> Rebuilder:
+    """Raises if pydantic cannot validate the annotation."""
+    if annotation is Any or annotation is object:
+        return Rebuilder(decode, lambda value: value)
+    validate = _validator(annotation)
+    plain: Any = _json_type(annotation)
+    members = None
+    if get_origin(annotation) is list and (member := _json_type(next(iter(get_args(annotation)), None))):
+        plain, members = list, {member}
+    if plain is None:
+        return Rebuilder(validate, lambda value: validate(recode(value)))
+
+    # What JSON already gives in the right types needs no validator.
+    def from_text(text: Json) -> Any:
+        value = decode(text)
+        if type(value) is plain and (members is None or members.issuperset(map(type, value))):
+            return value
+        return validate(text)
+
+    def from_value(value: Any) -> Any:
+        if type(value) is plain and (members is None or members.issuperset(map(type, value))):
+            return value
+        return validate(recode(value))
+
+    return Rebuilder(from_text, from_value)
+
+
+def _json_type(annotation: Any) -> type | None:
+    return next((kind for known, kind in _JSON_TYPES.items() if known == annotation), None)
+
+
+def _validator(annotation: Any) -> Callable[[Json], Any]:
+    adapter: TypeAdapter[Any] = TypeAdapter(annotation)
+    adapter.rebuild(raise_errors=True)
+    validate_json = adapter.validator.validate_json
+    nodes = list(schema_nodes(adapter.core_schema))
+    secret = holds_secrets(adapter.core_schema)
+    hazards = {hazard for node in nodes if (hazard := _hazard(node))}
+    at_risk = re.compile("|".join(hazards)).search if hazards else None
+    # Code that runs before validation hands on Python values, and strict mode then refuses the very
+    # strings and lists that stand for datetimes and tuples in JSON.
+    has_early_code = any(
+        node["type"] in ("function-before", "function-wrap") or node.get("custom_init") for node in nodes
+    )
+
+    def validate_leniently(text: Json) -> Any:
+        try:
+            value = validate_json(text, by_alias=True, by_name=True)
+        except ValidationError as error:
+            raise Misfit(_explain(error, secret)) from None
+        _refuse_changes(decode(text), value, lenient=True, secret=secret)
+        return value
+
+    def validate(text: Json) -> Any:
+        try:
+            value = validate_json(text, strict=True, by_alias=True, by_name=True)
+        except ValidationError as error:
+            if has_early_code:
+                return validate_leniently(text)
+            raise Misfit(_explain(error, secret)) from None
+        if at_risk is not None and at_risk(text):
+            _refuse_changes(decode(text), value, lenient=False, secret=secret)
+        return value
+
+    return validate
+
+
+def _hazard(node: dict[str, Any]) -> str | None:
+    if node["type"] in ("literal", "enum"):
+        choices = node.get("expected") or [member.value for member in node.get("members", ())]
+        return _ANYTHING if any(isinstance(choice, int | float) for choice in choices) else None
+    if "keys_schema" in node:
+        return None if node["keys_schema"].get("type") in ("str", "any") else _ANYTHING
+    return _HAZARDS.get(node["type"])
+
+
+def _refuse_changes(sent: Any, built: Any, *, lenient: bool, secret: bool) -> None:
+    """Compares the two for changes of pydantic's making. A user's own validator may change what it likes."""
+    if isinstance(built, RootModel):
+        built = built.root
+    if isinstance(built, Enum):
+        built = built.value
+    if isinstance(sent, list | dict):
+        for part, built_part in _pairs(sent, built):
+            _refuse_changes(part, built_part, lenient=lenient, secret=secret)
+    elif _is_changed(sent, built, lenient):
+        if secret:
+            raise Misfit(f"a hidden value would be changed to fit {type(built).__name__}")
+        raise Misfit(f"{_shorten(recode(sent))} would be changed to {_shorten(repr(built))}")
+
+
+def _is_changed(sent: Any, built: Any, lenient: bool) -> bool:
+    if isinstance(built, date | time | timedelta):
+        if not isinstance(sent, str):
+            return lenient
+        return bool(_NUMBER.fullmatch(sent) or re.search(_FINER_THAN_MICROSECONDS, sent))
+    if not isinstance(built, int | float) or sent is None:
+        return False
+    if isinstance(sent, str):
+        return lenient
+    if isinstance(sent, bool) != isinstance(built, bool):
+        return True
+    return isinstance(sent, int) and built != sent and built == float(sent)
+
+
+def _pairs(sent: list[Any] | dict[str, Any], built: Any) -> Iterator[tuple[Any, Any]]:
+    if isinstance(sent, list):
+        if isinstance(built, set | frozenset):
+            if len(built) < len(sent):
+                raise Misfit("the array has repeated elements, which a set would merge")
+            for part in sent:
+                if type(part) is int and part not in built and float(part) in built:
+                    yield part, float(part)
+        elif isinstance(built, list | tuple) and len(built) == len(sent):
+            yield from zip(sent, built, strict=True)
+    elif isinstance(built, BaseModel):
+        for name, field in type(built).model_fields.items():
+            key = field.validation_alias if isinstance(field.validation_alias, str) else name
+            if key in sent or name in sent:
+                yield sent[key if key in sent else name], getattr(built, name)
+    elif dataclasses.is_dataclass(built):
+        yield from ((part, getattr(built, key, None)) for key, part in sent.items())
+    elif isinstance(built, dict):
+        if all(type(key) is str for key in built):
+            yield from ((part, built.get(key)) for key, part in sent.items())
+        elif len(built) < len(sent):
+            raise Misfit("two of the object's keys would become the same key")
+        else:
+            yield from zip(sent.values(), built.values(), strict=False)
+
+
+def _explain(error: ValidationError, secret: bool) -> str:
+    problems = []
+    for each in error.errors(include_url=False)[:_SHOWN_ERRORS]:
+        place = f"at {_shorten('.'.join(map(str, each['loc'])))}: " if each["loc"] else ""
+        got = "" if secret or each["type"] == "missing" else f" (got {_shorten(repr(each['input']))})"
+        problems.append(f"{place}{each['msg']}{got}")
+    if error.error_count() > _SHOWN_ERRORS:
+        problems.append(f"and {error.error_count() - _SHOWN_ERRORS} more")
+    return "; ".join(problems)
+
+
+def _shorten(text: str) -> str:
+    return text if len(text) <= 80 else text[:77] + "..."

@@ -1,0 +1,161 @@
+"""A function that jobs can run, together with what the engine needs to know of it."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Set
+from typing import Any, Generic, Literal, ParamSpec, TypeAlias, TypeVar, get_args
+
+from ...workflow.definition.task_spec import Limit, Parameter, TaskDeclaration
+from ...workflow.errors import InvalidInput
+from ...workflow.options import Overrides, check_name
+from ..contract.payload_check import PayloadCheck
+from .binding import Binder, compile_binder, unusable_annotations
+from .signature import Signature, layers
+from .task_version import DerivedVersion
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+Executor: TypeAlias = Literal["async", "thread", "process"]
+
+
+class Task(Generic[P, R]):
+    """What `@app.task` makes. Calling it calls the function, here and now."""
+
+    def __init__(
+        self,
+        function: Callable[P, R],
+        *,
+        name: str | None = None,
+        version: str | int | None = None,
+        limits: Iterable[Limit] = (),
+        executor: Executor | None = None,
+        options: Overrides = (),
+        local_names: Mapping[str, Any] | None = None,
+    ) -> None:
+        if isinstance(function, Task):
+            function = function.function
+        if not callable(function):
+            raise InvalidInput(f"a task must be a function, not {function!r}; to name a task, use name=")
+        functools.update_wrapper(self, function, updated=())
+        self.function: Callable[P, R] = function
+        self.name = check_name(_own_name(function) if name is None else name, "a task's name")
+        # The outermost function decides, since a decorator may turn one kind into another.
+        outermost = next((layer for layer in layers(function) if inspect.isfunction(layer)), function)
+        if inspect.isgeneratorfunction(outermost) or inspect.isasyncgenfunction(outermost):
+            raise InvalidInput(f"task {self.name!r} is a generator: return a list instead of yielding")
+        self.is_async = inspect.iscoroutinefunction(outermost)
+        self.executor = _choose_executor(self.name, function, self.is_async, executor)
+        self._signature = Signature(function, local_names or {})
+        _refuse_unbound_method(self.name, function, self._signature)
+        self._options = options
+        self.limits = self._check_limits(limits)
+        self._version = DerivedVersion(function) if version is None else _check_version(version)
+        self._declaration: TaskDeclaration | None = None
+        self._settled: TaskDeclaration | None = None
+        """The declaration, once its version can change no more."""
+        self._payload_checks: dict[int, Callable[[Set[str]], None]] = {}
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self.function(*args, **kwargs)
+
+    def __reduce__(self) -> str:
+        """By name, as a function is, so that multiprocessing can call it."""
+        return str(getattr(self, "__qualname__", self.name))
+
+    def __repr__(self) -> str:
+        return f"<Task {self.name!r}>"
+
+    @property
+    def version(self) -> str:
+        return self._version if isinstance(self._version, str) else self._version.get()
+
+    @property
+    def declaration(self) -> TaskDeclaration:
+        if self._settled is not None:
+            return self._settled
+        version, known = self.version, self._declaration
+        if known is None or known.version is not version:
+            known = TaskDeclaration(self.name, version, self._options, self.limits, *self._read_signature())
+            self._declaration = known
+        if isinstance(self._version, str) or self._version.is_final:
+            self._settled = known
+        return known
+
+    def payload_check(self, args: int) -> Callable[[Set[str]], None]:
+        """Checks the keys of a job that has so many `args`. Both raise InvalidInput."""
+        check = self._payload_checks.get(args)
+        if check is None:
+            unusable = unusable_annotations(self._signature)
+            check = PayloadCheck(self.declaration, args, unusable).check
+            if not unusable:  # An annotation may name a class that is yet to be defined.
+                self._payload_checks[args] = check
+        return check
+
+    @functools.cached_property
+    def bind(self) -> Binder:
+        return compile_binder(self._signature)
+
+    def _read_signature(self) -> tuple[tuple[Parameter, ...], bool, bool]:
+        parameters = []
+        takes_more_args = reads_everything = False
+        for each in self._signature.parameters:
+            if each.kind is each.VAR_POSITIONAL:
+                takes_more_args = True
+            elif each.kind is each.VAR_KEYWORD or self._signature.is_context(each):
+                reads_everything = True
+            else:
+                required, positional = each.default is each.empty, each.kind is not each.KEYWORD_ONLY
+                parameters.append(Parameter(each.name, required, positional))
+        return tuple(parameters), takes_more_args, reads_everything
+
+    def _check_limits(self, limits: Iterable[Limit]) -> tuple[Limit, ...]:
+        given = list(limits) if isinstance(limits, Iterable) else [limits]
+        if not all(isinstance(limit, Limit) for limit in given):
+            raise InvalidInput(f"task {self.name!r}: limits must be a list of app.limit(...), not {limits!r}")
+        for limit in given:
+            if limit.key is None:
+                continue
+            parameters, _, reads_everything = self._read_signature()
+            names = [parameter.name for parameter in parameters]
+            if not reads_everything and limit.key.partition(".")[0] not in names:
+                raise InvalidInput(
+                    f"task {self.name!r}: limit {limit.name!r} has the key {limit.key!r}, which is not one "
+                    f"of the task's parameters ({', '.join(names) or 'it has none'})"
+                )
+        return tuple(dict.fromkeys(given))
+
+
+def _own_name(function: Callable[..., Any]) -> str:
+    name = getattr(function, "__name__", "<lambda>")
+    if name == "<lambda>":
+        raise InvalidInput(f"{function!r} has no name of its own: give the task one with name=")
+    return name
+
+
+def _refuse_unbound_method(name: str, function: object, signature: Signature) -> None:
+    *_, owner, method = f".{getattr(function, '__qualname__', '')}".split(".")
+    if owner.isidentifier() and signature.parameters and signature.parameters[0].name in ("self", "cls"):
+        raise InvalidInput(
+            f"task {name!r} is a method of {owner}, and a job has nothing to call it on: "
+            f"declare a bound method, as in app.task({owner}().{method}), or make it a static method"
+        )
+
+
+def _check_version(version: str | int) -> str:
+    return check_name(str(version) if isinstance(version, int) else version, "a task's version")
+
+
+def _choose_executor(name: str, function: object, is_async: bool, chosen: Executor | None) -> Executor:
+    if chosen is None:
+        return "async" if is_async else "thread"
+    if chosen not in get_args(Executor):
+        raise InvalidInput(f"task {name!r}: executor must be 'async', 'thread' or 'process', not {chosen!r}")
+    if chosen == "async" and not is_async:
+        raise InvalidInput(f"task {name!r}: executor='async' needs an `async def` function")
+    if chosen == "process" and "<" in getattr(function, "__qualname__", "<"):
+        raise InvalidInput(
+            f"task {name!r} cannot run in a process, which has to import it: "
+            "define it with `def` at the top level of a module"
+        )
+    return chosen

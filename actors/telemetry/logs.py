@@ -1,0 +1,107 @@
+"""Log records that name their run, step, job and attempt, as text or JSON in which no line can be forged."""
+
+import json
+import logging
+from datetime import UTC, datetime
+from typing import Any, Final, Literal
+
+from ...workflow.messages import printable
+from ..worker.outcomes import current_delivery
+from .tracing import current
+from .worker_log import FIELDS, MARGIN, fields_of
+
+_STANDARD: Final = {*vars(logging.makeLogRecord({})), "message", "asctime", "taskName"}
+
+configured: tuple[int | str, Literal["text", "json"]] | None = None
+"""What `configure_logging` was last given, which a handler's process is given too."""
+
+
+class ContextFilter(logging.Filter):
+    """Gives each record `task`, `job`, `run`, `step`, `attempt`, `trace_id` and `span_id`, None if unknown.
+
+    Add it to a handler. An attribute that the record already has is kept.
+    """
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        known: dict[str, Any] = {}
+        # The engine's own work runs in the context of whichever caller woke it, which may be any handler.
+        if not record.name.startswith("callboard.") or record.name == "callboard.tasks":
+            if (delivery := current_delivery()) is not None:
+                known = fields_of(delivery)
+            if (trace := current()) is not None:
+                known["trace_id"], known["span_id"] = trace.split("-")[1:3]
+        for name in FIELDS:
+            vars(record).setdefault(name, known.get(name))
+        return True
+
+
+_add_context = ContextFilter().filter
+
+
+class TextFormatter(logging.Formatter):
+    """Escapes control characters, and sets every line of a record but the first behind a margin.
+
+    A format may use the filter's attributes, and `%(where)s`, which names those that are known.
+    """
+
+    def __init__(
+        self, fmt: str | None = None, datefmt: str | None = None, style: Literal["%", "{", "$"] = "%"
+    ) -> None:
+        super().__init__(fmt or "%(asctime)s %(levelname)s %(name)s%(where)s: %(message)s", datefmt, style)
+
+    def format(self, record: logging.LogRecord) -> str:
+        _add_context(record)
+        # A copy, so that other handlers are not given `where` as one of the record's own values.
+        record = logging.makeLogRecord({**vars(record), "where": _where(record)})
+        first, *others = super().format(record).rstrip("\n").split("\n")
+        return f"\n{MARGIN}".join(map(printable, [first, *(line.removeprefix(MARGIN) for line in others)]))
+
+
+def _where(record: logging.LogRecord) -> str:
+    values = vars(record)
+    # The worker's messages say all of this in words.
+    names = () if record.name == "callboard.worker" else ("run", "step", "job", "attempt")
+    known = [f"{name}={values[name]}" for name in names if values[name] is not None]
+    return f" [{' '.join(known)}]" if known else ""
+
+
+class JsonFormatter(logging.Formatter):
+    """One line of ASCII for each record, with the filter's attributes and whatever was given as `extra`."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        _add_context(record)
+        entry: dict[str, Any] = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname,
+            "logger": record.name,
+            "message": record.getMessage(),
+        }
+        if record.exc_info:
+            entry["exception"] = self.formatException(record.exc_info)
+        if record.stack_info:
+            entry["stack"] = record.stack_info
+        for name, value in vars(record).items():
+            if name not in _STANDARD and value is not None:
+                entry.setdefault(str(name), _writable(value))
+        return json.dumps(entry, default=str)
+
+
+def _writable(value: object) -> object:
+    """A record must not be lost over one value that JSON cannot hold."""
+    try:
+        json.dumps(value, default=str, allow_nan=False)
+    except (TypeError, ValueError):
+        return repr(value)
+    return value
+
+
+def configure_logging(level: int | str = "info", format: Literal["text", "json"] = "text") -> None:
+    """Logs to standard error. As text, it leaves alone a program that has already set up its logging."""
+    global configured
+    handler = logging.StreamHandler()
+    handler.setFormatter({"text": TextFormatter, "json": JsonFormatter}[format]())
+    number = level.upper() if isinstance(level, str) else level
+    logging.basicConfig(handlers=[handler], level=number, force=format == "json")
+    if format == "json":
+        logging.captureWarnings(True)
+    configured = level, format

@@ -1,0 +1,203 @@
+"""What a handler can ask about its attempt, and do from within it."""
+
+import asyncio
+from collections.abc import Coroutine, Iterator, Mapping
+from concurrent.futures import Future
+from functools import cached_property
+from hashlib import sha256
+from itertools import count
+from typing import Any, Protocol, Unpack
+
+import orjson
+
+from ...workflow.definition.task_spec import Declared
+from ...workflow.size_limits import Limits
+from ...workflow.state.context import Values
+from ...workflow.values.codec import Json, decode, encode
+from ..contract.delivery import Delivery
+from ..contract.new_jobs import EnqueueOptions, new_jobs
+from ..contract.requests import NewJob
+
+
+class ContextBackend(Protocol):
+    """Whatever runs the attempt. Every member may be used from any thread."""
+
+    cancelled: bool
+    unconfirmed: "tuple[Future[list[str]], ...]"
+    """Enqueues whose answer the handler has not seen. The attempt cannot complete without them."""
+
+    @property
+    def limits(self) -> Limits: ...
+
+    def on_loop(self) -> bool:
+        """Whether the caller is on the loop that answers `enqueue`, and so must not block."""
+
+    def progress(self, value: Json) -> None: ...
+
+    def enqueue(self, jobs: list[NewJob]) -> Future[list[str]]: ...
+
+
+class LazyValues(Mapping[str, Any]):
+    """A run's context. Each value is decoded when first read, into a copy that is the reader's own."""
+
+    def __init__(self, values: Values) -> None:
+        self._values = values
+        self._decoded: dict[str, Any] = {}
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._decoded:
+            text = self._values.get(name)
+            if text is None:
+                raise KeyError(name)
+            self._decoded[name] = decode(text)
+        return self._decoded[name]
+
+    def __contains__(self, name: object) -> bool:
+        return isinstance(name, str) and self._values.get(name) is not None
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+    @cached_property
+    def _names(self) -> list[str]:
+        return list(self._values.copy())
+
+
+class Context:
+    """Annotate a handler's parameter with this to be given it."""
+
+    def __init__(self, delivery: Delivery, host: ContextBackend) -> None:
+        self._delivery = delivery
+        self._host = host
+        self._values: LazyValues | None = None
+        self._calls: dict[str, Iterator[int]] = {}
+        """Numbers this attempt's identical enqueues."""
+
+    def __repr__(self) -> str:
+        return f"<Context of job {self.job_id}, attempt {self.attempt}>"
+
+    @property
+    def job_id(self) -> str:
+        return self._delivery.job_id
+
+    @property
+    def run_id(self) -> str | None:
+        """None for a job that is not part of a run."""
+        return self._delivery.run_id
+
+    @property
+    def step(self) -> str | None:
+        return self._delivery.step
+
+    @property
+    def attempt(self) -> int:
+        """Counts from 1."""
+        return self._delivery.attempt
+
+    @property
+    def last_attempt(self) -> bool:
+        """Whether a failure now is final."""
+        return self._delivery.last_attempt
+
+    @property
+    def tenant(self) -> str:
+        return self._delivery.tenant
+
+    @property
+    def idempotency_key(self) -> str:
+        """The same on every attempt: hand it to a service that must not act twice."""
+        return self._delivery.idempotency_key
+
+    @property
+    def cancelled(self) -> bool:
+        """True once the result is no longer wanted. A thread cannot be interrupted, so it should look."""
+        return self._host.cancelled
+
+    @cached_property
+    def payload(self) -> dict[str, Any]:
+        return dict(decode(self._delivery.payload))
+
+    @cached_property
+    def metadata(self) -> dict[str, Any]:
+        return dict(decode(self._delivery.metadata))
+
+    @property
+    def context(self) -> Mapping[str, Any]:
+        """The run's context as it was when the job was created. Empty outside a run."""
+        # Not a cached_property, whose lock costs more than most reads of it.
+        if self._values is None:
+            values = self._delivery.context
+            self._values = LazyValues({} if values is None else values)
+        return self._values
+
+    @cached_property
+    def last_progress(self) -> Any:
+        """What an earlier attempt last gave to `progress`, or None."""
+        text = self._delivery.last_progress
+        return None if text is None else decode(text)
+
+    def progress(self, value: object) -> None:
+        """Records how far the job has got. It does not wait, and needs no `await`."""
+        self._host.progress(encode(value, "the progress", self._host.limits))
+
+    def enqueue(
+        self, task: Declared | str, payload: object = None, **options: Unpack[EnqueueOptions]
+    ) -> Coroutine[Any, Any, str]:
+        """Enqueues a job from an `async def` handler. Await it for the job's id, once that is stored.
+
+        A call that an earlier attempt made gives that call's job, unless `idempotency_key=None` is passed.
+        """
+        try:
+            asyncio.get_running_loop()
+        except RuntimeError:
+            raise RuntimeError(
+                "ctx.enqueue() is for `async def` handlers; here, call ctx.enqueue_blocking()"
+            ) from None
+        # Started here rather than in the coroutine, so that a forgotten `await` loses no job.
+        answer = self._start(task, payload, options)
+        self._host.unconfirmed += (answer,)
+        return self._confirm(answer)
+
+    def enqueue_blocking(
+        self, task: Declared | str, payload: object = None, **options: Unpack[EnqueueOptions]
+    ) -> str:
+        """Enqueues a job from a `def` handler, and returns its id once it is stored."""
+        if self._host.on_loop():
+            raise RuntimeError("ctx.enqueue_blocking() would block the event loop; use `await ctx.enqueue()`")
+        return self._start(task, payload, options).result()[0]
+
+    def _start(self, task: Declared | str, payload: object, options: EnqueueOptions) -> Future[list[str]]:
+        (job,) = new_jobs(task, (payload,), self._host.limits, **options)
+        if "idempotency_key" not in options:
+            job.call_key = self._call_key(job)
+        return self._host.enqueue([job])
+
+    def _call_key(self, job: NewJob) -> str:
+        """The same on each attempt. A replay and a run's retry make another job, and so other keys.
+
+        Times and metadata are left out, since they often come from the clock.
+        """
+        call = (job.task, dict(job.options).get("queue"), decode(job.payload), decode(job.args or "[]"))
+        digest = sha256(orjson.dumps(call, option=orjson.OPT_SORT_KEYS)).hexdigest()[:32]
+        number = next(self._calls.setdefault(digest, count()))  # Atomic, for a handler's own threads.
+        return f"{self.job_id}:{self._delivery.uncounted_retries}.{digest}.{number}"
+
+    async def _confirm(self, answer: Future[list[str]]) -> str:
+        try:
+            return (await asyncio.wrap_future(answer))[0]
+        finally:
+            if answer.done():
+                self._host.unconfirmed = tuple(each for each in self._host.unconfirmed if each is not answer)
+
+
+def promised() -> Future[Any]:
+    """A future that its waiter cannot cancel, because the work behind it has already begun."""
+    future: Future[Any] = Future()
+    future.set_running_or_notify_cancel()
+    return future

@@ -1,0 +1,132 @@
+"""One delivery while a worker has it, and the line from its handler back to the link."""
+
+import asyncio
+import contextlib
+import math
+import sys
+import threading
+from collections.abc import Coroutine
+from concurrent.futures import Future
+from contextvars import copy_context
+from typing import Any
+
+from ...workflow.errors import OutcomeUnknown, Unavailable
+from ...workflow.size_limits import Limits
+from ...workflow.state.outcome import Outcome
+from ...workflow.values.codec import Json
+from ..contract.delivery import Delivery, Link
+from ..contract.requests import NewJob
+from ..tasks.task import Task
+from ..telemetry.tracing import AttemptSpan, current
+from .context import promised
+
+
+class Switchboard:
+    """Carries handlers' calls, from any thread, to the link on its loop. Create it on the loop."""
+
+    def __init__(self, link: Link, limits: Limits) -> None:
+        self.link = link
+        self.limits = limits
+        self.loop = asyncio.get_running_loop()
+        self.loop_thread = threading.get_ident()
+        self.variables = copy_context()
+        """Each attempt, and each call on the link, gets a copy, so that none sees what another set."""
+        if (sniffio := sys.modules.get("sniffio")) is not None:
+            # Left set, this would tell libraries in a handler's thread that a loop is running there.
+            self.variables.run(sniffio.current_async_library_cvar.set, None)
+        self.calls: set[asyncio.Task[None]] = set()
+        self._guard = threading.Lock()
+        self._unanswered: set[Future[list[str]]] = set()
+        self._closed = False
+
+    def enqueue(self, tenant: str, jobs: list[NewJob]) -> Future[list[str]]:
+        answer: Future[list[str]] = promised()
+        with self._guard:
+            if self._closed:
+                raise Unavailable("the job was not enqueued, because the worker has stopped")
+            self._unanswered.add(answer)
+            self.loop.call_soon_threadsafe(self._begin, tenant, jobs, answer, context=self.variables.copy())
+        return answer
+
+    def close(self) -> None:
+        with self._guard:
+            self._closed = True
+        for call in self.calls:
+            call.cancel()
+        while self._unanswered:
+            unknown = OutcomeUnknown("the worker stopped before the job was known to be enqueued")
+            self._unanswered.pop().set_exception(unknown)
+
+    def _begin(self, tenant: str, jobs: list[NewJob], answer: Future[list[str]]) -> None:
+        if not self._closed:
+            keep(self.calls, self._enqueue(tenant, jobs, answer))
+
+    async def _enqueue(self, tenant: str, jobs: list[NewJob], answer: Future[list[str]]) -> None:
+        try:
+            ids = await self.link.enqueue(tenant, jobs)
+        except Exception as error:
+            if not answer.done():
+                answer.set_exception(error)
+        else:
+            if not answer.done():
+                answer.set_result(ids)
+        self._unanswered.discard(answer)
+
+
+def keep(tasks: set[asyncio.Task[None]], work: Coroutine[Any, Any, None]) -> None:
+    """Starts a task that stays in `tasks` until it ends."""
+    task = asyncio.create_task(work)
+    tasks.add(task)
+    task.add_done_callback(tasks.discard)
+
+
+class Execution:
+    """The `Host` of a handler on the loop or in a thread."""
+
+    # Defaults on the class keep what most attempts never use out of their cost.
+    cancelled = False
+    reported = False
+    deadline = math.inf
+    runner: asyncio.Task[None] | None = None
+    """The asyncio task that runs the handler, or that tends its process."""
+    in_thread = False
+    span: AttemptSpan | None = None
+    verdict: Outcome | None = None
+    """Set at a timeout, and reported when the handler has ended or has been waited for long enough."""
+    unconfirmed: tuple[Future[list[str]], ...] = ()
+    latest_progress: Json | None = None
+    _sent_progress: Json | None = None
+    _progress_due = False
+
+    def __init__(self, delivery: Delivery, task: Task[..., Any], switchboard: Switchboard) -> None:
+        self.delivery = delivery
+        self.task = task
+        self.switchboard = switchboard
+
+    @property
+    def limits(self) -> Limits:
+        return self.switchboard.limits
+
+    def on_loop(self) -> bool:
+        return threading.get_ident() == self.switchboard.loop_thread
+
+    def enqueue(self, jobs: list[NewJob]) -> Future[list[str]]:
+        for job in jobs:
+            job.trace = job.trace or current() or self.delivery.trace
+        return self.switchboard.enqueue(self.delivery.tenant, jobs)
+
+    def progress(self, value: Json) -> None:
+        """Only the latest value matters, so a tight loop of calls costs one message a turn of the loop."""
+        self.latest_progress = value
+        if not self._progress_due and not self.reported:
+            self._progress_due = True
+            board = self.switchboard
+            with contextlib.suppress(RuntimeError):  # An abandoned thread can outlive the loop.
+                board.loop.call_soon_threadsafe(self.send_progress, context=board.variables.copy())
+
+    def send_progress(self) -> None:
+        self._progress_due = False
+        value = self.latest_progress
+        if value is not None and value is not self._sent_progress and not self.reported:
+            self._sent_progress = value
+            self.switchboard.link.progress(self.delivery.job_id, self.delivery.token, value)

@@ -1,0 +1,173 @@
+"""The program that a handler's process runs: one attempt at a time, on its main thread."""
+
+import contextvars
+import itertools
+import os
+import queue
+import signal
+import socket
+import threading
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any
+
+import orjson
+
+from ...workflow import errors
+from ...workflow.size_limits import Limits
+from ...workflow.state.outcome import Outcome
+from ...workflow.values.codec import Json
+from ..contract.delivery import Delivery
+from ..contract.requests import NewJob
+from ..tasks.task import Task
+from ..telemetry.logs import configure_logging
+from ..telemetry.tracing import current, resume
+from . import forking
+from .context import promised
+from .outcomes import call_blocking, finish_blocking, raised
+from .process_import import load_task
+
+
+class _Parent:
+    def __init__(self, channel: socket.socket) -> None:
+        self.orders: queue.SimpleQueue[list[Any] | None] = queue.SimpleQueue()
+        self._channel = channel
+        self._pid = os.getpid()
+        self._sending = threading.RLock()
+        self._numbers = itertools.count()
+        self._questions: dict[int, Future[Any]] = {}
+        self._attempt: _Attempt | None = None
+        threading.Thread(target=self._listen, name="callboard-parent", daemon=True).start()
+
+    def begin(self, attempt: "_Attempt") -> None:
+        self._attempt = attempt
+
+    def end(self, attempt: "_Attempt", outcome: Outcome) -> None:
+        with self._sending:
+            self.send(attempt, "outcome", outcome)
+            self._attempt = None
+
+    def send(self, attempt: "_Attempt", *message: Any) -> bool:
+        """False if the attempt is over: a thread that it left behind must not speak for the next one."""
+        if self._pid != os.getpid():
+            return False
+        with self._sending:
+            if attempt is not self._attempt:
+                return False
+            self._channel.sendall(orjson.dumps(message, option=orjson.OPT_APPEND_NEWLINE))
+            return True
+
+    def ask(self, attempt: "_Attempt", kind: str, *details: Any) -> Future[Any]:
+        number = next(self._numbers)
+        answer = self._questions[number] = promised()
+        if not self.send(attempt, kind, number, *details):
+            del self._questions[number]
+            raise errors.Unavailable(
+                "this Context's attempt is over or was forked, so it cannot reach the engine"
+            )
+        return answer
+
+    def _listen(self) -> None:
+        try:
+            for line in self._channel.makefile("rb"):
+                match orjson.loads(line):
+                    case ["run", *order]:
+                        self.orders.put(order)
+                    case ["exit"]:
+                        self.orders.put(None)
+                    case ["answer", number, value]:
+                        self._questions.pop(number).set_result(value)
+                    case ["error", number, kind, message, reason]:
+                        self._questions.pop(number).set_exception(_rebuild_error(kind, message, reason))
+        finally:
+            # The parent is gone, and nothing may outlive it.
+            os.killpg(os.getpid(), signal.SIGKILL)
+
+
+class _Attempt:
+    """The `Host` of a handler in a process, and the `Values` of its run."""
+
+    cancelled = False  # A process is killed rather than asked.
+    unconfirmed: tuple[Future[list[str]], ...] = ()
+
+    def __init__(self, parent: _Parent, known: dict[str, Json | None], limits: Limits) -> None:
+        self.limits = limits
+        self._parent = parent
+        self._known = known
+
+    def on_loop(self) -> bool:
+        return False
+
+    def progress(self, value: Json) -> None:
+        self._parent.send(self, "progress", value)
+
+    def enqueue(self, jobs: list[NewJob]) -> Future[list[str]]:
+        for job in jobs:
+            job.trace = current()
+        return self._parent.ask(self, "enqueue", jobs)
+
+    def get(self, name: str, /) -> Json | None:
+        if name not in self._known:
+            self._known[name] = self._parent.ask(self, "value", name).result()
+        return self._known[name]
+
+    def copy(self) -> dict[str, Json]:
+        values: dict[str, Json] = self._parent.ask(self, "values").result()
+        self._known.update(values)
+        return values
+
+
+def _rebuild_error(kind: str, message: str, reason: str | None) -> Exception:
+    if kind == "Conflict" and reason is not None:
+        return errors.Conflict(message, reason)
+    error: Exception = getattr(errors, kind, errors.CallboardError)(message)
+    return error
+
+
+def _carry_on(*_: object) -> None:
+    """A service manager signals every process of a service, and it is for the worker to end this one.
+
+    Unlike an ignored signal, a handled one is back to its default in the programs that a handler runs.
+    """
+
+
+def _reset(folder: str) -> None:
+    """Undoes what the last handler did to the process as a whole."""
+    signal.alarm(0)
+    for number in forking.STOP_SIGNALS:
+        signal.signal(number, _carry_on)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, forking.STOP_SIGNALS)
+    with suppress(OSError):  # A deploy may have removed it.
+        os.chdir(folder)
+
+
+def main(descriptor: int, folder: str) -> None:
+    _reset(folder)
+    channel = socket.socket(fileno=descriptor)
+    channel.set_inheritable(False)
+    channel.setblocking(True)  # A parent under gevent makes every socket non-blocking.
+    parent = _Parent(channel)
+    forking.workers.add(parent)
+    tasks: dict[str, Task[..., Any]] = {}
+    while (order := parent.orders.get()) is not None:
+        address, fields, named, limits, log_settings = order
+        attempt = _Attempt(parent, named or {}, Limits(**limits))
+        delivery = Delivery(**{**fields, "context": None if named is None else attempt})
+        parent.begin(attempt)
+        try:
+            if delivery.task not in tasks:
+                tasks[delivery.task] = load_task(address)
+                _reset(folder)
+                if log_settings is not None:
+                    configure_logging(*log_settings)
+            parent.send(attempt, "started")
+            variables = contextvars.copy_context()
+            if delivery.trace is not None:
+                variables.run(resume, delivery.trace)
+            outcome = variables.run(call_blocking, tasks[delivery.task], delivery, attempt)
+            if not isinstance(outcome, Outcome):
+                outcome = variables.run(finish_blocking, outcome, delivery, attempt)
+        except Exception as error:
+            outcome = raised(delivery, error, attempt.limits)
+        _reset(folder)
+        parent.end(attempt, outcome)

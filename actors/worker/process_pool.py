@@ -1,0 +1,295 @@
+"""Reusable child processes for handlers that compute, or that must be stoppable by force.
+
+Parent and child exchange lines of JSON over a socket pair; `process_main` is the child's side.
+"""
+
+import asyncio
+import contextlib
+import dataclasses
+import functools
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import orjson
+
+from ...workflow.errors import CallboardError
+from ...workflow.state.outcome import Outcome
+from ..contract.requests import NewJob
+from ..tasks.binding import BindingError
+from ..telemetry import logs
+from . import forking
+from .execution import Execution, keep
+from .outcomes import ended, summary
+from .process_import import address_of
+from .process_tree import kill_tree
+
+_BOOTSTRAP = f"""import json, sys
+descriptor, folder, sys.path[:], sys.argv[:] = json.loads(sys.argv[1])
+from {__package__}.process_main import main
+main(descriptor, folder)"""
+EXIT_SECONDS = 1.0
+"""How long an idle process gets to run its exit handlers."""
+
+
+def usable_cpus() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class _Process:
+    """Not asyncio's, whose start yields to the loop, so that no signal could be held back across it."""
+
+    def __init__(self, arguments: list[str], descriptors: tuple[int, ...]) -> None:
+        # The child inherits the mask, and lifts it once it can survive these signals.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, forking.STOP_SIGNALS)
+        try:
+            self._popen = subprocess.Popen(
+                arguments, stdin=subprocess.DEVNULL, pass_fds=descriptors, start_new_session=True
+            )
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        self.pid = self._popen.pid
+        self._loop = asyncio.get_running_loop()
+        self._code: asyncio.Future[int] = self._loop.create_future()
+        # Under gevent this is a greenlet, as it must be: its Popen belongs to the thread that made it.
+        threading.Thread(target=self._reap, name="callboard-reaper", daemon=True).start()
+
+    def _reap(self) -> None:
+        code = self._popen.wait()
+        with contextlib.suppress(RuntimeError):  # The loop has closed.
+            self._loop.call_soon_threadsafe(self._code.set_result, code)
+
+    async def wait(self) -> int:
+        return await asyncio.shield(self._code)
+
+
+class _Child:
+    """Leads a session of its own, so Ctrl-C does not reach it and what it starts is killed with it."""
+
+    def __init__(
+        self, process: "_Process", reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
+        self.process = process
+        self.reader = reader
+        self.writer = writer
+        self.gone = False
+
+    def send(self, *message: Any) -> None:
+        if not self.writer.is_closing():
+            self.writer.write(orjson.dumps(message, option=orjson.OPT_APPEND_NEWLINE))
+
+    async def receive(self) -> list[Any] | None:
+        try:
+            return list(orjson.loads(await self.reader.readuntil()))
+        except (asyncio.IncompleteReadError, ConnectionError):
+            return None
+
+    def kill(self) -> None:
+        if not self.gone:
+            self.gone = True
+            kill_tree(self.process.pid)
+
+    async def death(self) -> str:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self.process.wait(), EXIT_SECONDS)
+        self.kill()
+        code = await self.process.wait()
+        if code >= 0:
+            return f"its process exited with code {code}"
+        return f"its process was killed by signal {-code} ({signal.strsignal(-code)})"
+
+
+class ProcessPool:
+    def __init__(self, concurrency: int) -> None:
+        self._free_places = max(1, min(concurrency, usable_cpus()))
+        self._waiters: deque[asyncio.Future[bool]] = deque()
+        self._idle: list[_Child] = []
+        self._children: set[_Child] = set()
+        self._keepers: set[asyncio.Task[None]] = set()
+        self._turning_away = False
+        forking.workers.add(self)
+        self._closed = False
+        # Noted now, since a handler in a thread may change it.
+        self._folder = os.curdir
+        with contextlib.suppress(OSError):
+            self._folder = os.getcwd()
+
+    async def run(
+        self, attempt: Execution, *, starting: Callable[[], None], started: Callable[[], None]
+    ) -> Outcome | None:
+        """Cancelling this kills the process. None means that it was turned away while waiting for one."""
+        if os.name != "posix":
+            raise BindingError("executor='process' needs Linux, macOS or another POSIX system")
+        address = address_of(attempt.task)
+        if not await self._take_place():
+            return None
+        child = None
+        try:
+            starting()
+            child = await self._find_child()
+            outcome = await self._converse(child, attempt, address, started)
+            self._idle.append(child)
+            return outcome
+        except BaseException:
+            if child is not None:
+                child.kill()
+                await child.process.wait()
+            raise
+        finally:
+            self._give_place()
+
+    def turn_away_waiters(self) -> None:
+        """An attempt that has not begun is better handed back than begun during a shutdown."""
+        self._turning_away = True
+        while self._waiters:
+            if not (waiter := self._waiters.popleft()).done():
+                waiter.set_result(False)
+
+    async def close(self) -> None:
+        self._closed = True
+        forking.workers.discard(self)
+        try:
+            for child in self._idle:
+                child.send("exit")
+            if self._keepers:
+                await asyncio.wait(self._keepers, timeout=EXIT_SECONDS)
+        finally:
+            for child in self._children:
+                child.kill()
+        if self._keepers:
+            await asyncio.wait(self._keepers)
+
+    async def _take_place(self) -> bool:
+        if self._free_places:
+            self._free_places -= 1
+            return True
+        if self._turning_away:
+            return False
+        waiter = asyncio.get_running_loop().create_future()
+        self._waiters.append(waiter)
+        try:
+            return bool(await waiter)
+        except asyncio.CancelledError:
+            if not waiter.cancelled() and waiter.result():
+                self._give_place()
+            raise
+
+    def _give_place(self) -> None:
+        while self._waiters:
+            if not (waiter := self._waiters.popleft()).done():
+                waiter.set_result(True)
+                return
+        self._free_places += 1
+
+    async def _find_child(self) -> _Child:
+        while self._idle:
+            if not (child := self._idle.pop()).gone:
+                return child
+        ready: asyncio.Future[_Child] = asyncio.get_running_loop().create_future()
+        keep(self._keepers, self._keep_child(ready))
+        try:
+            return await ready
+        except asyncio.CancelledError:
+            if not ready.cancelled() and ready.exception() is None:
+                self._idle.append(ready.result())
+            raise
+
+    async def _keep_child(self, ready: "asyncio.Future[_Child]") -> None:
+        """Owns one process from start to end, so that no cancelled attempt can leave it half made."""
+        try:
+            with contextlib.ExitStack() as cleanup:
+                child = await _spawn(cleanup, self._folder)
+                self._children.add(child)
+                cleanup.callback(self._children.discard, child)
+                if self._closed:
+                    child.kill()
+                elif ready.done():
+                    self._idle.append(child)
+                else:
+                    ready.set_result(child)
+                await child.process.wait()
+        except Exception as error:
+            if not ready.done():
+                ready.set_exception(error)
+
+    async def _converse(
+        self, child: _Child, attempt: Execution, address: dict[str, Any], started: Callable[[], None]
+    ) -> Outcome:
+        delivery = attempt.delivery
+        context = delivery.context or {}
+        # The values that the parameters name go along; the rest are fetched if the handler reads them.
+        named = {each.name: context.get(each.name) for each in attempt.task.declaration.parameters or ()}
+        sent = dataclasses.replace(delivery, context=None)
+        values = None if delivery.context is None else named
+        child.send("run", address, sent, values, attempt.limits, logs.configured)
+        while True:
+            match await child.receive():
+                case ["started"]:
+                    started()
+                case ["progress", value]:
+                    attempt.progress(value)
+                case ["value", number, name]:
+                    child.send("answer", number, context.get(name))
+                case ["values", number]:
+                    child.send("answer", number, context.copy())
+                case ["enqueue", number, jobs]:
+                    await _enqueue_for(child, attempt, number, jobs)
+                case ["outcome", fields]:
+                    return Outcome(**fields)
+                case _:
+                    return ended(delivery, "lost", await child.death(), attempt.limits)
+
+
+async def _enqueue_for(child: _Child, attempt: Execution, number: int, jobs: list[dict[str, Any]]) -> None:
+    requests = [NewJob(**{**job, "options": tuple(map(tuple, job["options"]))}) for job in jobs]
+    try:
+        child.send("answer", number, await asyncio.wrap_future(attempt.enqueue(requests)))
+    except Exception as error:
+        message = str(error) if isinstance(error, CallboardError) else summary(error)
+        text = message.encode(errors="backslashreplace").decode()
+        child.send("error", number, type(error).__name__, text, getattr(error, "__dict__", {}).get("reason"))
+
+
+async def _spawn(cleanup: contextlib.ExitStack, folder: str) -> _Child:
+    ours, theirs = map(cleanup.enter_context, socket.socketpair())
+    settings = json.dumps([theirs.fileno(), folder, sys.path, sys.argv], default=str)
+    watched, held = os.pipe()
+    close_held = functools.partial(os.close, held)
+    forking.releases.add(close_held)
+    cleanup.callback(close_held)
+    cleanup.callback(forking.releases.discard, close_held)
+    try:
+        process = _Process(
+            [sys.executable, "-P", "-u", "-c", _BOOTSTRAP, settings], (theirs.fileno(), watched)
+        )
+        kill_when_closed(watched, process.pid)
+    finally:
+        theirs.close()
+        os.close(watched)
+    reader, writer = await asyncio.open_connection(sock=ours.dup(), limit=sys.maxsize)
+    child = _Child(process, reader, writer)
+    cleanup.callback(writer.close)
+    # Whatever the child started may hold the socket open, and would hide its death.
+    cleanup.callback(child.kill)
+    return child
+
+
+def kill_when_closed(watched: int, group: int) -> None:
+    """Has Linux kill the group when the pipe's other end closes, as it does however this process dies.
+
+    The child also ends itself when its socket closes, but cannot while a handler holds the GIL.
+    """
+    if sys.platform == "linux":
+        import fcntl
+
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(watched, fcntl.F_SETOWN, -group)
+            fcntl.fcntl(watched, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(watched, fcntl.F_SETFL, os.O_ASYNC)

@@ -1,0 +1,48 @@
+"""Notices, from a thread of its own, when a task keeps the event loop to itself."""
+
+import asyncio
+import contextlib
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from ...persistence.native_threads import new_lock, start_thread, thread_id
+
+PATIENCE_SECONDS = 1.0
+
+
+class Watchdog:
+    """Costs an attempt nothing, and speaks while the loop is still blocked. Create it on the loop."""
+
+    def __init__(self, blocked: Callable[[asyncio.Task[Any], str], None]) -> None:
+        """`blocked` is called in the watchdog's thread, with the task and the line that it is at."""
+        self._blocked = blocked
+        self._loop = asyncio.get_running_loop()
+        self._loop_thread = thread_id()
+        self._running = new_lock()
+        self._running.acquire()
+        self._answered = True
+        start_thread(self._watch, "callboard-watchdog")
+
+    def stop(self) -> None:
+        self._running.release()
+
+    def _answer(self) -> None:
+        self._answered = True
+
+    def _watch(self) -> None:
+        suspect = named = None
+        while not self._running.acquire(timeout=PATIENCE_SECONDS) and not self._loop.is_closed():
+            task = asyncio.current_task(self._loop)
+            if self._answered:
+                named = None
+                if task is not None:
+                    self._answered = False
+                    with contextlib.suppress(RuntimeError):
+                        self._loop.call_soon_threadsafe(self._answer)
+            elif task is not None and task is suspect and task is not named:
+                named = task
+                if frame := sys._current_frames().get(self._loop_thread):
+                    self._blocked(task, f"{frame.f_code.co_filename}:{frame.f_lineno}")
+                del frame
+            suspect = task

@@ -1,0 +1,402 @@
+"""Runs the attempts that its link delivers, and reports how each one ended, once."""
+
+import asyncio
+import logging
+import math
+from collections.abc import Coroutine, Mapping
+from contextvars import Context as Variables
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import anyio
+
+from ...workflow.size_limits import Limits
+from ...workflow.state.outcome import Outcome
+from ..contract.delivery import Delivery, Key, Link
+from ..contract.requests import WorkerProfile
+from ..queues.deadlocks import Waits
+from ..runtime.clock import Alarm, Clock
+from ..tasks.task import Task
+from ..telemetry.tracing import AttemptSpan, tracer
+from ..telemetry.worker_log import log, log_outcome, logger
+from .django_connections import fresh_connections_for_task
+from .execution import Execution, Switchboard
+from .outcomes import CURRENT_DELIVERY, call_blocking, ended, finish_blocking, raised, returned
+from .process_import import refuse_during_import
+from .process_pool import ProcessPool, usable_cpus
+from .spawned_tasks import guard_spawned_tasks
+from .thread_pool import ThreadPool
+from .watchdog import Watchdog
+
+SHORTEST_GRACE, LONGEST_GRACE = 5.0, 30.0
+"""A retry waits for a timed-out handler to end for as long again as its timeout, within these bounds."""
+PROCESS_START_SECONDS = 60.0
+"""Allowed for starting a process and importing the task, on top of the timeout."""
+CLEAN_UP_SECONDS = 2.0
+"""How long, in real time, a stopping worker waits for cancelled coroutines to unwind."""
+
+
+class _Handover(NamedTuple):
+    """A plain function returned a coroutine, as a decorator around an `async def` does."""
+
+    coroutine: Coroutine[Any, Any, Any]
+    variables: Variables
+
+
+def with_processes(profile: WorkerProfile, tasks: Mapping[str, Task[..., Any]]) -> WorkerProfile:
+    """Adds what the queues must know to give a worker no more process jobs than it can start."""
+    names = tuple(name for name, task in tasks.items() if task.executor == "process")
+    return replace(profile, process_tasks=names, processes=usable_cpus()) if names else profile
+
+
+class Worker:
+    """Create it on the loop. Handlers start with the context variables that were set at that moment."""
+
+    def __init__(
+        self,
+        tasks: Mapping[str, Task[..., Any]],
+        link: Link,
+        *,
+        concurrency: int,
+        clock: Clock,
+        limits: Limits,
+    ) -> None:
+        refuse_during_import()
+        self._tasks = tasks
+        self._link = link
+        self._clock = clock
+        self._now = clock.monotonic
+        self._limits = limits
+        self._switchboard = Switchboard(link, limits)
+        self._loop = self._switchboard.loop
+        guard_spawned_tasks(self._loop)
+        self._fresh_variables = self._switchboard.variables.copy
+        self._threads = ThreadPool(self._loop, self._run_in_thread, self._thread_ended)
+        self._processes = ProcessPool(concurrency)
+        self._attempts: dict[tuple[str, int], Execution] = {}
+        self._waits = Waits(concurrency, self._task_of)
+        self._abandoned: set[Execution] = set()
+        self.stragglers: dict[Key, Outcome] = {}
+        """What was reported of attempts under a limit whose handlers have yet to end."""
+        self._unwinding: set[asyncio.Task[None]] = set()
+        self._alarm: Alarm | None = None
+        self._alarm_at = math.inf
+        self._host: asyncio.Task[Any] | None = None
+        self._fault: Exception | None = None
+        self._draining = False
+        self._closed = False
+        self._finished = asyncio.Event()
+
+    @property
+    def running(self) -> int:
+        """Deliveries that have not been reported."""
+        return len(self._attempts)
+
+    @property
+    def deliveries(self) -> list[Delivery]:
+        """Those that have not been reported."""
+        return [attempt.delivery for attempt in self._attempts.values()]
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._attempts)
+
+    @property
+    def abandoned_threads(self) -> int:
+        """Threads that are still running a handler whose result is no longer wanted."""
+        return len(self._abandoned)
+
+    async def run(self) -> None:
+        """Returns after `drain`. If cancelled, stops every handler and reports nothing more."""
+        self._host = asyncio.current_task()
+        watchdog = Watchdog(self._name_blocker)
+        try:
+            await self._finished.wait()
+        finally:
+            watchdog.stop()
+            with anyio.CancelScope(shield=True):
+                await self._close()
+        if self._fault is not None:
+            raise self._fault
+
+    async def drain(self, timeout: float) -> None:
+        """Gives running attempts `timeout` seconds, then stops the rest and hands them back.
+
+        A second call with a shorter timeout cuts the first one short.
+        """
+        self._draining = True
+        self._processes.turn_away_waiters()
+        if timeout <= 0 or not self._attempts:
+            self._release_all()
+        else:
+            alarm = self._clock.call_later(timeout, self._release_all) if timeout < math.inf else None
+            await self._finished.wait()
+            if alarm is not None:
+                alarm.cancel()
+        if self.stragglers and self._unwinding:
+            # Most end at once. A place that nobody reported free would stay taken until its lease ran out.
+            await asyncio.wait(self._unwinding, timeout=CLEAN_UP_SECONDS)
+
+    def deliver(self, deliveries: list[Delivery]) -> None:
+        if self._draining:
+            for delivery in deliveries:
+                self._tell_link(delivery, _released(delivery))
+            return
+        blocking, spans = [], tracer()
+        for delivery in deliveries:
+            task = self._tasks.get(delivery.task)
+            if task is None:
+                cause = "this worker has no such task"
+                self._tell_link(delivery, ended(delivery, "failed", cause, self._limits))
+                continue
+            attempt = Execution(delivery, task, self._switchboard)
+            self._attempts[delivery.job_id, delivery.token] = attempt
+            if spans is not None:
+                attempt.span = AttemptSpan(spans, delivery)
+            if task.executor == "thread":
+                attempt.in_thread = True
+                self._set_deadline(attempt, delivery.timeout)
+                blocking.append(attempt)
+            else:
+                # A task of its own, because timeouts and cancel scopes in a handler act on the current task.
+                work = (
+                    self._run_on_loop(attempt) if task.executor == "async" else self._run_in_process(attempt)
+                )
+                attempt.runner = asyncio.Task(
+                    work, loop=self._loop, name=task.name, context=self._fresh_variables()
+                )
+        if blocking:
+            self._threads.submit(blocking)
+
+    def revoke(self, job_id: str, token: int) -> None:
+        if (attempt := self._attempts.get((job_id, token))) is not None:
+            self._stop(attempt)
+            self._report(attempt, _released(attempt.delivery))
+
+    def overdue_blocker(self) -> Outcome | None:
+        """For another thread: the ending of an attempt that is blocking the loop past its timeout."""
+        runner = asyncio.current_task(self._loop)
+        for attempt in self._attempts.copy().values() if runner is not None else ():
+            if attempt.runner is runner and (attempt.verdict or attempt.deadline < self._now()):
+                verdict = attempt.verdict or self._timed_out(attempt.delivery, ", blocking the event loop")
+                return replace(verdict, handler="running")
+        return None
+
+    def _task_of(self, key: Key) -> Task[..., Any] | None:
+        attempt = self._attempts.get(key)
+        return None if attempt is None else attempt.task
+
+    # Running a handler
+
+    async def _run_on_loop(self, attempt: Execution, begun: Coroutine[Any, Any, Any] | None = None) -> None:
+        delivery = attempt.delivery
+        try:
+            fresh_connections_for_task()
+            if begun is None:
+                attempt.deadline = deadline = self._now() + delivery.timeout
+                if deadline < self._alarm_at:
+                    self._set_alarm(deadline)
+                CURRENT_DELIVERY.set(delivery)
+                if attempt.span is not None:
+                    attempt.span.make_current()
+                args, keywords = attempt.task.bind(delivery, attempt)
+                begun = attempt.task.function(*args, **keywords)
+            outcome = returned(delivery, await begun, self._limits)
+            if attempt.unconfirmed:
+                await asyncio.gather(*map(asyncio.wrap_future, attempt.unconfirmed))
+        except BaseException as error:
+            if isinstance(error, asyncio.CancelledError) and self._host and self._host.cancelling():
+                return  # The whole loop is being shut down, which is not the job's failure.
+            outcome = raised(delivery, error, self._limits)
+        attempt.runner = None
+        self._handler_ended(attempt, outcome, self._now())
+
+    def _run_in_thread(self, attempt: Execution) -> tuple[Outcome | _Handover, float]:
+        if attempt.cancelled:
+            return _released(attempt.delivery), self._now()
+        variables = self._fresh_variables()
+        if attempt.span is not None:
+            variables.run(attempt.span.make_current)
+        outcome = variables.run(call_blocking, attempt.task, attempt.delivery, attempt)
+        if not isinstance(outcome, Outcome):
+            if not attempt.task.is_async:
+                return _Handover(outcome, variables), self._now()
+            outcome = variables.run(finish_blocking, outcome, attempt.delivery, attempt)
+        return outcome, self._now()
+
+    def _thread_ended(self, attempt: Execution, ending: tuple[Outcome | _Handover, float]) -> None:
+        outcome, ended_at = ending
+        attempt.in_thread = False
+        self._abandoned.discard(attempt)
+        if isinstance(outcome, Outcome):
+            self._handler_ended(attempt, outcome, ended_at)
+        elif attempt.cancelled:
+            outcome.coroutine.close()
+            self._handler_ended(attempt, _released(attempt.delivery), ended_at)
+        else:
+            work = self._run_on_loop(attempt, outcome.coroutine)
+            attempt.runner = self._loop.create_task(work, context=outcome.variables)
+
+    async def _run_in_process(self, attempt: Execution) -> None:
+        delivery = attempt.delivery
+        try:
+            outcome = await self._processes.run(
+                attempt,
+                starting=lambda: self._set_deadline(attempt, delivery.timeout + PROCESS_START_SECONDS),
+                started=lambda: self._set_deadline(attempt, delivery.timeout),
+            )
+        except asyncio.CancelledError:
+            if attempt.verdict is None:
+                raise
+            outcome = attempt.verdict
+        except Exception as error:
+            outcome = raised(delivery, error, self._limits)
+        attempt.runner = None
+        # When the answer was read says nothing of when the handler ended, so it is never taken for late.
+        self._handler_ended(attempt, outcome or _released(delivery), -math.inf)
+
+    # Ending an attempt
+
+    def _handler_ended(self, attempt: Execution, outcome: Outcome, ended_at: float) -> None:
+        if attempt.reported:
+            return self._straggler_ended(attempt)
+        if attempt.verdict is not None:
+            outcome = attempt.verdict
+        elif ended_at > attempt.deadline:
+            outcome = self._timed_out(attempt.delivery, "; its late result was dropped")
+        self._report(attempt, outcome)
+
+    def _report(self, attempt: Execution, outcome: Outcome) -> None:
+        if attempt.reported:
+            return
+        if attempt.latest_progress is not None:
+            self._fresh_variables().run(attempt.send_progress)
+        attempt.reported = True
+        if attempt.span is not None:
+            attempt.span.end(outcome)
+        delivery = attempt.delivery
+        self._attempts.pop((delivery.job_id, delivery.token), None)
+        if delivery.limited and (attempt.in_thread or (attempt.runner and not attempt.runner.done())):
+            outcome = self.stragglers[delivery.job_id, delivery.token] = replace(outcome, handler="running")
+            if attempt.runner is not None:
+                # A task that is cancelled may end without a word, or without having begun.
+                attempt.runner.add_done_callback(lambda _: self._straggler_ended(attempt))
+        self._tell_link(delivery, outcome)
+        if self._draining and not self._attempts:
+            self._finished.set()
+
+    def _straggler_ended(self, attempt: Execution) -> None:
+        if outcome := self.stragglers.pop((attempt.delivery.job_id, attempt.delivery.token), None):
+            self._send(replace(outcome, handler="ended_since"))
+
+    def _tell_link(self, delivery: Delivery, outcome: Outcome) -> None:
+        if self._closed:
+            return
+        self._send(outcome)
+        if outcome.ending != "completed":
+            log_outcome(delivery, outcome)
+
+    def _send(self, outcome: Outcome) -> None:
+        try:
+            self._fresh_variables().run(self._link.report, outcome)
+        except Exception as fault:
+            self._fault = fault
+            self._finished.set()
+
+    def _stop(self, attempt: Execution) -> None:
+        if attempt.cancelled:
+            return
+        attempt.cancelled = True
+        if attempt.in_thread:
+            self._abandoned.add(attempt)
+        elif attempt.runner is not None:
+            attempt.runner.cancel()
+            self._unwinding.add(attempt.runner)
+            attempt.runner.add_done_callback(self._unwinding.discard)
+
+    def _release_all(self) -> None:
+        self._threads.collect()
+        for attempt in list(self._attempts.values()):
+            self._stop(attempt)
+            self._report(attempt, attempt.verdict or _released(attempt.delivery))
+        self._finished.set()
+
+    async def _close(self) -> None:
+        if not self._finished.is_set():
+            self.stragglers.clear()
+        self._closed = self._draining = True
+        for attempt in self._attempts.values():
+            self._stop(attempt)
+            attempt.reported = True
+            if attempt.span is not None:
+                attempt.span.end(_released(attempt.delivery))
+        self._attempts.clear()
+        self._finished.set()
+        self._set_alarm(math.inf)
+        self._threads.close()
+        self._switchboard.close()
+        await self._processes.close()
+        if unfinished := self._unwinding | self._switchboard.calls:
+            _, stubborn = await asyncio.wait(unfinished, timeout=CLEAN_UP_SECONDS)
+            for runner in stubborn:
+                logger.warning("Task %r is still running although it was cancelled", runner.get_name())
+                runner.cancel()
+
+    # Timeouts
+
+    def _set_deadline(self, attempt: Execution, seconds: float) -> None:
+        attempt.deadline = deadline = self._now() + seconds
+        if deadline < self._alarm_at:
+            self._set_alarm(deadline)
+
+    def _set_alarm(self, at: float) -> None:
+        """An attempt that ends leaves the alarm alone: ringing for nothing is cheaper than resetting it."""
+        if self._alarm is not None:
+            self._alarm.cancel()
+        self._alarm, self._alarm_at = None, at
+        if at < math.inf:
+            delay = max(0.0, at - self._now())
+            self._alarm = self._fresh_variables().run(self._clock.call_later, delay, self._ring)
+
+    def _ring(self) -> None:
+        # Rounding can leave the clock a hair short of the time that the alarm was set for.
+        now = max(self._now(), self._alarm_at)
+        self._threads.collect()
+        for attempt in [each for each in self._attempts.values() if each.deadline <= now]:
+            if not attempt.reported:
+                self._time_out(attempt)
+        self._set_alarm(min((each.deadline for each in self._attempts.values()), default=math.inf))
+
+    def _time_out(self, attempt: Execution) -> None:
+        delivery = attempt.delivery
+        if attempt.verdict is not None:
+            if not attempt.in_thread:
+                log(logging.WARNING, delivery, "is still running although it was cancelled")
+            self._report(attempt, attempt.verdict)
+            return
+        attempt.verdict = self._timed_out(delivery)
+        self._stop(attempt)
+        if attempt.in_thread:
+            count = len(self._abandoned)
+            log(
+                logging.WARNING,
+                delivery,
+                f"timed out in a thread, which runs on (abandoned threads: {count})",
+            )
+        if delivery.last_attempt:
+            self._report(attempt, attempt.verdict)
+        else:
+            attempt.deadline = self._now() + min(max(delivery.timeout, SHORTEST_GRACE), LONGEST_GRACE)
+
+    def _timed_out(self, delivery: Delivery, remark: str = "") -> Outcome:
+        return ended(delivery, "timed_out", f"timed out after {delivery.timeout:g} s{remark}", self._limits)
+
+    def _name_blocker(self, runner: asyncio.Task[Any], place: str) -> None:
+        for attempt in self._attempts.copy().values():
+            if attempt.runner is runner:
+                advice = "Make it a plain `def`, which runs in a thread, or await what it waits for"
+                log(logging.WARNING, attempt.delivery, f"is blocking the event loop at {place}. {advice}")
+
+
+def _released(delivery: Delivery) -> Outcome:
+    return Outcome(delivery.job_id, delivery.token, "released")

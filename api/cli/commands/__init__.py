@@ -1,0 +1,1 @@
+"""The commands and their options. Each loads the engine only once it runs."""

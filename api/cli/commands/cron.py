@@ -1,0 +1,144 @@
+"""`callboard cron`."""
+
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from ..options import FILE, json_object, option
+from ..output.listing import Columns, paging_options, show_pages
+from ..output.terminal import show, show_json
+from ..target import Target, with_engine, with_target
+from .job import job_options
+
+if TYPE_CHECKING:
+    from ...actors.contract.views import ScheduleView
+    from ...operations import Operations
+
+_schedule = click.argument("schedule", metavar="NAME|ID")
+
+
+def _state(schedule: "ScheduleView") -> str:
+    if schedule.dormant:
+        return "dormant, paused" if schedule.paused else "dormant"
+    return "active" if schedule.enabled else "paused" if schedule.paused else "ended"
+
+
+def _starts(schedule: "ScheduleView") -> str:
+    return f"task {schedule.task}" if schedule.workflow is None else f"workflow {schedule.workflow}"
+
+
+def _show(schedule: "ScheduleView", as_json: bool) -> None:
+    from ..output.tables import moment, show_facts, value_text
+
+    if as_json:
+        return show_json(schedule)
+    show_facts(
+        {
+            "Schedule": schedule.name,
+            "ID": schedule.id,
+            "State": _state(schedule),
+            "Cron": f"{schedule.cron} ({schedule.timezone})",
+            "Starts": _starts(schedule),
+            "Overlap": schedule.overlap,
+            "Payload" if schedule.workflow is None else "Context": value_text(schedule.payload),
+            "Options": value_text(schedule.options),
+            "Next": moment(schedule.next_run_at) if schedule.enabled else None,
+            "Last": moment(schedule.last_fired_at),
+            "Started": schedule.last_started_id,
+        }
+    )
+
+
+@click.group()
+def cron() -> None:
+    """Start jobs and runs on a schedule."""
+
+
+@cron.command()
+@click.argument("name")
+@click.argument("expression", metavar="CRON")
+@option("--task", metavar="NAME", help="Start a job of this task.")
+@option("--file", "-f", type=FILE, help="Or a run of this JSON or YAML workflow.")
+@option("--context", type=json_object, metavar="JSON", help="Values laid over the file's own context.")
+@option("--timezone", metavar="ZONE", help="Such as Europe/Paris. UTC by default.")
+@option("--overlap", type=click.Choice(["allow", "skip"]), help="While the last one has not ended.")
+@option("--replace", is_flag=True, help="Replace a schedule of this name.")
+@job_options
+@with_target
+async def create(
+    target: Target,
+    name: str,
+    expression: str,
+    task: str | None,
+    file: str | None,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Create a schedule.
+
+    Quote CRON, as in: callboard cron create nightly '0 3 * * *' --task report
+    """
+    options["timeout"] = options.pop("attempt_timeout")
+    if task is not None and file is None:
+        async with target.open(create=True) as engine:
+            _show(await engine.create_schedule(name, expression, task, **options), as_json)
+    elif file is not None and task is None:
+        async with target.open_for(file) as (engine, definition):
+            _show(await engine.create_schedule(name, expression, definition, **options), as_json)
+    else:
+        raise click.UsageError("give either --task or --file")
+
+
+@cron.command("list")
+@paging_options
+@with_engine
+async def list_schedules(engine: "Operations", **options: Any) -> None:
+    """List schedules."""
+    from ..output.tables import when
+
+    columns: Columns[ScheduleView] = {
+        "Name": lambda it: it.name,
+        "Cron": lambda it: it.cron,
+        "Zone": lambda it: it.timezone,
+        "Starts": lambda it: it.workflow or it.task,
+        "State": _state,
+        "Next": lambda it: when(it.next_run_at) if it.enabled else None,
+        "Last": lambda it: when(it.last_fired_at),
+    }
+    await show_pages("schedules", engine.list_schedules, columns, **options)
+
+
+@cron.command()
+@_schedule
+@with_engine
+async def get(engine: "Operations", schedule: str, as_json: bool) -> None:
+    """Show a schedule."""
+    _show(await engine.get_schedule(schedule), as_json)
+
+
+@cron.command()
+@_schedule
+@with_engine
+async def pause(engine: "Operations", schedule: str, as_json: bool) -> None:
+    """Stop a schedule from firing."""
+    await engine.pause_schedule(schedule)
+    _show(await engine.get_schedule(schedule), as_json)
+
+
+@cron.command()
+@_schedule
+@with_engine
+async def resume(engine: "Operations", schedule: str, as_json: bool) -> None:
+    """Let it fire again, making up for nothing."""
+    await engine.resume_schedule(schedule)
+    _show(await engine.get_schedule(schedule), as_json)
+
+
+@cron.command()
+@_schedule
+@with_engine
+async def delete(engine: "Operations", schedule: str, as_json: bool) -> None:
+    """Delete a schedule, leaving what it started."""
+    found = await engine.get_schedule(schedule)
+    await engine.delete_schedule(found.id)
+    show_json(found) if as_json else show(f"Deleted schedule {found.name}")

@@ -1,0 +1,325 @@
+"""`callboard workflow`."""
+
+import getpass
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from ...workflow.errors import Conflict
+from ...workflow.state.states import RunState, RunStatus, StepState
+from ..options import FILE, check_timeout_is_used, json_object, json_value, option, timeout_option, words
+from ..output.listing import Columns, paging_options, show_list, show_pages
+from ..output.terminal import show, show_json
+from ..target import Target, for_each, with_engine, with_target
+from .workflow_graphs import analyze, definition, diagram, validate
+
+if TYPE_CHECKING:
+    from ...actors.contract.views import Event, GateView, RunSummary
+    from ...handles import RunHandle
+    from ...operations import Operations
+
+_run_id = click.argument("run_id")
+_run_ids = click.argument("run_ids", metavar="RUN_ID...", nargs=-1, required=True)
+_by = option("--by", metavar="NAME", help="Who decided. Your login name by default.")
+_key = option("--idempotency-key", metavar="KEY", help="Makes the command safe to repeat.")
+_wait = option("--wait", is_flag=True, help="Wait for the end, and exit as `wait` does.")
+_watch = option("--watch", is_flag=True, help="As --wait, with live progress.")
+
+
+@click.group(commands=[analyze, definition, diagram, validate])
+def workflow() -> None:
+    """Start, inspect and steer runs.
+
+    \b
+    To find a failed run, see why, and resume it:
+      callboard workflow list --failed
+      callboard workflow retry RUN_ID
+    """
+
+
+@workflow.command()
+@option("--file", "-f", type=FILE, required=True, help='JSON or YAML; "-" is standard input.')
+@option("--context", type=json_object, metavar="JSON", help="Values laid over the file's own context.")
+@option("--metadata", type=json_object, metavar="JSON", help="Replaces the file's own.")
+@option("--queue", metavar="NAME", help="For the steps that set none.")
+@_key
+@_wait
+@_watch
+@timeout_option
+@with_target
+async def create(
+    target: Target, file: str, wait: bool, watch: bool, timeout: float | None, as_json: bool, **options: Any
+) -> None:
+    """Start a run from a file, and print its id."""
+    from ..runners.wait import attend_run, mention_if_alone
+
+    check_timeout_is_used(wait or watch, ", or give the run a deadline with timeout_secs in its file")
+    async with target.open_for(file) as (engine, read):
+        run = await engine.submit(read, **options)
+        if not as_json:
+            show(run.id)
+        if wait or watch:
+            return await attend_run(engine, run, timeout, as_json, watch)
+        if as_json:
+            show_json(await run.get())
+        mention_if_alone(engine)
+
+
+@workflow.command("list")
+@option("--name", metavar="WORKFLOW", help="Only runs of this workflow.")
+@option("--failed", is_flag=True, help="Only runs that failed, rolled back or not.")
+@option("--state", **words(RunState))
+@option("--status", **words(RunStatus))
+@option("--parent", "parent_id", metavar="RUN_ID", help="Only this run's children.")
+@option("--children", is_flag=True, help="List child runs too.")
+@option("--idempotency-key", metavar="KEY", help="Only the run with this key.")
+@paging_options
+@with_engine
+async def list_runs(engine: "Operations", failed: bool, children: bool, **options: Any) -> None:
+    """List runs, with the errors of those that failed."""
+    from ..output.tables import took, when
+
+    if failed:
+        if options["status"] not in (None, "failed"):
+            raise click.UsageError("--failed is short for --status failed: give one of them")
+        options["status"] = "failed"
+    columns: Columns[RunSummary] = {
+        "ID": lambda run: run.id,
+        "Workflow": lambda run: run.name,
+        "State": lambda run: run.state,
+        "Created": lambda run: when(run.created_at),
+        "Took": lambda run: took(run.created_at, run.ended_at),
+        "Error": lambda run: run.error,
+    }
+    top_level = not (children or options["parent_id"])
+    await show_pages("runs", engine.list_runs, columns, top_level=top_level, **options)
+
+
+@workflow.command()
+@_run_id
+@with_engine
+async def get(engine: "Operations", run_id: str, as_json: bool) -> None:
+    """Show a run, and why it failed or waits."""
+    from ..output.reports import show_run
+
+    run = await engine.run(run_id).get()
+    if as_json:
+        return show_json(run)
+    await show_run(engine, run)
+
+
+@workflow.command()
+@_run_id
+@option("--state", **words(StepState))
+@with_engine
+async def steps(engine: "Operations", run_id: str, state: str | None, as_json: bool) -> None:
+    """List a run's steps, with their jobs."""
+    from ..output.reports import show_steps
+
+    found = [step for step in (await engine.run(run_id).get()).steps.values() if state in (None, step.state)]
+    if as_json:
+        return show_json(found)
+    show_steps(found, with_jobs=True)
+
+
+@workflow.command()
+@_run_id
+@timeout_option
+@with_engine
+async def wait(engine: "Operations", run_id: str, timeout: float | None, as_json: bool) -> None:
+    """Wait for a run to end.
+
+    Exits with 0 if it completed, 1 if it ended another way, and 6 at the timeout.
+    """
+    from ..runners.wait import attend_run
+
+    await attend_run(engine, engine.run(run_id), timeout, as_json, watch=False)
+
+
+@workflow.command()
+@_run_id
+@timeout_option
+@with_engine
+async def watch(engine: "Operations", run_id: str, timeout: float | None, as_json: bool) -> None:
+    """Show a run's progress until it ends.
+
+    Exits as `wait` does, and Ctrl-C leaves the run alone. --json prints a line for each event.
+    """
+    from ..runners.wait import attend_run
+
+    await attend_run(engine, engine.run(run_id), timeout, as_json, watch=True)
+
+
+async def _steer(
+    engine: "Operations",
+    run_ids: tuple[str, ...],
+    act: Callable[["RunHandle"], Awaitable[None]],
+    as_json: bool,
+) -> None:
+    from ..runners.wait import mention_if_alone
+
+    unfinished = False
+
+    async def steer(run_id: str) -> None:
+        nonlocal unfinished
+        await act(handle := engine.run(run_id))
+        run = await handle.get()
+        unfinished |= not run.done and run.state != "paused"
+        show_json(run) if as_json else show(f"Run {run.id} of {run.name} is {run.state}")
+
+    await for_each(run_ids, steer)
+    if unfinished:
+        mention_if_alone(engine)
+
+
+@workflow.command()
+@_run_ids
+@option("--compensate/--no-compensate", default=True, help="Undo completed steps, as by default.")
+@with_engine
+async def cancel(engine: "Operations", run_ids: tuple[str, ...], compensate: bool, as_json: bool) -> None:
+    """Stop runs, and undo the steps that can be undone."""
+    await _steer(engine, run_ids, lambda run: run.cancel(compensate), as_json)
+
+
+@workflow.command()
+@_run_ids
+@with_engine
+async def pause(engine: "Operations", run_ids: tuple[str, ...], as_json: bool) -> None:
+    """Let running attempts finish, and start no more."""
+    await _steer(engine, run_ids, lambda run: run.pause(), as_json)
+
+
+@workflow.command()
+@_run_ids
+@with_engine
+async def resume(engine: "Operations", run_ids: tuple[str, ...], as_json: bool) -> None:
+    """Carry on with paused runs."""
+
+    async def act(handle: "RunHandle") -> None:
+        try:
+            await handle.resume()
+        except Conflict as error:
+            if (run := await handle.get()).done and run.state != "completed":
+                raise Conflict(f"{error}; use `callboard workflow retry {run.id}`", error.reason) from None
+            raise
+
+    await _steer(engine, run_ids, act, as_json)
+
+
+@workflow.command()
+@_run_ids
+@_wait
+@_watch
+@timeout_option
+@with_target
+async def retry(
+    target: Target,
+    run_ids: tuple[str, ...],
+    wait: bool,
+    watch: bool,
+    timeout: float | None,
+    as_json: bool,
+) -> None:
+    """Resume failed or cancelled runs where they stopped."""
+    from ..runners.wait import attend_run
+
+    check_timeout_is_used(wait or watch)
+    if (wait or watch) and len(run_ids) > 1:
+        raise click.UsageError("--wait and --watch take one run")
+    async with target.open() as engine:
+        if not (wait or watch):
+            return await _steer(engine, run_ids, lambda run: run.retry(), as_json)
+        await (run := engine.run(run_ids[0])).retry()
+        await attend_run(engine, run, timeout, as_json, watch)
+
+
+@workflow.command()
+@paging_options
+@with_engine
+async def gates(engine: "Operations", **options: Any) -> None:
+    """List the gates that wait for a decision."""
+    from ..output.tables import when
+
+    columns: Columns[GateView] = {
+        "Run": lambda gate: gate.run_id,
+        "Workflow": lambda gate: gate.workflow,
+        "Step": lambda gate: gate.step,
+        "Reached": lambda gate: when(gate.reached_at),
+        "Timeout": lambda gate: gate.due_at and f"{gate.on_timeout}s {when(gate.due_at)}",
+        "Message": lambda gate: gate.message,
+    }
+    await show_pages("waiting gates", engine.list_gates, columns, **options)
+
+
+def _login_name() -> str | None:
+    # A container's user may have no name.
+    with suppress(KeyError, OSError):
+        return getpass.getuser()
+    return None
+
+
+async def _decided(engine: "Operations", run_id: str, step: str, verdict: str, as_json: bool) -> None:
+    from ..runners.wait import mention_if_alone
+
+    run = await engine.run(run_id).get()
+    early = ", which takes effect when the gate is reached" if run.steps[step].state == "pending" else ""
+    show_json(run) if as_json else show(f"{verdict} {step} of run {run.id}{early}")
+    if not run.done:
+        mention_if_alone(engine)
+
+
+@workflow.command()
+@_run_id
+@click.argument("step")
+@option("--data", type=json_value, metavar="JSON", help="Later steps read it in the gate's result.")
+@_by
+@_key
+@with_engine
+async def approve(
+    engine: "Operations", run_id: str, step: str, by: str | None, as_json: bool, **options: Any
+) -> None:
+    """Approve a gate."""
+    await engine.run(run_id).approve(step, by=by or _login_name(), **options)
+    await _decided(engine, run_id, step, "Approved", as_json)
+
+
+@workflow.command()
+@_run_id
+@click.argument("step")
+@option("--reason", metavar="TEXT", help="It becomes part of the step's error.")
+@_by
+@_key
+@with_engine
+async def reject(
+    engine: "Operations", run_id: str, step: str, by: str | None, as_json: bool, **options: Any
+) -> None:
+    """Reject a gate, which fails its step."""
+    await engine.run(run_id).reject(step, by=by or _login_name(), **options)
+    await _decided(engine, run_id, step, "Rejected", as_json)
+
+
+@workflow.command()
+@_run_id
+@option("--step", metavar="NAME", help="Only this step's events.")
+@option("--after", type=click.IntRange(0), default=0, metavar="N", help="Only events numbered above N.")
+@with_engine
+async def history(engine: "Operations", run_id: str, step: str | None, after: int, as_json: bool) -> None:
+    """List a run's attempts, decisions and changes."""
+    run = engine.run(run_id)
+    if step is not None:
+        (await run.definition()).step(step)
+    subjects = {"run": "run ", "compensation": "undo "}
+    columns: Columns[Event] = {
+        "#": lambda event: event.number,
+        "Time (UTC)": lambda event: f"{event.at:%Y-%m-%d %H:%M:%S.%f}"[:-3],
+        "Step": lambda event: event.step,
+        "Item": lambda event: event.item,
+        "State": lambda event: subjects.get(event.subject, "") + event.state,
+        "By": lambda event: event.by,
+        "Detail": lambda event: event.error,
+    }
+    show_list(
+        "events", [each for each in await run.history(after) if step in (None, each.step)], columns, as_json
+    )

@@ -1,0 +1,111 @@
+"""The options and the output that every list shares."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from datetime import UTC, datetime, timedelta
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+
+import click
+
+from ..options import duration, option, together
+from .terminal import say, show, show_json
+
+if TYPE_CHECKING:
+    from ...actors.contract.views import Page
+
+T = TypeVar("T")
+
+Columns: TypeAlias = Mapping[str, Callable[[T], object]]
+"""By heading. The first one identifies the row."""
+
+_ASKED_AT_ONCE = 1000
+
+
+def instant(text: str, direction: int = -1) -> datetime:
+    """An option's type: an ISO 8601 time with its zone, or a length of time before now."""
+    try:
+        # A bare number is as likely to be a year, a date or a Unix time as a count of seconds.
+        if text.strip().endswith(("s", "m", "h", "d")):
+            return datetime.now(UTC) + direction * timedelta(seconds=duration(text))
+        at = datetime.fromisoformat(text.strip().replace(" UTC", "Z"))  # As `get` prints one.
+    except (ValueError, OverflowError):
+        raise click.BadParameter(f"{text!r} is not a time, such as 2h or 2030-01-31T09:00Z") from None
+    if at.utcoffset() is None:
+        raise click.BadParameter(f"{text!r} has no time zone; for UTC, write {at.isoformat()}Z")
+    return at
+
+
+window_options = together(
+    option("--since", "created_after", type=instant, metavar="WHEN", help="Made since: 2h, or an ISO time."),
+    option("--until", "created_before", type=instant, metavar="WHEN", help="Made before this."),
+)
+paging_options = together(
+    window_options,
+    option("--limit", "-n", type=click.IntRange(1), default=20, metavar="N", help="20 by default."),
+    option("--all", "everything", is_flag=True, help="List every page."),
+    option("--cursor", metavar="CURSOR", help="Go on from where a list ended."),
+    option("--oldest-first", is_flag=True, help="The default is newest first."),
+    option("--total", "include_total", is_flag=True, help="Also count all that match."),
+    option("--ids", "only_ids", is_flag=True, help="Print only ids, one a line."),
+)
+
+
+async def gather(
+    fetch: Callable[..., Awaitable["Page[T]"]], limit: int | None = None, **filters: Any
+) -> "Page[T]":
+    """As many pages as `limit` takes, joined into one."""
+    page = await fetch(limit=min(limit or _ASKED_AT_ONCE, _ASKED_AT_ONCE), **filters)
+    while page.next_cursor is not None and (limit is None or len(page.items) < limit):
+        filters |= {"cursor": page.next_cursor, "include_total": False}
+        wanted = _ASKED_AT_ONCE if limit is None else min(limit - len(page.items), _ASKED_AT_ONCE)
+        more = await fetch(limit=wanted, **filters)
+        page.items += more.items
+        page.next_cursor = more.next_cursor
+    return page
+
+
+async def find(
+    fetch: Callable[..., Awaitable["Page[T]"]], wanted: Callable[[T], bool], **filters: Any
+) -> T | None:
+    """The newest one that is wanted, on whichever page it is."""
+    cursor = None
+    while True:
+        page = await fetch(limit=_ASKED_AT_ONCE, cursor=cursor, **filters)
+        found, cursor = next(filter(wanted, page.items), None), page.next_cursor
+        if found is not None or cursor is None:
+            return found
+
+
+async def show_pages(
+    what: str,
+    fetch: Callable[..., Awaitable["Page[T]"]],
+    columns: Columns[T],
+    *,
+    limit: int,
+    everything: bool,
+    only_ids: bool,
+    as_json: bool,
+    **filters: Any,
+) -> None:
+    page = await gather(fetch, None if everything else limit, **filters)
+    if only_ids:
+        for id in map(next(iter(columns.values())), page.items):
+            show(str(id))
+    elif as_json:
+        return show_json(page)
+    else:
+        show_list(what, page.items, columns, as_json=False)
+    if page.total is not None:
+        say(f"{len(page.items):,} of {page.total:,} {what}.")
+    if page.next_cursor is not None:
+        say(f"There are more: add --all, or --cursor {page.next_cursor}")
+
+
+def show_list(what: str, items: Sequence[T], columns: Columns[T], as_json: bool) -> None:
+    from .tables import show_table
+
+    if as_json:
+        show_json(items)
+    elif items:
+        show_table(list(columns), ([cell(item) for cell in columns.values()] for item in items))
+    else:
+        say(f"No {what}.")

@@ -1,0 +1,213 @@
+"""One run or one job, for a person: what happened, why, and what to do next."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+from ...actors.contract.views import JobView, RunView, StepView
+from ...actors.service.run_analysis import RunAnalysis
+from ...operations import Operations
+from ...workflow.definition.definition import Definition
+from ...workflow.errors import NotFound
+from .listing import Columns, find, show_list
+from .progress import most_urgent, remark, step_state, waits
+from .tables import length, moment, show_block, show_facts, show_table, took, value_text, when
+from .terminal import shell_word, show
+
+_MOST_STEPS = 40
+_MOST_EXPLAINED = 3
+
+
+def show_steps(steps: list[StepView], with_jobs: bool) -> None:
+    columns: Columns[StepView] = {
+        "Step": lambda step: step.name,
+        "Kind": lambda step: step.kind if step.kind != "task" else None,
+        "State": step_state,
+        "Tries": lambda step: step.attempts or None,
+        "Took": lambda step: took(step.started_at, step.ended_at),
+        "Job": lambda step: step.job_id if with_jobs else None,
+        "Detail": _detail,
+    }
+    show_list("steps", steps, columns, as_json=False)
+
+
+def _detail(step: StepView) -> str:
+    if step.reason in ("halt", "cancel", "deadline"):
+        return f"by the run's {step.reason}"
+    if text := remark(step):
+        return text
+    if step.decision is not None:
+        by = f" by {step.decision.by}" if step.decision.by else ""
+        return ("approved" if step.decision.approved else "rejected") + by
+    return f"child run {step.child_id}" if step.child_id else ""
+
+
+async def show_run(engine: Operations, run: RunView) -> None:
+    unknown = ", ".join(run.outcome_unknown)
+    show_facts(
+        {
+            "Run": run.id,
+            "Workflow": f"{run.name}, version {run.version}",
+            "State": run.state,
+            "Error": run.error,
+            "Waiting": "; ".join(await waits(engine, run)),
+            "Created": moment(run.created_at),
+            "Took": took(run.created_at, run.ended_at),
+            "Deadline": None if run.done else moment(run.deadline_at),
+            "Retries": run.retry_count or None,
+            "Parent": run.parent_id and f"{run.parent_id}, step {run.parent_step}",
+            "Key": run.idempotency_key,
+            "Unknown": unknown and f"{unknown} timed out, so the work may have been done",
+            "Metadata": value_text(run.metadata),
+            "Context": value_text(run.context),
+        }
+    )
+    show("")
+    show_steps(most_urgent(list(run.steps.values()), _MOST_STEPS), with_jobs=False)
+    if len(run.steps) > _MOST_STEPS:
+        show(f"and {len(run.steps) - _MOST_STEPS:,} more steps: callboard workflow steps {run.id}")
+    for job in await _failed_jobs(engine, run):
+        _show_traceback(job)
+    for number, line in enumerate(_next_commands(run)):
+        if not number:
+            show("")
+        show(line)
+
+
+async def _failed_jobs(engine: Operations, run: RunView) -> list[JobView]:
+    """The first few whose failure still stands, in child runs too."""
+    jobs: list[JobView] = []
+    for step in run.steps.values():
+        if len(jobs) >= _MOST_EXPLAINED:
+            break
+        # Retention may have taken an old attempt's rows.
+        with suppress(NotFound):
+            jobs += await _failed_jobs_of(engine, run, step)
+    return jobs[:_MOST_EXPLAINED]
+
+
+async def _failed_jobs_of(engine: Operations, run: RunView, step: StepView) -> list[JobView]:
+    undo_failed = step.state == "compensation_failed"
+    if undo_failed and step.compensation_job_id:
+        return [await engine.job(step.compensation_job_id).get()]
+    if step.reason != "failure" and not undo_failed:
+        return [await engine.job(step.job_id).get()] if step_state(step) == "retrying" and step.job_id else []
+    if step.child_id is not None:
+        child = None
+        if step.fan_out is not None:  # Its `child_id` is only the first of its children.
+            child = await find(
+                engine.list_runs, lambda it: it.parent_step == step.name, parent_id=run.id, status="failed"
+            )
+        return await _failed_jobs(engine, await engine.run(child.id if child else step.child_id).get())
+    if step.fan_out is not None:
+        job = await find(engine.list_jobs, lambda it: it.step == step.name, run_id=run.id, state="failed")
+        return [] if job is None else [job]
+    return [] if step.job_id is None else [await engine.job(step.job_id).get()]
+
+
+def _show_traceback(job: JobView) -> None:
+    last = next((attempt for attempt in reversed(job.attempts) if attempt.error), None)
+    if last is not None and job.state != "completed":
+        item = "" if job.item is None else f", item {job.item}"
+        subject = job.task if job.step is None else f"{'Undoing' if job.compensation else 'Step'} {job.step}"
+        show_block(f"{subject}{item} (job {job.id})", last.traceback or last.error or "")
+
+
+def _next_commands(run: RunView) -> Iterator[str]:
+    if run.done and run.state != "completed":
+        if run.parent_id is None:
+            yield f"To resume it: callboard workflow retry {run.id}"
+        else:
+            yield f"It is retried through its parent: callboard workflow get {run.parent_id}"
+    if run.state == "paused":
+        yield f"To resume it: callboard workflow resume {run.id}"
+    for step in [step for step in run.steps.values() if step.state == "waiting_approval"][:_MOST_EXPLAINED]:
+        yield f"To approve: callboard workflow approve {run.id} {shell_word(step.name)}"
+
+
+def show_job(job: JobView) -> None:
+    show_facts(
+        {
+            "Job": job.id,
+            "Task": job.task,
+            "State": job.state,
+            "Error": None if job.state == "completed" else job.error,
+            "Waiting": job.waiting_for,
+            "Queue": f"{job.queue}, priority {job.options.priority}",
+            "Run": job.run_id and f"{job.run_id}, step {job.step}",
+            "Created": moment(job.created_at),
+            "Retries": f"{job.retry_count} of {job.options.max_retries}",
+            "Key": job.idempotency_key,
+            "Payload": value_text(job.payload),
+            "Args": value_text(job.args),
+            "Metadata": value_text(job.metadata),
+            "Progress": value_text(job.progress),
+            "Result": value_text(job.result),
+        }
+    )
+    if job.attempts:
+        show("")
+        show_table(
+            ("Try", "State", "Started", "Took", "Worker", "Error"),
+            (
+                (
+                    n,
+                    it.ending or "running",
+                    when(it.started_at),
+                    took(it.started_at, it.ended_at),
+                    it.worker,
+                    it.error,
+                )
+                for n, it in enumerate(job.attempts, 1)
+            ),
+        )
+    _show_traceback(job)
+
+
+def show_analysis(analysis: RunAnalysis) -> None:
+    waiting, working, worst = analysis.critical_waiting, analysis.critical_working, analysis.bottleneck
+
+    def split(waited: float, worked: float) -> str:
+        return f"{length(waited)} waiting, {length(worked)} working"
+
+    if analysis.critical_path:
+        facts = {
+            "Critical path": f"{' > '.join(analysis.critical_path)} ({length(analysis.critical_seconds)})",
+            "Of which": split(sum(waiting.values()), sum(working.values())),
+            "Bottleneck": f"{worst} ({analysis.bottleneck_share:.0%} of the path): "
+            + split(waiting[worst], working[worst]),
+        }
+        if analysis.rollback_seconds:
+            facts["Rollback"] = f"{length(analysis.rollback_seconds)} more"
+        show_facts(facts)
+        show("")
+    show_table(
+        ("Step", "State", "Queued", "Ran", "Critical"),
+        (
+            (
+                name,
+                analysis.states[name],
+                *(
+                    length(times[name]) if name in times else None
+                    for times in (analysis.waits, analysis.durations)
+                ),
+                split(waiting[name], working[name]) if name in waiting else None,
+            )
+            for level in analysis.levels
+            for name in level
+        ),
+    )
+
+
+def show_shape(definition: Definition) -> None:
+    stats = definition.stats()
+    show_facts(
+        {
+            "Workflow": f"{definition.name}, version {definition.version}",
+            "Steps": stats.steps,
+            "Edges": stats.edges,
+            "Most at once": stats.width,
+            "Longest path": " > ".join(definition.critical_path().steps),
+        }
+    )
+    show("")
+    show_table(("Level", "Steps"), enumerate(map(", ".join, definition.levels()), 1))

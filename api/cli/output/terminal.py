@@ -1,0 +1,94 @@
+"""Output in which users' text stays text. Results go to standard output, and remarks to standard error."""
+
+import io
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from ...workflow.messages import printable
+
+if TYPE_CHECKING:
+    from rich.console import Console
+    from rich.text import Text
+
+STYLES = {
+    **dict.fromkeys(("completed", "cache_hit", "active"), "green"),
+    **dict.fromkeys(("running", "compensating"), "cyan"),
+    **dict.fromkeys(("retrying", "waiting_approval", "sleeping", "paused"), "yellow"),
+    **dict.fromkeys(("completed_with_failures", "compensated"), "yellow"),
+    **dict.fromkeys(("failed", "refused", "timed_out", "lost", "compensation_failed"), "red"),
+    **dict.fromkeys(("pending", "ready", "skipped", "cancelled"), "dim"),
+}
+
+
+def encodable(text: str) -> str:
+    """`printable`, with what standard output cannot encode written out too."""
+    # During a live display, rich stands in for the stream.
+    encoding = getattr(sys.stdout, "rich_proxied_file", sys.stdout).encoding or "utf-8"
+    return printable(text).encode(encoding, "backslashreplace").decode(encoding)
+
+
+def shell_word(text: str) -> str:
+    """For a command that is shown to be copied."""
+    import shlex
+
+    return "-- " * text.startswith("-") + shlex.quote(text)
+
+
+def say(line: str) -> None:
+    """A remark, on standard error."""
+    click.echo(printable(line), err=True)
+
+
+def show(line: str) -> None:
+    """A line of the result, on standard output."""
+    click.echo(encodable(line))
+
+
+def show_json(value: Any, indent: int | None = 2) -> None:
+    """Takes views too. The output is ASCII, so it suits any pipe and holds no control character."""
+    import json
+
+    from pydantic_core import to_jsonable_python
+
+    click.echo(json.dumps(to_jsonable_python(value), indent=indent))
+
+
+@contextmanager
+def output_to_stderr() -> Iterator[None]:
+    """For what this process prints, and what the processes that it starts do."""
+    sys.stdout.flush()
+    kept = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(kept, 1)
+        os.close(kept)
+
+
+def cell(text: str, style: str = "") -> "Text":
+    """For anything that rich draws."""
+    from rich.text import Text
+
+    return Text(encodable(text), style)
+
+
+def terminal() -> "Console | None":
+    """None for a pipe or a file, for which rich is not worth the time that it takes to load."""
+    # rich can be told by these variables to take anything for a terminal.
+    if not sys.stdout.isatty() and os.environ.keys().isdisjoint(("FORCE_COLOR", "TTY_COMPATIBLE")):
+        return None
+    from rich.console import Console
+
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # rich cuts text with an ellipsis whatever the encoding.
+        sys.stdout.reconfigure(errors="replace")
+    console = Console(markup=False, emoji=False, highlight=False)
+    return console if console.is_terminal else None

@@ -1,0 +1,61 @@
+"""What `callboard demo` does."""
+
+import asyncio
+import logging
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import click
+
+from ...demo.order import app, order
+from ...engine import Engine
+from ..exits import Exit, Failure
+from ..output.progress import follow, outcome
+from ..output.terminal import show
+from .signals import Shutdown
+
+_INTRODUCTION = """\
+An order in six steps, on a temporary SQLite file. The first charge fails, and is retried.
+
+  validate --+-- charge --+-- reserve --+-- confirm
+             +-- fraud ---+             +-- ship
+"""
+
+
+def show_order(pace: float) -> None:
+    # The failure is planned, and the progress shows it.
+    logging.getLogger("callboard.worker").setLevel(logging.ERROR)
+    click.echo(_INTRODUCTION)
+    asyncio.run(_run_order(pace))
+
+
+def show_dashboard(port: int) -> None:
+    # The failures are planned, and the dashboard shows them.
+    logging.getLogger("callboard.worker").setLevel(logging.CRITICAL)
+    asyncio.run(_serve_samples(port))
+
+
+async def _serve_samples(port: int) -> None:
+    from ...demo.serve import serve_samples
+
+    def announce(link: str) -> None:
+        show("Sample runs keep arriving until you press Ctrl-C.")
+        show(f"Dashboard: {link}")
+
+    with Shutdown() as shutdown, TemporaryDirectory(prefix="callboard-demo-") as folder:
+        await shutdown.until(lambda: serve_samples(Path(folder, "demo.db"), port, announce))
+
+
+async def _run_order(pace: float) -> None:
+    with Shutdown() as shutdown, TemporaryDirectory(prefix="callboard-demo-") as folder:
+        async with Engine(Path(folder, "demo.db"), app, drain_timeout=0) as engine:
+            run = await engine.submit(order, {"order_id": 123, "pace": pace})
+            await shutdown.until(lambda: follow(engine, run))
+            view = await run.get()
+            if not view.done:
+                raise Failure("interrupted", shutdown.exit_code)
+            if view.state != "completed":
+                raise Failure(outcome(view), Exit.NOT_COMPLETED)
+            analysis = await run.analyze()
+    click.echo()
+    show(f"{outcome(view)}. Critical path: {' > '.join(analysis.critical_path)}")

@@ -1,0 +1,173 @@
+"""What `callboard serve` does: from its options to a running server, and from a signal to a clean exit."""
+
+import ssl
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, fields
+from typing import Literal
+
+import click
+
+from ...app import App
+from ...cluster.peers import Peers
+from ...engine import Engine
+from ...logs import configure_logging
+from ...server import Credentials, Server, tls_context
+from ...transport.dashboard.files import sign_in_link
+from ...transport.peers.address import is_loopback
+from ...workflow.options import check_choice, check_integer
+from ...workflow.size_limits import Limits
+from ..exits import Failure
+from ..loading import load_app
+from ..output.terminal import say, show
+from .builtin_tasks import add_builtin_tasks
+from .signals import Shutdown, run_hosting_handlers
+from .tokens import own_tokens, tokens_path
+
+
+@dataclass(frozen=True, repr=False)
+class ServeOptions:
+    store: str
+    app: str | None
+    host: str
+    port: int
+    api_keys: str | None
+    jwt_secret: str | None
+    worker_token: str | None
+    dev: bool
+    cors_origins: str
+    tls_cert: str | None
+    tls_key: str | None
+    tls_client_ca: str | None
+    peer_listen: str | None
+    peer_advertise: str | None
+    peer_tls_cert: str | None
+    peer_tls_key: str | None
+    peer_lease: float | None
+    mode: str
+    default_queue: str
+    queues: list[str] | None
+    concurrency: int
+    drain_timeout: float
+    retention_hours: float | None
+    max_batch: int | None
+    limits: tuple[tuple[str, int], ...]
+    metrics_port: int | None
+    metrics_host: str
+    metrics_token: str | None
+    access_log: bool
+    log_level: str
+    log_format: Literal["text", "json"]
+
+
+def run_server(options: ServeOptions) -> None:
+    app = None if options.app is None else load_app(options.app)
+    # After the import, so that an app which sets up its own logging keeps it.
+    configure_logging(options.log_level, options.log_format)
+    if options.dev:
+        add_builtin_tasks(app := app or App())
+    if options.mode == "worker" and app is None:
+        raise Failure("--mode worker has nothing to run: give --app")
+    run_hosting_handlers(_serve(options, _engine(options, app)))
+
+
+def _engine(options: ServeOptions, app: App | None) -> Engine:
+    names = tuple(field.name for field in fields(Limits))
+    limits = {
+        check_choice(name, "a limit", names): check_integer(n, name, 1, 2**62) for name, n in options.limits
+    }
+    if options.max_batch is not None:
+        limits["batch_jobs"] = options.max_batch
+    return Engine(
+        options.store,
+        app,
+        concurrency=0 if options.mode == "api" else options.concurrency,
+        queues=options.queues,
+        drain_timeout=options.drain_timeout,
+        default_queue=options.default_queue,
+        limits=Limits(**limits),
+        retention=None if options.retention_hours is None else options.retention_hours * 3600,
+        peers=Peers(
+            listen=options.peer_listen,
+            advertise=options.peer_advertise,
+            tls_cert=options.peer_tls_cert,
+            tls_key=options.peer_tls_key,
+            lease=options.peer_lease,
+        ),
+    )
+
+
+def _credentials(options: ServeOptions) -> tuple[Credentials, list[str]]:
+    """Also gives what to tell the user about them."""
+    keys, worker_token, secret = options.api_keys or "", options.worker_token, options.jwt_secret
+    given = Credentials(keys, worker_token=worker_token, jwt_secret=secret, dev=options.dev)
+    if options.dev:
+        return given, [] if given.has_tenants else ["Dev mode: any bearer token is accepted."]
+    if given.has_tenants:
+        no_workers = "There is no --worker-token, so remote workers are refused."
+        return given, [] if given.has_worker else [no_workers]
+    path = tokens_path(options.store)
+    own = own_tokens(path)
+    lines = [f"API key: {own.api_key}", f"Worker token: {own.worker_token}", f"Tokens are kept in {path}"]
+    if given.has_worker:
+        del lines[1]
+    return Credentials(own.api_key, worker_token=worker_token or own.worker_token), lines
+
+
+def _key_to_show(options: ServeOptions) -> str | None:
+    """Never one that the user gave, which would then be in the server's log."""
+    if Credentials(options.api_keys or "", jwt_secret=options.jwt_secret).has_tenants:
+        return None
+    return "dev" if options.dev else own_tokens(tokens_path(options.store)).api_key
+
+
+def _tls(options: ServeOptions) -> ssl.SSLContext | None:
+    if options.tls_cert is not None:
+        return tls_context(options.tls_cert, options.tls_key, options.tls_client_ca)
+    if options.tls_key or options.tls_client_ca:
+        raise Failure("--tls-key and --tls-client-ca need --tls-cert")
+    return None
+
+
+async def _serve(options: ServeOptions, engine: Engine) -> None:
+    server, lines = None, list[str]()
+    if options.mode != "worker":
+        tls = _tls(options)
+        credentials, lines = _credentials(options)
+        server = Server(
+            engine,
+            credentials,
+            host=options.host,
+            port=options.port,
+            tls=tls,
+            cors_origins=options.cors_origins,
+            access_log=options.access_log,
+        )
+        if tls is None and not is_loopback(options.host):
+            say("Tokens cross the network unencrypted unless a proxy adds TLS. See --tls-cert.")
+    running, metrics = server or engine, AsyncExitStack()
+
+    async def live() -> None:
+        if options.metrics_port is not None:
+            from .metrics_port import serve_metrics
+
+            listening = serve_metrics(
+                engine, options.metrics_host, options.metrics_port, options.metrics_token
+            )
+            lines.append(f"Metrics: {await metrics.enter_async_context(listening)}")
+        await running.start()
+        if server:
+            show(f"Dashboard: {sign_in_link(server.url, _key_to_show(options))}")
+        # Last, so that whoever waits for this line has read the others.
+        for line in (*lines, f"Serving on {server.url}" if server else "Running tasks"):
+            show(line)
+        await engine.wait_closed()
+
+    with Shutdown() as shutdown:
+        try:
+            await shutdown.until(live)
+        finally:
+            await shutdown.drain(running.close, lambda: engine.close(0))
+            await metrics.aclose()
+    await engine.wait_closed()
+    if shutdown.forced.is_set():
+        raise click.exceptions.Exit(shutdown.exit_code)

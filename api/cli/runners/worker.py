@@ -1,0 +1,97 @@
+"""What `callboard worker` does: from its options to running workers, and from a signal to a clean exit."""
+
+import asyncio
+import json
+import os
+import ssl
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from typing import Literal
+
+import click
+
+from ...logs import configure_logging
+from ...remote_worker import RemoteWorker
+from ...transport.rpc.endpoint import Verify
+from ...transport.rpc.retry import Backoff
+from ...workflow.errors import Unavailable
+from ..exits import Failure
+from ..loading import load_app
+from ..output.terminal import show
+from .signals import Shutdown, run_hosting_handlers
+from .worker_processes import WorkerProcesses
+
+
+@dataclass(frozen=True, repr=False)
+class WorkerOptions:
+    app: str
+    url: str
+    token: str
+    queues: list[str] | None
+    concurrency: int
+    processes: int | None
+    drain_timeout: float
+    lease: float
+    tls_ca: str | None
+    tls_client_cert: str | None
+    log_level: str
+    log_format: Literal["text", "json"]
+
+
+def run_worker(options: WorkerOptions, id: str | None = None) -> None:
+    app = load_app(options.app)
+    # After the import, so that an app which sets up its own logging keeps it.
+    configure_logging(options.log_level, options.log_format)
+    worker = RemoteWorker(
+        options.url,
+        options.token,
+        app,
+        concurrency=options.concurrency,
+        queues=options.queues,
+        drain_timeout=options.drain_timeout,
+        lease=options.lease,
+        verify=_verify(options),
+    )
+    if options.processes is None:
+        run_hosting_handlers(_work(worker, id))
+    elif os.name != "posix":
+        raise Failure("--processes needs Linux, macOS or another POSIX system")
+    else:
+        orders = json.dumps(asdict(replace(options, processes=None)))
+        asyncio.run(_work(WorkerProcesses(worker.endpoint, options.processes, orders), None))
+
+
+def _verify(options: WorkerOptions) -> Verify:
+    if options.tls_client_cert is None:
+        return options.tls_ca or True
+    try:
+        context = ssl.create_default_context(cafile=options.tls_ca)
+        context.load_cert_chain(options.tls_client_cert, password="")
+    except OSError as error:
+        raise Failure(f"cannot use the PEM files of --tls-client-cert and --tls-ca: {error}") from None
+    return context
+
+
+async def _work(worker: RemoteWorker | WorkerProcesses, id: str | None) -> None:
+    start = partial(worker.start, id) if isinstance(worker, RemoteWorker) else worker.start
+
+    async def live() -> None:
+        backoff = Backoff()
+        while True:
+            try:
+                await start()
+                break
+            except Unavailable as error:
+                await backoff.pause(error)
+        if isinstance(worker, RemoteWorker):
+            show(f"Working for {worker.endpoint.url} as {worker.id} (process {os.getpid()})")
+        await worker.wait_closed()
+
+    with Shutdown(supervised=id is not None) as shutdown:
+        try:
+            await shutdown.until(live)
+        finally:
+            await shutdown.drain(worker.close, lambda: worker.close(0))
+    await worker.wait_closed()
+    if shutdown.forced.is_set():
+        raise click.exceptions.Exit(shutdown.exit_code)

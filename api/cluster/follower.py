@@ -1,0 +1,102 @@
+"""A follower's hold on one epoch's leader."""
+
+import asyncio
+import logging
+import os
+import socket
+from contextlib import suppress
+from dataclasses import replace
+from math import inf
+from typing import TYPE_CHECKING, Final, Self
+
+import anyio
+
+from ..actors.leader.leader import LeaderOptions
+from ..persistence.store import Leadership
+from ..transport.peers.address import Address
+from ..transport.peers.handshake import GivingWay, Hello, Purpose
+from ..transport.peers.loading import load
+from ..transport.peers.route import LeaderRoute
+from ..workflow.errors import Unavailable
+from .store_location import StoreLocation
+
+if TYPE_CHECKING:
+    from ..transport.rpc.proxy import RemoteHost
+
+log = logging.getLogger("callboard.engine")
+
+# No election is held meanwhile, so a frozen leader must not be waited for long.
+_CONNECT_TIMEOUT: Final = 1.0
+_GREETING_TIMEOUT: Final = 3.0
+
+_WHERE_IT_LISTENS: Final = (
+    " (check the address that its Peers advertise, or set where it listens with --peer-listen: by default"
+    " that is its address towards the database, which behind a local pooler or proxy is loopback)"
+)
+
+
+class Follower:
+    def __init__(self, epoch: int, route: LeaderRoute, line: socket.socket, host: "RemoteHost") -> None:
+        self.epoch = epoch
+        self.route = route
+        self.host = host
+        self._line = line
+        self.gone = asyncio.create_task(self._watch(), name="callboard.following")
+        """Is done when the leader has closed its end, or has died."""
+
+    @classmethod
+    async def begin(cls, site: StoreLocation, leadership: Leadership, options: LeaderOptions) -> Self:
+        """Raises Unavailable, which says why this leader cannot be followed."""
+        assert leadership.address is not None
+        purpose = Purpose.FOLLOW_PASSIVELY if options.passive else Purpose.FOLLOW
+        hello = Hello(purpose, inf if options.passive else options.retention or inf)
+        place = ""
+        try:
+            route = LeaderRoute(Address.parse(leadership.address), site.folder, leadership.secret)
+            place = f" at {route.address}"
+            async with asyncio.timeout(_CONNECT_TIMEOUT):
+                line = await route.open(hello)
+        except GivingWay:
+            raise Unavailable("the leader is stepping down") from None
+        except OSError as error:
+            advice = _WHERE_IT_LISTENS if site.networked else ""
+            raise Unavailable(f"cannot reach the leader{place}: {_cause(error)}{advice}") from None
+        try:
+            if site.certificate is not None and not route.address.fingerprint:
+                raise Unavailable(f"the leader{place} does not use TLS, and this process is set to")
+            await load("client")
+        except BaseException:
+            line.close()
+            raise
+        from ..transport.peers.client import remote_host
+
+        following = cls(leadership.epoch, route, line, remote_host(route))
+        try:
+            with anyio.move_on_after(_GREETING_TIMEOUT):
+                theirs = (await following.host.connection.greet()).limits
+                ours = replace(options.limits, request_bytes=theirs.request_bytes)
+                if theirs != ours and not options.passive:
+                    log.warning("The leader has other limits than this process, and both apply: %r", theirs)
+                return following
+            raise Unavailable(f"the leader{place} does not answer")
+        except BaseException:
+            await following.close()
+            raise
+
+    async def _watch(self) -> None:
+        with suppress(OSError):
+            await asyncio.get_running_loop().sock_recv(self._line, 1)
+
+    async def close(self) -> None:
+        """Calls that are under way fail, and so are repeated on the next leader."""
+        with anyio.CancelScope(shield=True):
+            self.gone.cancel()
+            await asyncio.wait([self.gone])
+            self._line.close()
+            await self.host.connection.aclose()
+
+
+def _cause(error: OSError) -> str:
+    if isinstance(error, TimeoutError):
+        return "it does not answer"
+    return os.strerror(error.errno) if (error.errno or 0) > 0 and error.errno else str(error)

@@ -1,0 +1,120 @@
+"""Whether the engine that holds a job is known to be gone. In any doubt, the job's lease decides.
+
+A worker's id names its process, which settles it for whoever shares that table of processes. Beside a SQLite
+file each engine also holds a lock, which settles it across containers and reboots too.
+"""
+
+import os
+import re
+import secrets
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from hashlib import sha256
+from pathlib import Path
+from typing import Final
+
+import filelock
+
+from ..actors.queues.worker_registry import ENGINE_PREFIX
+
+_ID: Final = re.compile(ENGINE_PREFIX + r"([0-9a-f]{10})-([0-9]{1,9})-([0-9a-f]{4})[0-9a-f]{6}")
+_SURELY_LOCKED_AFTER: Final = 60.0
+
+_open_here: set[str] = set()
+_known_gone: set[str] = set()
+"""Those whose locks this process has removed. A cleaner may have deleted any other that is missing."""
+
+
+def _digest(text: str, length: int) -> str:
+    return sha256(text.encode(errors="replace")).hexdigest()[:length]
+
+
+@cache
+def _process_table(own_pid: int) -> str:
+    """The same for two processes only if a pid means the same to both."""
+    with suppress(OSError):
+        if os.readlink("/proc/self") == str(own_pid):
+            boot = Path("/proc/sys/kernel/random/boot_id").read_text()
+            return _digest(boot + os.readlink("/proc/self/ns/pid") + socket.gethostname(), 10)
+    return secrets.token_hex(5)
+
+
+def _birth(pid: int) -> str | None:
+    """Tells a process from a later one with its pid. Blank once it has died, and None if that is hidden."""
+    try:
+        state, *fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+        return "" if state in b"ZX" else _digest(fields[18].decode(), 4)
+    except (OSError, ValueError):
+        pass
+    try:
+        if os.name == "posix":
+            os.kill(pid, 0)
+    except ProcessLookupError:
+        return ""
+    except PermissionError:
+        pass
+    return None
+
+
+def new_engine_id() -> str:
+    pid = os.getpid()
+    return f"{ENGINE_PREFIX}{_process_table(pid)}-{pid}-{_birth(pid) or '0000'}{secrets.token_hex(3)}"
+
+
+def _lock(folder: Path, id: str) -> filelock.BaseFileLock:
+    return filelock.FileLock(folder / f"{id}.lock", mode=0o666, thread_local=False, fallback_to_soft=False)
+
+
+@contextmanager
+def present(id: str, folder: Path | None) -> Iterator[None]:
+    lock, pid = None if folder is None else _lock(folder, id), os.getpid()
+    if lock is not None:
+        lock.acquire(timeout=0)
+    _open_here.add(id)
+    try:
+        yield
+    finally:
+        _open_here.discard(id)
+        if lock is not None and os.getpid() == pid:
+            lock.release()
+            _known_gone.add(id)
+            with suppress(OSError):
+                os.unlink(lock.lock_file)
+
+
+def is_dead(holder: str, folder: Path | None) -> bool:
+    if (named := _ID.fullmatch(holder)) is None:
+        return False
+    table, pid, birth = named[1], int(named[2]), named[3]
+    if table == _process_table(os.getpid()):
+        if pid == os.getpid():
+            return holder not in _open_here
+        if (born := _birth(pid)) is not None:
+            return born != birth
+    return folder is not None and _lock_is_free(folder, holder)
+
+
+def _lock_is_free(folder: Path, id: str) -> bool:
+    lock = _lock(folder, id)
+    if not os.path.exists(lock.lock_file):
+        return id in _known_gone
+    try:
+        with lock.acquire(timeout=0), suppress(OSError):
+            os.unlink(lock.lock_file)
+    except OSError:  # Being held is a TimeoutError.
+        return False
+    _known_gone.add(id)
+    return True
+
+
+def clear_away(folder: Path) -> None:
+    """What dead processes have left. For a leader that has no socket yet."""
+    for path in folder.iterdir():
+        with suppress(OSError):
+            if path.suffix == ".sock":
+                path.unlink()
+            elif _ID.fullmatch(path.stem) and time.time() - path.stat().st_mtime > _SURELY_LOCKED_AFTER:
+                _lock_is_free(folder, path.stem)

@@ -1,0 +1,153 @@
+"""A store, and where the processes that share it meet: beside its file, or on the network."""
+
+import os
+import secrets
+import socket
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Final, cast
+
+from ..persistence.open import is_file, open_store
+from ..persistence.sqlite.store import FileStore
+from ..persistence.store import Password, Store
+from ..transport.peers.address import Address, Certificate, is_loopback, listen_in, listen_on
+from ..transport.peers.loading import load
+from ..workflow.errors import StoreError, Unavailable
+from ..workflow.options import seconds
+from .liveness import clear_away
+from .peers import Peers, host_and_port, is_wildcard
+
+if TYPE_CHECKING:
+    from ..persistence.postgres.store import PostgresStore
+
+# A takeover on PostgreSQL takes 4 s and starts these afresh, and work is to resume within 10 s.
+_LEASE_ON_A_NETWORK: Final = 5.0
+# Here a death is always noticed, so the lease is only for a process that is frozen.
+_LEASE_ON_ONE_MACHINE: Final = 30.0
+
+
+class CannotListen(Unavailable):
+    pass
+
+
+class StoreLocation:
+    store: Store
+
+    def __init__(
+        self, location: str | os.PathLike[str] | Store, peers: Peers, password: Password | None = None
+    ) -> None:
+        self._password = password
+        self._location = location
+        self._peers = peers
+        self.shared = isinstance(location, str | os.PathLike) and os.fspath(location) != ":memory:"
+        """Whether other engines can open it too."""
+        self.networked = self.shared and not is_file(cast(str, location))
+        self.folder: Path | None = None
+        self.certificate: Certificate | None = None
+        """The user's. Without one, it is the epoch's own while this process leads beyond loopback."""
+        self.patience = seconds(peers.patience, "patience")
+        usual = _LEASE_ON_A_NETWORK if self.networked else _LEASE_ON_ONE_MACHINE
+        self.lease = usual if peers.lease is None else seconds(peers.lease, "lease")
+
+    async def open(self) -> None:
+        location, peers = self._location, self._peers
+        if self.networked and peers.tls_cert is not None:
+            from ..server import tls_context
+
+            self.certificate = Certificate.load(tls_context(peers.tls_cert, peers.tls_key), peers.tls_cert)
+        elif self.networked and find_spec("cryptography") is None:
+            raise StoreError(
+                "PostgreSQL needs the package cryptography, to encrypt calls between machines: "
+                "pip install cryptography"
+            )
+        if self.networked and (host := host_and_port(peers.listen, "listen")[0]):
+            # A follower must not find out only when it is needed.
+            _listener(host, 0).close()
+        self.store = (
+            await open_store(location, password=self._password)
+            if isinstance(location, str | os.PathLike)
+            else location
+        )
+
+    async def find_folder(self) -> None:
+        if self.shared and isinstance(self.store, FileStore):
+            self.folder = await self.store.peers_folder()
+            # The program may change its working folder, or the link may be pointed elsewhere.
+            self._location = self.store.path
+            if not os.access(self.folder, os.R_OK | os.W_OK | os.X_OK) or not self.folder.is_dir():
+                raise StoreError(f"{self.folder} must be a folder that this user can write")
+
+    async def resign(self) -> None:
+        """A store gives up the lead only by closing."""
+        successor = await open_store(cast(str, self._location), password=self._password)
+        self.store, leading = successor, self.store
+        await leading.close()
+
+    @asynccontextmanager
+    async def listening(self, epoch: int) -> AsyncIterator[tuple[socket.socket, Address]]:
+        configured = self.certificate
+        if self.folder is None:
+            listener, address = await self._listen_on_the_network()
+        else:
+            await self.find_folder()
+            clear_away(self.folder)
+            listener, address = listen_in(self.folder, f"{epoch}-{secrets.token_hex(4)}.sock")
+        pid = os.getpid()
+        _listeners.add(listener)
+        try:
+            yield listener, address
+        finally:
+            self.certificate = configured
+            _listeners.discard(listener)
+            listener.close()
+            if self.folder is not None and address.socket_name and os.getpid() == pid:
+                with suppress(OSError):
+                    (self.folder / address.socket_name).unlink()
+
+    async def _listen_on_the_network(self) -> tuple[socket.socket, Address]:
+        host, port = host_and_port(self._peers.listen, "listen")
+        shown_host, shown_port = host_and_port(self._peers.advertise, "advertise")
+        towards_database = await cast("PostgresStore", self.store).local_host()
+        host = host or towards_database
+        stays_here = all(map(is_loopback, (host, shown_host or host)))
+        certificate = self.certificate or (None if stays_here else await _new_certificate())
+        listener = _listener(host, port)
+        self.certificate = certificate
+        return listener, Address(
+            shown_host or (towards_database if is_wildcard(host) else listener.getsockname()[0]),
+            shown_port or listener.getsockname()[1],
+            fingerprint=certificate.fingerprint if certificate else "",
+        )
+
+
+async def _new_certificate() -> Certificate:
+    await load("certificate")
+    from ..transport.peers.certificate import make_certificate
+
+    try:
+        return make_certificate()
+    except OSError as error:
+        raise CannotListen(f"cannot make a certificate to show to followers: {error}") from None
+
+
+def _listener(host: str, port: int) -> socket.socket:
+    try:
+        return listen_on(host, port)
+    except OSError as error:
+        place = f"{host} port {port}" if port else host
+        raise CannotListen(f"cannot listen for followers on {place}: {error}") from None
+
+
+_listeners: set[socket.socket] = set()
+
+
+def _close_listeners() -> None:
+    """In a forked child, whose copy would keep the address taken after its parent has gone."""
+    while _listeners:
+        _listeners.pop().close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_listeners)

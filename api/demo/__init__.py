@@ -1,0 +1,1 @@
+"""What `callboard demo` runs."""

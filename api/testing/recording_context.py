@@ -1,0 +1,119 @@
+"""A Context for tests that call a handler directly."""
+
+from collections.abc import Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+from ..actors.contract.delivery import Delivery
+from ..actors.contract.requests import NewJob
+from ..actors.worker.context import Context, promised
+from ..workflow.size_limits import DEFAULT_LIMITS
+from ..workflow.values.codec import Json, decode, encode, encode_object
+
+
+@dataclass(frozen=True, slots=True)
+class EnqueuedJob:
+    """A job as a handler enqueued it, with its values as they would have been stored."""
+
+    id: str
+    task: str
+    payload: dict[str, Any]
+    args: list[Any]
+    options: dict[str, Any]
+    delay: float
+    run_at: datetime | None
+    idempotency_key: str | None
+    metadata: dict[str, Any]
+
+
+class _Recorder:
+    limits = DEFAULT_LIMITS
+    unconfirmed: tuple[Future[list[str]], ...] = ()
+
+    def __init__(self, cancelled: bool) -> None:
+        self.cancelled = cancelled
+        self.enqueued: list[EnqueuedJob] = []
+        self.progress_reports: list[Any] = []
+
+    def on_loop(self) -> bool:
+        return False
+
+    def progress(self, value: Json) -> None:
+        self.progress_reports.append(decode(value))
+
+    def enqueue(self, jobs: list[NewJob]) -> Future[list[str]]:
+        answer = promised()
+        answer.set_result([self._record(job) for job in jobs])
+        return answer
+
+    def _record(self, job: NewJob) -> str:
+        for earlier in self.enqueued if job.idempotency_key is not None else ():
+            if earlier.idempotency_key == job.idempotency_key:
+                return earlier.id
+        recorded = EnqueuedJob(
+            id=f"enqueued-{len(self.enqueued) + 1}",
+            task=job.task,
+            payload=decode(job.payload),
+            args=decode(job.args or "[]"),
+            options=dict(job.options),
+            delay=job.delay,
+            run_at=None if job.run_at is None else datetime.fromtimestamp(job.run_at, UTC),
+            idempotency_key=job.idempotency_key,
+            metadata=decode(job.metadata),
+        )
+        self.enqueued.append(recorded)
+        return recorded.id
+
+
+class RecordingContext(Context):
+    """Checks what it is given as the engine would, and keeps it in `enqueued` and `progress_reports`."""
+
+    def __init__(self, delivery: Delivery, cancelled: bool) -> None:
+        recorder = _Recorder(cancelled)
+        super().__init__(delivery, recorder)
+        self.enqueued = recorder.enqueued
+        self.progress_reports = recorder.progress_reports
+
+    def cancel(self) -> None:
+        """Turns `cancelled` true."""
+        self._host.cancelled = True
+
+
+def make_context(
+    *,
+    payload: object = None,
+    context: Mapping[str, Any] | None = None,
+    metadata: Mapping[str, Any] | None = None,
+    job_id: str = "test-job",
+    run_id: str | None = None,
+    step: str | None = None,
+    attempt: int = 1,
+    last_attempt: bool = False,
+    tenant: str = "default",
+    idempotency_key: str | None = None,
+    last_progress: object = None,
+    cancelled: bool = False,
+) -> RecordingContext:
+    """A Context to pass to a handler in a test. Values go through JSON, as they do in the engine."""
+    delivery = Delivery(
+        job_id=job_id,
+        token=1,
+        task="test",
+        tenant=tenant,
+        queue="default",
+        attempt=attempt,
+        last_attempt=last_attempt,
+        timeout=0,
+        idempotency_key=job_id if idempotency_key is None else idempotency_key,
+        payload=encode_object({} if payload is None else payload, "the payload", DEFAULT_LIMITS),
+        args=None,
+        leading=None,
+        context={name: encode(value, f"context value {name!r}") for name, value in (context or {}).items()},
+        run_id=run_id,
+        step=step,
+        last_progress=encode(last_progress, "the last progress"),
+        metadata=encode_object(metadata or {}, "the metadata", DEFAULT_LIMITS),
+    )
+    return RecordingContext(delivery, cancelled)

@@ -1,0 +1,1 @@
+"""Group commit: what each batch stores, and when the tables get it."""

@@ -1,0 +1,69 @@
+"""Decides what each batch is stored as: a journal entry, a partial checkpoint or a full one."""
+
+from collections.abc import Sequence
+from typing import Final
+
+from ...workflow.size_limits import MIB
+from ...workflow.state.job import Job
+from ...workflow.state.run import Run
+from ..store import Checkpoint, Query
+from .compression import Compressor
+from .dirty_set import DirtySet
+from .encoding import Rows, journal_entry
+
+# Past either of these comes a checkpoint, which lets finished work leave memory.
+CHECKPOINT_ROWS: Final = 2048
+"""Few enough that steady work frees its objects before they set off Python's cycle collector."""
+CHECKPOINT_BYTES: Final = 16 * MIB
+LIVE_ROWS_PER_BATCH: Final = 1024
+"""Rows are encoded on the loop, so more live work than this goes to the tables over several batches."""
+JOURNAL_BYTES: Final = 48 * MIB
+"""However much live work there is, the journal is emptied at this length: a crash replays all of it."""
+
+
+class CheckpointPolicy:
+    def __init__(self, changes: DirtySet) -> None:
+        self._changes = changes
+        self._compressor = Compressor()
+        self.full_wanted = False
+        """Until it is made, every batch takes some live work to the tables."""
+
+    @property
+    def room(self) -> int:
+        """For users' values in the next batch, each of which may be journaled in both a job and its run.
+
+        It runs out halfway from `JOURNAL_BYTES` to the journal's limit. Reaching that limit would leave one
+        turn to encode all the live work that is left.
+        """
+        return max(JOURNAL_BYTES + JOURNAL_BYTES // 6 - self._changes.journal_bytes, 0) // 2
+
+    def content(
+        self, jobs: list[Job], runs: list[Run], rows: Rows, deletions: Sequence[Query], checkpoint_rows: int
+    ) -> bytes | Checkpoint:
+        changes = self._changes
+        changes.add(jobs, runs, rows)
+        covered, waiting = len(changes.next), changes.waiting
+        heavy = changes.next.journal_bytes >= CHECKPOINT_BYTES
+        # Live work that is written will be written again, so it may add only a quarter to the rows.
+        little_live = waiting <= max(LIVE_ROWS_PER_BATCH, changes.rows_since_emptied) // 4
+        if changes.journal_bytes >= JOURNAL_BYTES or (
+            little_live and (heavy or covered + waiting >= checkpoint_rows)
+        ):
+            self.full_wanted = True
+
+        most_live = LIVE_ROWS_PER_BATCH + len(jobs) + len(runs)
+        entry = None
+        if not (deletions or (self.full_wanted and waiting <= most_live)):
+            entry = journal_entry(rows, jobs, runs, changes.journal_bytes)
+        if entry is None:
+            self.full_wanted = False
+            return changes.full_checkpoint(deletions)
+        changes.journaled(entry)
+        self.full_wanted |= not self.room
+        entry = self._compressor.stored(entry)
+        if self.full_wanted:
+            changes.drain(most_live)
+        if heavy or covered >= checkpoint_rows:
+            return changes.partial_checkpoint(entry)
+        changes.work_ahead()
+        return entry

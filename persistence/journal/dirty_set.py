@@ -1,0 +1,132 @@
+"""What the tables lack, and the order in which they are given it.
+
+Work that has come to rest is encoded for the tables soon. Live work is left for as long as the journal
+can hold it, since it will change again and only its last state need be written.
+"""
+
+from collections.abc import Iterable, Sequence
+from itertools import islice
+from typing import Final
+
+from ...workflow.state.job import Job
+from ...workflow.state.run import Run
+from ..store import Checkpoint, Put, Query
+from .encoding import Rows, table_puts
+
+_LEAST_AHEAD: Final = 192
+"""Fewer rows than this are not worth a transaction of their own, unless they are large."""
+_LEAST_AHEAD_BYTES: Final = 1 << 20
+_PIECE_FACTS: Final = 2048
+"""A longer piece would make each page of a history, and each part of a replay, slow."""
+
+
+class Covered:
+    """What one checkpoint brings into the tables, so that memory may then forget it."""
+
+    __slots__ = ("jobs", "journal_bytes", "puts", "rows", "runs")
+
+    def __init__(self) -> None:
+        self.jobs: list[Job] = []
+        self.runs: list[Run] = []
+        self.rows: Rows = {}
+        self.puts: tuple[Put, ...] = ()
+        """Those encoded so far, which the store can write while the loop works."""
+        self.journal_bytes = 0
+
+    def __len__(self) -> int:
+        return len(self.jobs) + len(self.runs) + sum(map(len, self.rows.values()))
+
+    def drop_facts(self) -> None:
+        """Once the checkpoint has committed, and not before: until then history is read from the log."""
+        for run in self.runs:
+            run.log = run.log[run.tabled - run.log_start :]
+            run.log_start = run.tabled
+
+
+class DirtySet:
+    def __init__(self) -> None:
+        self.next = Covered()
+        self.journal_bytes = 0
+        self.rows_since_emptied = 0
+        """How many the tables have been given since the journal was last empty."""
+        self._jobs: dict[Job, None] = {}
+        self._runs: dict[Run, bool] = {}
+        """With whether the run's row changed. Most only gain facts."""
+        self._new_runs: dict[str, Run] = {}
+        """Those of them that have no row yet, by id."""
+        self._rows: Rows = {}
+        self._resting_jobs: list[Job] = []
+        self._resting_runs: list[Run] = []
+        self._bytes_at_last_take = 0
+
+    @property
+    def waiting(self) -> int:
+        """Jobs and runs that have changed since they were last encoded for the tables."""
+        return len(self._jobs) + len(self._runs)
+
+    def add(self, jobs: list[Job], runs: list[Run], rows: Rows) -> None:
+        all_jobs, all_runs = self._jobs, self._runs
+        for job in jobs:
+            all_jobs[job] = None
+            if job.ended_at is not None:
+                self._resting_jobs.append(job)
+        for run in runs:
+            if run.row_changed or run not in all_runs:
+                all_runs[run] = run.row_changed
+                if not run.stored:
+                    self._new_runs[run.id] = run
+            log = run.log
+            if (
+                run.ended_at is not None
+                or log[-1][0] == "parked"
+                or run.log_start + len(log) - run.tabled >= _PIECE_FACTS
+            ):
+                self._resting_runs.append(run)
+        for table, by_key in rows.items():
+            self._rows.setdefault(table, {}).update(by_key)
+
+    def journaled(self, entry: bytes) -> None:
+        self.journal_bytes += len(entry)
+        self.next.journal_bytes += len(entry)
+
+    def work_ahead(self) -> None:
+        resting = len(self._resting_jobs) + len(self._resting_runs)
+        if resting >= _LEAST_AHEAD or self.journal_bytes - self._bytes_at_last_take >= _LEAST_AHEAD_BYTES:
+            self._take((), ())
+
+    def drain(self, most: int) -> None:
+        """Takes some live work too, the oldest first, so that no one turn has to encode it all."""
+        self._take(list(islice(self._jobs, most)), list(islice(self._runs, max(most - len(self._jobs), 0))))
+
+    def partial_checkpoint(self, entry: bytes) -> Checkpoint:
+        self._take((), ())
+        return Checkpoint(self.next.puts, entry=entry)
+
+    def full_checkpoint(self, deletions: Sequence[Query]) -> Checkpoint:
+        self._take(list(self._jobs), list(self._runs))
+        self._jobs, self._runs, self._new_runs = {}, {}, {}  # An emptied dict keeps its size.
+        self.journal_bytes = self._bytes_at_last_take = self.rows_since_emptied = 0
+        return Checkpoint(self.next.puts, deletions)
+
+    def _take(self, live_jobs: Iterable[Job], live_runs: Iterable[Run]) -> None:
+        """Encodes these, and all that rests, for the next checkpoint."""
+        all_jobs, all_runs = self._jobs, self._runs
+        jobs: list[Job] = []
+        runs: dict[Run, bool] = {}
+        for job in (*self._resting_jobs, *live_jobs):
+            if all_jobs.pop(job, False) is None:
+                jobs.append(job)
+        for run in (*live_runs, *self._resting_runs):
+            if run in all_runs:
+                runs[run] = all_runs.pop(run)
+            # A reader of the tables must never find a child without its parent.
+            new = self._new_runs.pop(run.id, None)
+            while new and new.parent and (new := self._new_runs.pop(new.parent.run_id, None)):
+                runs[new] = all_runs.pop(new)
+        covered = self.next
+        covered.puts += table_puts(self._rows, jobs, runs)
+        covered.jobs += jobs
+        covered.runs += runs
+        self.rows_since_emptied += len(jobs) + len(runs)
+        self._rows, self._resting_jobs, self._resting_runs = {}, [], []
+        self._bytes_at_last_take = self.journal_bytes

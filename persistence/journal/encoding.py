@@ -1,0 +1,125 @@
+"""Changes as the text that a store is given: a journal entry, or rows for the tables."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, Final, TypeAlias
+
+import orjson
+
+from ...workflow.size_limits import MIB
+from ...workflow.state.job import Job
+from ...workflow.state.run import Run
+from ..corruption import reading
+from ..records.rows import (
+    JOURNALED,
+    TABLED,
+    job_changes,
+    job_row,
+    piece_id,
+    piece_owner,
+    piece_start,
+    run_changes,
+    run_row,
+)
+from ..schema import JOBS, RUN_FACTS, RUNS, TABLES, Row, Table
+from ..store import Put
+from .compression import entry_text
+
+Rows: TypeAlias = dict[Table, dict[Any, Row]]
+
+PART_BYTES: Final = 64 * MIB
+"""Both databases refuse a value of a gigabyte, and one turn can copy a result any number of times."""
+_STRETCH_BYTES: Final = MIB
+"""Of journal, folded at once. Decoded rows are many times their text, and decoding them holds the loop."""
+
+
+def journal_entry(rows: Rows, jobs: list[Job], runs: list[Run], journal_bytes: int) -> bytes | None:
+    """One batch's changes. Fixed columns are journaled only once.
+
+    None if the journal would then pass PART_BYTES, and a full checkpoint must take its place. So no piece
+    that is written beside the journal is ever split, and each starts where one of the journal's does.
+    """
+    job_rows = []
+    for job in jobs:
+        if job.stored:
+            job_rows.append(job_changes(job))
+        else:
+            job.stored = JOURNALED
+            job_rows.append(job_row(job))
+    run_rows = []
+    pieces = []
+    for run in runs:
+        if run.row_changed:
+            run_rows.append(run_changes(run) if run.stored else run_row(run))
+            run.stored = run.stored or JOURNALED
+            run.row_changed = False
+        pieces.append((piece_id(run.id, run.journaled), run.log[run.journaled - run.log_start :]))
+        run.journaled = run.log_start + len(run.log)
+    tables: dict[str, Any] = {JOBS.name: job_rows, RUNS.name: run_rows, RUN_FACTS.name: pieces}
+    for table, by_key in rows.items():
+        tables[table.name] = list(by_key.values())
+    entry = orjson.dumps(tables)
+    return entry if journal_bytes + len(entry) <= PART_BYTES else None
+
+
+def table_puts(rows: Rows, jobs: list[Job], runs: dict[Run, bool]) -> tuple[Put, ...]:
+    """`runs` says whether each one's row changed. What a row refers to is put before it."""
+    job_rows, gap = [], [None] * len(JOBS.fixed)
+    for job in jobs:
+        job_rows.append(job_changes(job) + gap if job.stored == TABLED else job_row(job))
+        job.stored = TABLED
+    run_rows, gap = [], [None] * len(RUNS.fixed)
+    pieces = []
+    for run, row_changed in runs.items():
+        if row_changed:
+            run_rows.append(run_changes(run) + gap if run.stored == TABLED else run_row(run))
+            run.stored = TABLED
+            run.row_changed = False
+        pieces.append((piece_id(run.id, run.tabled), run.log[run.tabled - run.log_start :]))
+        run.journaled = run.tabled = run.log_start + len(run.log)
+    return _puts(_listed(rows) | {JOBS: job_rows, RUN_FACTS: pieces, RUNS: run_rows})
+
+
+def _listed(rows: Rows) -> dict[Table, list[Any]]:
+    return {table: list(by_key.values()) for table, by_key in rows.items()}
+
+
+def _puts(tables: dict[Table, list[Any]]) -> tuple[Put, ...]:
+    return tuple((table, part) for table, rows in tables.items() if rows for part in _parts(table, rows))
+
+
+def _parts(table: Table, rows: list[Any]) -> Iterator[bytes]:
+    """Only a single row or fact can be past PART_BYTES, and `Limits` bounds those."""
+    text = orjson.dumps(rows)
+    members = rows[0][1] if table is RUN_FACTS and len(rows) == 1 else rows
+    if len(text) <= PART_BYTES or len(members) == 1:
+        yield text
+        return
+    width = max(len(members) * PART_BYTES // (2 * len(text)), 1)
+    del text
+    for start in range(0, len(members), width):
+        part = members[start : start + width]
+        if members is not rows:
+            part = [(piece_id(piece_owner(rows[0]), piece_start(rows[0]) + start), part)]
+        yield from _parts(table, part)
+
+
+def fold(entries: Iterable[bytes]) -> Iterator[tuple[Put, ...]]:
+    """The puts of the checkpoint that a journal amounts to, a stretch at a time. It calls no rule.
+
+    A piece that the tables already have is replaced by the journal's shorter one, so none overlap.
+    """
+    latest: Rows = {}
+    size = 0
+    for number, entry in enumerate(entries, 1):
+        with reading(f"entry {number} of the journal"):
+            text = entry_text(entry)
+            for name, rows in orjson.loads(text).items():
+                table = TABLES[name]
+                by_key, width = latest.setdefault(table, {}), len(table.columns)
+                for row in rows:
+                    by_key.setdefault(row[0], [None] * width)[: len(row)] = row
+        size += len(text)
+        if size >= _STRETCH_BYTES:
+            yield _puts(_listed(latest))
+            latest, size = {}, 0
+    yield _puts(_listed(latest))

@@ -1,0 +1,163 @@
+"""Reads and writes the rows of a PostgreSQL store."""
+
+from collections.abc import Iterable, Sequence
+from functools import cache
+from itertools import zip_longest
+from typing import Any
+
+import orjson
+
+from ..corruption import reading
+from ..schema import ColumnType, Row, Table
+from ..sql.indexes import EXACT, RANGE, THEN_BY_ID, Grouping, grouping_for, lookup_for, tests_column
+from ..sql.statements import Statement, on_conflict
+from ..store import Query
+from .hosts import Connection
+from .layout import INDEXED_ID, ungrouped
+
+_CASTS: dict[ColumnType, str] = {"text": "text", "integer": "int8", "real": "float8", "json": "text"}
+_LAST_CHARACTER = "\U0010ffff"
+
+
+def _after(prefix: str) -> str | None:
+    """The least text above everything that starts with the prefix, if there is one."""
+    stem = prefix.rstrip(_LAST_CHARACTER)
+    if not stem:
+        return None
+    following = ord(stem[-1]) + 1
+    return stem[:-1] + chr(0xE000 if following == 0xD800 else following)
+
+
+class _Statement(Statement):
+    def bind(self, value: Any) -> str:
+        self.parameters.append(value)
+        return f"${len(self.parameters)}"
+
+    def bind_for(self, column: str, value: Any) -> str:
+        return f"{self.bind(value)}::{_CASTS[self.table.columns[column]]}"
+
+    def among(self, column: str, values: Sequence[Any]) -> str:
+        return f"t.{column} = ANY({self.bind_for(column, values)}[])"
+
+    def prefixed(self, column: str, prefixes: Sequence[str]) -> str:
+        ends = [_after(prefix) for prefix in prefixes]
+        if None in ends:
+            return f"t.{column} ^@ ANY({self.bind(prefixes)}::text[])"
+        # OFFSET 0 keeps this a seek for each prefix, whatever the planner guesses of their ranges.
+        found = f"SELECT p.id FROM {self.table.name} p WHERE p.{column} >= low AND p.{column} < high OFFSET 0"
+        ranges = f"unnest({self.bind(prefixes)}::text[], {self.bind(ends)}::text[]) r (low, high)"
+        return f"t.id = ANY(ARRAY(SELECT found.id FROM {ranges}, LATERAL ({found}) found))"
+
+    def grouped_table(self, alias: str) -> str:
+        return f"{self.table.name} {alias}"
+
+    def source(self) -> str:
+        return f"{self.table.name} t WHERE {self.where(self.query.where)}"
+
+    def chosen(self, columns: str) -> str:
+        """Selects some columns of the query's page."""
+        if ids := self._page_from_an_index():
+            among = f't.id = ANY(ARRAY({ids}) COLLATE "C")'
+            return f"SELECT {columns} FROM {self.table.name} t WHERE {among} {self.order}"
+        return f"SELECT {columns} FROM {self.source()} {self.page() if self.is_paged else self.order}"
+
+    def _page_from_an_index(self) -> str | None:
+        """Selects the page's ids, where the planner cannot be left to find them."""
+        query = self.query
+        if (
+            query.limit is None
+            or self.table.key_type != "text"
+            or tests_column(query, "id", (*EXACT, "prefix in"))
+        ):
+            return None
+        if lookup_for(query, ("=",)) in THEN_BY_ID:
+            return f"{self._indexed_ids()} WHERE {self.where(query.where)} {self.page()}"
+        if (grouping := grouping_for(query)) and not lookup_for(query, (*EXACT, *RANGE)):
+            return self._page_of_groups(grouping, min(query.limit + query.offset, 2**62))
+        return None
+
+    def _indexed_ids(self) -> str:
+        others = ", ".join(column for column in self.table.columns if column != "id")
+        return f"SELECT t.id FROM (SELECT {INDEXED_ID} AS id, {others} FROM {self.table.name}) t"
+
+    def _page_of_groups(self, grouping: Grouping, reach: int) -> str:
+        rest = self.where([test for test in self.query.where if test[0] not in grouping.by])
+        same = self.in_group("t", "g", grouping.by)
+        in_one_group = f"{self._indexed_ids()} WHERE {same} AND {rest} {self.order} LIMIT {self.bind(reach)}"
+        in_no_group = f"SELECT * FROM {self.table.name} WHERE {ungrouped(grouping.by)} OFFSET 0"
+        return (
+            f"{self.with_groups(grouping.by)} SELECT t.id FROM ("
+            f'SELECT best.id COLLATE "C" AS id FROM chosen g, LATERAL ({in_one_group}) best'
+            f" UNION ALL SELECT t.id FROM ({in_no_group}) t"
+            f" WHERE {self.where(self.query.where)}) t {self.page()}"
+        )
+
+
+@cache
+def _put_statement(table: Table, first: int = 1, condition: str = "true") -> str:
+    arrays = ", ".join(f"${n}::{_CASTS[kind]}[]" for n, kind in enumerate(table.columns.values(), first))
+    names = ", ".join(table.columns)
+    rows = f"SELECT * FROM unnest({arrays}) WHERE {condition}"
+    return f"INSERT INTO {table.name} ({names}) {rows} {on_conflict(table)}"
+
+
+def _arrays(table: Table, rows: bytes) -> list[Sequence[Any]]:
+    """One for each column. PostgreSQL would parse a row of json again for each of its cells."""
+    dumps = orjson.dumps
+    return [
+        [None if cell is None else dumps(cell).decode() for cell in cells] if kind == "json" else cells
+        for kind, cells in zip_longest(table.columns.values(), zip_longest(*orjson.loads(rows)), fillvalue=())
+    ]
+
+
+async def put(connection: Connection, table: Table, rows: bytes) -> None:
+    await connection.execute(_put_statement(table), *_arrays(table, rows))
+
+
+def put_if(puts: dict[Table, bytes], guard: str, *guard_values: Any) -> tuple[str, list[Any]]:
+    """One statement, and its values. It gives what `guard` gives, and puts nothing unless that is a row."""
+    statement, values = f"WITH guard AS ({guard})", list(guard_values)
+    passed = "EXISTS (SELECT FROM guard)"
+    for table, rows in puts.items():
+        statement += f", put_{table.name} AS ({_put_statement(table, len(values) + 1, passed)})"
+        values += _arrays(table, rows)
+    return f"{statement} SELECT * FROM guard", values
+
+
+async def delete(connection: Connection, query: Query) -> None:
+    s = _Statement(query)
+    ids = s.chosen("t.id")
+    await connection.execute(f"DELETE FROM {query.table.name} WHERE id = ANY(ARRAY({ids}))", *s.parameters)
+
+
+def encode(table: Table, record: Iterable[Any]) -> bytes:
+    """A whole stored row as JSON."""
+    cells = zip(table.columns.values(), record, strict=True)
+    return orjson.dumps([orjson.Fragment(cell) if cell and kind == "json" else cell for kind, cell in cells])
+
+
+def _decode(table: Table, columns: Iterable[str], records: Iterable[Iterable[Any]]) -> list[Row]:
+    rows = [list(record) for record in records]
+    for index, name in enumerate(columns):
+        if table.columns[name] == "json":
+            for row in rows:
+                if row[index] is not None:
+                    row[index] = orjson.loads(row[index])
+    return rows
+
+
+async def select(connection: Connection, query: Query) -> list[Row]:
+    s = _Statement(query)
+    statement = s.chosen(", ".join(f"t.{name}" for name in s.selected))
+    records = await connection.fetch(statement, *s.parameters)
+    with reading(f"a row of {query.table.name}"):
+        return _decode(query.table, s.selected, records)
+
+
+async def count(connection: Connection, query: Query, by: Sequence[str], total: str | None) -> list[Row]:
+    s = _Statement(query)
+    rows = [list(record) for record in await connection.fetch(s.totals(s.source(), by, total), *s.parameters)]
+    if total and query.table.columns[total] == "integer":
+        for row in rows:
+            row[-1] = int(row[-1])  # A sum of bigints is a numeric.
+    return rows

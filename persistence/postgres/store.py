@@ -1,0 +1,262 @@
+"""The PostgreSQL store. Importing this needs the `postgres` extra."""
+
+import os
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from typing import Any, Self
+
+from ...workflow.errors import StoreError
+from ..corruption import damaged
+from ..migrations import require_current
+from ..schema import TABLES, Row
+from ..sql.statements import missing_objects
+from ..store import Batch, Checkpoint, Deposed, Leadership, Password, Query, is_repeat
+from ..transfer import Entry, Epoch, Part, PartWriter, Rows, not_empty
+from . import layout
+from . import rows as postgres_rows
+from .background_writer import Ahead
+from .connection import BULK_SECONDS, CALL_SECONDS, MAINTENANCE_SECONDS, Session
+from .hosts import Connection, Hosts
+from .lease import Lease, writer_names
+from .url import parse
+
+_READERS = 3
+
+# The epoch alone would not do: one that a failover has lost can be given out again, to another process.
+_OURS = "epoch = $1 AND (SELECT holder = $3 FROM lease)"
+_ADVANCE = f"UPDATE progress SET number = $2, written = written + 1 WHERE {_OURS} AND number = $2::int8 - 1"
+_APPEND = (
+    f"WITH advanced AS ({_ADVANCE} RETURNING written) INSERT INTO journal SELECT written, $4 FROM advanced"
+)
+_REWRITE = f"UPDATE progress SET number = $2 WHERE {_OURS} AND number = $2"
+# Going by position steps over the dead rows of earlier checkpoints, which stay until the next vacuum.
+_UNCLEARED = "position > (SELECT cleared FROM progress)"
+_ENTRIES = f"SELECT entry FROM journal WHERE {_UNCLEARED} ORDER BY position"
+_LOST = f"SELECT written - cleared - (SELECT count(*) FROM journal WHERE {_UNCLEARED}) FROM progress"
+_CLEAR = f"DELETE FROM journal WHERE {_UNCLEARED}; UPDATE progress SET cleared = written"
+
+# A plan made for a table's first few rows, or for a common value, would be kept for a million or a rare one.
+_REPLAN = "force_custom_plan"
+# A copy waits between statements for the store at its other end.
+_UNHURRIED = {"idle_in_transaction_session_timeout": "0"}
+
+
+class PostgresStore:
+    """A leader keeps one connection for its lease, two for writes and a few for reads."""
+
+    def __init__(self, hosts: Hosts) -> None:
+        self._hosts = hosts
+        self._location = hosts.location
+        self._closed = False
+        self._lease = Lease(hosts)
+        holder = self._lease.holder
+        # The timeout lets in a successor whose role may not end this connection.
+        idle = max(self._location.lease, 4)
+        self._writer, ahead = (Session(hosts, name, idle) for name in writer_names(holder))
+        self._ahead = Ahead(ahead, holder)
+        self._readers = [
+            Session(hosts, f"callboard {holder} reader {number}", BULK_SECONDS, plan_cache_mode=_REPLAN)
+            for number in range(_READERS)
+        ]
+        self._links = [self._lease.link, self._writer, ahead, *self._readers]
+
+    @classmethod
+    async def open(cls, url: str, *, create: bool = True, password: Password | None = None) -> Self:
+        location = parse(url)
+        store = cls(Hosts(location, password, must_write=create))
+        _open_stores.add(store)
+        seconds = 3 * CALL_SECONDS + location.connect_timeout * len(location.hosts)
+        try:
+            async with store._lease.link.transaction(
+                seconds, idle_in_transaction_session_timeout=f"'{seconds:.0f}s'"
+            ) as connection:
+                await layout.prepare(connection, location, create=create)
+        except BaseException:
+            await store.close()
+            raise
+        return store
+
+    async def try_lead(self, address: str | None = None) -> int | None:
+        return await self._lease.take(address)
+
+    async def publish(self, address: str) -> None:
+        await self._lease.publish(address)
+
+    async def leader(self) -> Leadership | None:
+        return await self._lease.holder_now()
+
+    async def deposed(self) -> None:
+        await self._lease.lost()
+
+    def is_leading(self) -> bool:
+        return self._lease.is_certain()
+
+    async def local_host(self) -> str:
+        """This machine's address on its way to the database."""
+        async with self._lease.link.use(CALL_SECONDS) as connection:
+            # The server's own `inet_client_addr()` would name a pooler or a gateway.
+            name = connection._transport.get_extra_info("sockname")
+        return str(name[0]) if isinstance(name, tuple) else "127.0.0.1"
+
+    async def commit(self, batch: Batch) -> None:
+        self._lease.require()
+        try:
+            if isinstance(batch.content, Checkpoint):
+                await self._checkpoint(batch, batch.content)
+            else:
+                with self._ahead.after(batch):
+                    await self._append(batch, batch.content)
+        except Deposed:
+            if batch.epoch == self._lease.epoch:
+                self._lease.lose()
+            raise
+        self._lease.committed = max(self._lease.committed, (batch.epoch, batch.number))
+
+    async def _append(self, batch: Batch, entry: bytes) -> None:
+        async with self._writer.use(CALL_SECONDS + len(entry) / 1e6) as connection:
+            if not await self._advance(connection, batch, entry):
+                await self._require_repeat(connection, batch)
+
+    async def _checkpoint(self, batch: Batch, checkpoint: Checkpoint) -> None:
+        await self._ahead.finish()
+        size = sum(len(rows) for _, rows in checkpoint.puts)
+        async with self._writer.transaction(BULK_SECONDS + size / 1e6, plan_cache_mode=_REPLAN) as connection:
+            if not await self._advance(connection, batch, checkpoint.entry):
+                await self._require_repeat(connection, batch)
+                return
+            for table, rows in await self._ahead.hand_over(connection, batch, checkpoint.puts):
+                await postgres_rows.put(connection, table, rows)
+            for query in checkpoint.deletions:
+                await postgres_rows.delete(connection, query)
+            await connection.execute(f"{_CLEAR}; COMMIT" if checkpoint.entry is None else "COMMIT")
+
+    async def _advance(self, connection: Connection, batch: Batch, entry: bytes | None) -> bool:
+        """False if the batch is not the next one."""
+        statement, values = (_ADVANCE, ()) if entry is None else (_APPEND, (entry,))
+        status: str = await connection.execute(
+            statement, batch.epoch, batch.number, self._lease.holder, *values
+        )
+        return status.endswith(" 1")
+
+    async def _require_repeat(self, connection: Connection, batch: Batch) -> None:
+        # To see the batch is not enough: a commit that was cut short shows before a synchronous standby has
+        # it. A new write waits for the standby, which then has everything before that write too.
+        if await connection.execute(_REWRITE, batch.epoch, batch.number, self._lease.holder) == "UPDATE 1":
+            return
+        committed = self._lease.committed
+        stored = await connection.fetchval(
+            "SELECT (p.epoch, number) FROM progress p, lease WHERE holder = $1", self._lease.holder
+        )
+        self._lease.require_intact(stored, committed)
+        is_repeat(batch, *stored)
+        raise StoreError(f"batch {batch.number} was sent before the one that it follows was stored")
+
+    def _reader(self) -> Session:
+        return min(self._readers, key=lambda link: link.callers)
+
+    def _reading(self) -> AbstractAsyncContextManager[Connection]:
+        return self._reader().use(BULK_SECONDS)
+
+    async def read_journal(self) -> list[bytes]:
+        async with self._reading() as connection:
+            await self._require_whole_journal(connection)
+            return [entry for (entry,) in await connection.fetch(_ENTRIES)]
+
+    async def _require_whole_journal(self, connection: Connection) -> None:
+        if await connection.fetchval(_LOST):
+            raise damaged(f"the journal of {self._location.name} has lost an entry")
+
+    async def select(self, query: Query) -> list[Row]:
+        async with self._reading() as connection:
+            return await postgres_rows.select(connection, query)
+
+    async def count(self, query: Query, by: Sequence[str] = (), total: str | None = None) -> list[Row]:
+        async with self._reading() as connection:
+            return await postgres_rows.count(connection, query, by, total)
+
+    async def export(self) -> AsyncGenerator[Part, None]:
+        async with self._reader().transaction(
+            MAINTENANCE_SECONDS, "REPEATABLE READ", **_UNHURRIED
+        ) as connection:
+            require_current(await layout.read_format(connection), self._location.name)
+            await self._require_whole_journal(connection)
+            yield Epoch(await connection.fetchval("SELECT epoch FROM progress"))
+            for table in TABLES.values():
+                packer = PartWriter(table)
+                everything = f"SELECT {', '.join(table.columns)} FROM {table.name} ORDER BY id"
+                async for record in _stream(connection, table.name, everything, 32):
+                    if packer.add(postgres_rows.encode(table, record)):
+                        yield packer.take()
+                yield packer.take()
+            async for (entry,) in _stream(connection, "journal", _ENTRIES, 8):
+                yield Entry(entry)
+
+    async def fill(self, parts: AsyncIterator[Part]) -> None:
+        async with self._writer.transaction(MAINTENANCE_SECONDS, **_UNHURRIED) as connection:
+            if await connection.fetchval("SELECT epoch FROM progress FOR UPDATE") != self._lease.epoch:
+                raise Deposed(f"another process has taken over {self._location.name}")
+            for name in ("journal", *TABLES):
+                if await connection.fetchval(f"SELECT EXISTS (SELECT 1 FROM {name})"):
+                    raise not_empty(self._location.name)
+            async for part in parts:
+                match part:
+                    case Epoch(number):
+                        await connection.execute("UPDATE progress SET epoch = greatest(epoch, $1)", number)
+                    case Rows(table, rows):
+                        await postgres_rows.put(connection, table, rows)
+                    case Entry(entry):
+                        await connection.execute(
+                            "WITH advanced AS (UPDATE progress SET written = written + 1 RETURNING written)"
+                            " INSERT INTO journal SELECT written, $1 FROM advanced",
+                            entry,
+                        )
+            await connection.execute(f"ANALYZE {', '.join(TABLES)}")
+
+    async def damage(self) -> list[str]:
+        async with self._reading() as connection:
+            present = await connection.fetch(
+                "SELECT relname FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace"
+                " LEFT JOIN pg_index ON indexrelid = c.oid WHERE nspname = $1 AND indisvalid IS NOT false",
+                self._location.schema,
+            )
+            require_current(await layout.read_format(connection), self._location.name)
+        return missing_objects(layout.layout(), {name for (name,) in present})
+
+    async def close(self) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        _open_stores.discard(self)
+        async with AsyncExitStack() as stack:
+            stack.callback(self._hosts.close)
+            for link in self._links:
+                stack.push_async_callback(link.close)
+            await self._ahead.finish(cancel=True)
+            await self._lease.release()
+
+    def _disown(self) -> None:
+        self._closed = True
+        self._lease.epoch = None
+        for link in self._links:
+            link.disown()
+
+
+async def _stream(connection: Connection, name: str, query: str, at_once: int) -> AsyncIterator[Any]:
+    """The driver's own cursors leave a prepared statement behind, which a pooler cannot have."""
+    await connection.execute(f"DECLARE all_{name} NO SCROLL CURSOR FOR {query}")
+    while records := await connection.fetch(f"FETCH {at_once} FROM all_{name}"):
+        for record in records:
+            yield record
+
+
+_open_stores: set[PostgresStore] = set()
+
+
+def _after_fork_in_child() -> None:
+    # They stay in the set: collecting a connection would say goodbye on the parent's socket.
+    for store in _open_stores:
+        store._disown()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork_in_child)

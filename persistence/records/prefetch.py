@@ -1,0 +1,54 @@
+"""Finished jobs, read back in runs of neighbours for a caller who goes through a batch in order."""
+
+from typing import Final
+
+from ...workflow.state.job import Job
+from ..schema import JOBS
+from ..store import Query, Test
+from .reader import Reader
+
+_WIDEST: Final = 256
+_SMALL_BYTES: Final = 16 * 1024
+"""A job with more than this in its inputs or its outputs is read only when it is asked for."""
+
+
+class Prefetcher:
+    def __init__(self, archive: Reader) -> None:
+        self._archive = archive
+        self.jobs: dict[str, Job] = {}
+        """A job that has ended never changes, so these are good until one may have been deleted."""
+        self._last_id = ""
+        self._width = 1
+        self._reading = False
+
+    def forget(self) -> None:
+        self.jobs = {}
+
+    async def job(self, job_id: str) -> Job | None:
+        """For a job that memory does not have."""
+        if job_id in self.jobs:
+            return self.jobs[job_id]
+        # One that was passed over for its size must not displace those that were read around it.
+        if not self._reading and not (self.jobs and next(iter(self.jobs)) < job_id <= self._last_id):
+            self._width = min(4 * self._width, _WIDEST) if job_id > self._last_id else 1
+            self._last_id = job_id
+            if self._width > 1 and (job := await self._with_neighbours(job_id)) is not None:
+                return job
+        # Callers who ask at once share one query by key.
+        rows = list((await self._archive.find(JOBS, [job_id])).values())
+        return next(iter(await self._archive.jobs(rows)), None)
+
+    async def _with_neighbours(self, job_id: str) -> Job | None:
+        archive = self._archive
+        self._reading, kept = True, self.jobs
+        try:
+            ids = await archive.select(Query(JOBS, [("id", ">=", job_id)], limit=self._width, columns=["id"]))
+            self._last_id = ids[-1][0] if ids else job_id
+            where: list[Test] = [("id", ">=", job_id), ("id", "<=", self._last_id)]
+            where += [(column, "bytes <=", _SMALL_BYTES) for column in ("spec", "progress")]
+            jobs = await archive.jobs(await archive.select(Query(JOBS, where)))
+        finally:
+            self._reading = False
+        kept.clear()
+        kept.update((job.id, job) for job in jobs if job.ended_at is not None)
+        return jobs[0] if jobs and jobs[0].id == job_id else None

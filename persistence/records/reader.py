@@ -1,0 +1,277 @@
+"""Reads from the tables: rows by key, and whole jobs and runs."""
+
+import asyncio
+from bisect import insort
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import replace
+from typing import Any, TypeAlias
+from weakref import WeakValueDictionary
+
+from ...workflow.definition.definition import EMPTY_OBJECT, Definition
+from ...workflow.errors import NotFound, StoreError, Unavailable
+from ...workflow.formats.parse import from_graph
+from ...workflow.options import JobOptions
+from ...workflow.state.context import ContextView
+from ...workflow.state.job import Attempt, Job
+from ...workflow.state.run import Fact, Run
+from ...workflow.state.states import COMPLETED, LIVE_JOB, LIVE_RUN, RUNNING
+from ..corruption import damaged, reading
+from ..journal.journal import Journal
+from ..schema import ATTEMPTS, DEFINITIONS, JOBS, RUN_FACTS, RUNS, Row, Table
+from ..store import Query, StoreUnavailable
+from .rows import StoredRun, owned_by, piece_id, piece_owner, piece_start, restore_job
+
+Answer: TypeAlias = Callable[[Row | Exception | None], None]
+
+_PAGE_ROWS = 20_000
+_PAGE_RUNS = 1_000
+_PAGE_FACTS = 10_000
+_FIRST_PIECES_PER_RUN = 4
+_MOST_KNOWN_DIGESTS = 10_000
+
+
+class Reader:
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._definitions: WeakValueDictionary[str, Definition] = WeakValueDictionary()
+        self.stored_digests: set[str] = set()
+        """Spares putting a definition with every run. Clear it before deleting any."""
+        self._questions: dict[Table, list[tuple[Any, Answer]]] = {}
+        self._asked = asyncio.Event()
+        self.idle = True
+
+    async def select(self, query: Query) -> list[Row]:
+        self._check_open()
+        try:
+            return await self._journal.store.select(query)
+        except StoreUnavailable as error:
+            raise Unavailable(str(error)) from error
+
+    async def count(self, query: Query, by: Sequence[str] = (), total: str | None = None) -> list[Row]:
+        self._check_open()
+        try:
+            return await self._journal.store.count(query, by, total)
+        except StoreUnavailable as error:
+            raise Unavailable(str(error)) from error
+
+    async def count_rows(self, query: Query) -> int:
+        return sum(row[0] for row in await self.count(query))
+
+    def _check_open(self) -> None:
+        if self._journal.stopped:
+            raise Unavailable(self._journal.problem)
+
+    # Rows by key. Those asked for together are read in one query.
+
+    def ask(self, table: Table, key: object, answer: Answer) -> None:
+        self._questions.setdefault(table, []).append((key, answer))
+        self.idle = False
+        self._asked.set()
+
+    async def find(self, table: Table, keys: Sequence[Any]) -> dict[Any, Row]:
+        """The rows as they are at the instant that this returns, so the caller's turn can rely on them."""
+        self._check_open()
+        journal, loop = self._journal, asyncio.get_running_loop()
+        with journal.pinned():
+            reads = {key: loop.create_future() for key in keys if journal.recent(table, key) is None}
+            kept = {key: journal.recent(table, key) for key in keys if key not in reads}
+            for key, read in reads.items():
+                self.ask(table, key, _into(read))
+            for key, read in reads.items():
+                row = kept[key] = await read
+                if isinstance(row, Exception):
+                    raise row
+            found = {key: journal.recent(table, key) or row for key, row in kept.items()}
+        return {key: row for key, row in found.items() if row is not None}
+
+    async def answer_questions(self) -> None:
+        try:
+            while True:
+                await self._asked.wait()
+                self._asked.clear()
+                for table in list(self._questions):
+                    await self._answer(table)
+                self.idle = not self._questions
+        finally:
+            for questions in self._questions.values():
+                for _, answer in questions:
+                    answer(Unavailable("the engine is closed"))
+
+    async def _answer(self, table: Table) -> None:
+        # They stay listed until they are answered, so that closing can answer them.
+        questions = self._questions[table]
+        asked = len(questions)
+        with self._journal.pinned():
+            failure, rows = None, {}
+            try:
+                keys = list({key for key, _ in questions})
+                rows = {row[0]: row for row in await self.select(Query(table, [("id", "in", keys)]))}
+            except (Unavailable, StoreError) as error:
+                failure = error
+            for key, answer in questions[:asked]:
+                answer(failure or self._journal.recent(table, key) or rows.get(key))
+        del questions[:asked]
+        if not questions:
+            del self._questions[table]
+
+    # Definitions
+
+    def keep(self, definition: Definition) -> Definition:
+        """Stores it if need be, and gives the one copy that all its runs share."""
+        digest = definition.digest
+        if digest not in self.stored_digests:
+            if len(self.stored_digests) >= _MOST_KNOWN_DIGESTS:
+                self.stored_digests.clear()
+            self.stored_digests.add(digest)
+            self._journal.put(DEFINITIONS, [digest, definition.graph_text])
+            self._journal.weight += len(definition.graph_text)
+        shared = self._definitions.get(digest)
+        if shared is None:
+            # The context and metadata are one run's, and other runs may be other tenants'.
+            if definition.context or definition.metadata != EMPTY_OBJECT:
+                definition = replace(definition, context={}, metadata=EMPTY_OBJECT)
+            shared = self._definitions[digest] = definition
+        return shared
+
+    async def _definitions_of(self, digests: set[str]) -> dict[str, Definition]:
+        found = {digest: known for digest in digests if (known := self._definitions.get(digest))}
+        for digest, row in (await self.find(DEFINITIONS, list(digests - found.keys()))).items():
+            with reading(f"definition {digest}"):
+                found[digest] = self._definitions.setdefault(digest, from_graph(row[1]))
+        if missing := digests - found.keys():
+            raise damaged(f"definition {min(missing)} is missing")
+        return found
+
+    # Jobs
+
+    async def jobs(self, rows: list[Row]) -> list[Job]:
+        """Leaves out any that retention has deleted, attempts and all, since its row was read."""
+        options: dict[tuple[object, ...], JobOptions] = {}
+        with reading("a job"):
+            jobs = [restore_job(row, options) for row in rows]
+            with_failures = {
+                job.id: job for job in jobs if job.deliveries > (job.state in (RUNNING, COMPLETED))
+            }
+        attempts = await self.select(Query(ATTEMPTS, [owned_by(with_failures)])) if with_failures else []
+        for piece in attempts:
+            with reading(f"attempt {piece[0]}"):
+                job, attempt = with_failures[piece_owner(piece)], Attempt(*piece[1])
+            # A live job may have gone on since its row was read.
+            if attempt.delivery <= job.deliveries - (job.state == RUNNING):
+                job.failures = job.failures or []
+                insort(job.failures, attempt, key=lambda each: each.delivery)
+        owners = set(map(piece_owner, attempts))
+        if bare := [id for id, job in with_failures.items() if job.ended_at is not None and id not in owners]:
+            gone = await self._deleted(JOBS, bare)
+            return [job for job in jobs if job.id not in gone]
+        return jobs
+
+    async def live_jobs(self) -> list[Job]:
+        """Read a page at a time, so that the rows are never all in memory beside the jobs."""
+        jobs: list[Job] = []
+        for state in sorted(LIVE_JOB):
+            after = ""
+            while rows := await self.select(
+                Query(JOBS, [("state", "=", state), ("id", ">", after)], limit=_PAGE_ROWS)
+            ):
+                jobs += await self.jobs(rows)
+                after = rows[-1][0]
+        return jobs
+
+    # Runs
+
+    async def facts(self, run_id: str, after: int, before: int | None) -> list[Fact]:
+        """Those from index `after` on, in the pieces that start before index `before`."""
+        first, start, end = piece_id(run_id, 0), piece_id(run_id, after), f"{run_id};"
+        holder = Query(RUN_FACTS, [("id", ">=", first), ("id", "<=", start)], True, limit=1, columns=["id"])
+        for (first,) in await self.select(holder):
+            last = end if before is None else piece_id(run_id, before)
+            pieces = await self.select(Query(RUN_FACTS, [("id", ">=", first), ("id", "<", last)]))
+            return [fact for piece in pieces for fact in piece[1]][after - int(first[-10:]) :]
+        return []
+
+    async def _fact_pieces(self, run_ids: list[str]) -> AsyncIterator[Row]:
+        """A page at a time: a large fan-out has very many facts, and others need the loop meanwhile."""
+        owned, after, limit = owned_by(run_ids), "", _FIRST_PIECES_PER_RUN * len(run_ids)
+        while True:
+            pieces = await self.select(Query(RUN_FACTS, [owned, ("id", ">", after)], limit=limit))
+            for piece in pieces:
+                yield piece
+            if len(pieces) < limit:
+                return
+            facts = sum(len(piece[1]) for piece in pieces)
+            after, limit = pieces[-1][0], min(max(limit * _PAGE_FACTS // (facts + 1), 1), 8 * limit)
+
+    async def runs(self, stored: list[StoredRun], parents: dict[str, Run]) -> list[Run]:
+        """Replays the runs. Each one's parent must be among them or in `parents`."""
+        try:
+            return await self._replay(stored, parents)
+        except StoreError:
+            # That takes several reads. Retention, perhaps a successor's, may have come between them.
+            if gone := await self._deleted(RUNS, [row.id for row in stored]):
+                raise NotFound(f"workflow not found: {min(gone)}") from None
+            await self._journal.flushed(0)  # Only the leader can tell damage from change.
+            raise
+
+    async def _deleted(self, table: Table, ids: list[str]) -> set[str]:
+        rows = await self.select(Query(table, [("id", "in", ids)], columns=["id"]))
+        return set(ids).difference(id for (id,) in rows)
+
+    async def _replay(self, stored: list[StoredRun], parents: dict[str, Run]) -> list[Run]:
+        definitions = await self._definitions_of({row.digest for row in stored})
+        runs = parents.copy()
+        waiting: dict[str, list[StoredRun]] = defaultdict(list)
+        ready: list[StoredRun] = []
+        for row in stored:
+            (ready if row.parent is None or row.parent.run_id in runs else waiting[row.parent.run_id]).append(
+                row
+            )
+        for row in ready:
+            context = (
+                ContextView(runs[row.parent.run_id].context, row.parent.position) if row.parent else None
+            )
+            runs[row.id] = row.blank_run(definitions[row.digest], context)
+            ready += waiting.pop(row.id, ())
+        if waiting:
+            raise damaged(f"run {min(waiting)} is missing, but its children are not")
+        ended: set[str] = set()
+        for start in range(0, len(ready), _PAGE_RUNS):
+            async for piece in self._fact_pieces([row.id for row in ready[start : start + _PAGE_RUNS]]):
+                run = runs[piece_owner(piece)]
+                if piece_start(piece) != run.log_start:
+                    raise _lost_facts(run)
+                with reading(f"the history of run {run.id}"):
+                    run.replay(piece[1])
+                    if not run.live or any(
+                        fact[0] == "moved" and fact[2] not in LIVE_RUN for fact in piece[1]
+                    ):
+                        ended.add(run.id)
+        for row in ready:
+            run = runs[row.id]
+            # The row was read first, so the facts may go on past it, but cannot stop short of its ending.
+            if not run.log_start or (row.ended_at is not None and run.id not in ended):
+                raise _lost_facts(run)
+        return [runs[row.id] for row in ready]
+
+    async def families(self, root_ids: list[str]) -> list[Run]:
+        """The top-level runs and all their descendants, each after its parent."""
+        rows = await self.select(Query(RUNS, [("id", "in", root_ids)]))
+        rows += await self.select(Query(RUNS, [("root_id", "in", root_ids)]))
+        return await self.runs([StoredRun(row) for row in rows], {})
+
+    async def live_families(self) -> AsyncIterator[list[Run]]:
+        """Read a page at a time, because a run's rows take more memory than the run does."""
+        live = await self.select(Query(RUNS, [("state", "in", sorted(LIVE_RUN))], columns=["id", "root_id"]))
+        root_ids = sorted({root_id or id for id, root_id in live})
+        del live
+        for start in range(0, len(root_ids), _PAGE_RUNS):
+            yield await self.families(root_ids[start : start + _PAGE_RUNS])
+
+
+def _lost_facts(run: Run) -> StoreError:
+    return damaged(f"run {run.id} has lost the facts after its first {run.log_start}")
+
+
+def _into(read: "asyncio.Future[Row | Exception | None]") -> Answer:
+    return lambda answer: None if read.done() else read.set_result(answer)

@@ -1,0 +1,174 @@
+"""Jobs and runs as rows, and back. The order of the values here is part of the stored format."""
+
+from collections.abc import Iterable
+from dataclasses import astuple
+from typing import Final
+
+from ...workflow.definition.definition import Definition
+from ...workflow.options import JobOptions
+from ...workflow.state.context import ContextView
+from ...workflow.state.job import Attempt, Job
+from ...workflow.state.run import Parentage, Run
+from ...workflow.state.states import run_status
+from ...workflow.state.step import CANCEL
+from ..corruption import reading
+from ..schema import Row
+from ..store import Test
+
+# `stored`, of a job or a run, says how far its fixed columns have got. It starts at 0.
+JOURNALED: Final = 1
+TABLED: Final = 2
+
+
+def job_changes(job: Job) -> Row:
+    progress: tuple[object, ...] = (
+        job.due_at,
+        job.deliveries,
+        job.losses,
+        job.attempt,
+        job.claimed_at,
+        job.holder,
+        job.lease,
+        job.watched,
+        job.result,
+        job.error,
+        job.progress,
+        job.finishing,
+    )
+    if job.latest_uncounted is not None:
+        progress += (astuple(job.latest_uncounted),)
+    return [job.id, job.state, job.retries, job.ended_at, progress]
+
+
+def job_row(job: Job) -> Row:
+    row, o = job_changes(job), job.options
+    spec = (
+        (o.priority, o.timeout, o.max_retries, o.retry_delay, o.retry_max_delay, o.backoff, o.jitter),
+        job.payload,
+        job.args,
+        job.metadata,
+        job.handler_key,
+        job.leading,
+        # A step's job reads its run's context. A replayed one has a copy of its own.
+        None if job.run_id else job.context,
+        job.step,
+        job.position,
+        job.item,
+        job.compensation,
+        job.trace,
+    )
+    row += (job.tenant, o.queue, job.task, job.run_id, job.idempotency_key, job.created_at, spec)
+    return row
+
+
+def restore_job(row: Row, known_options: dict[tuple[object, ...], JobOptions]) -> Job:
+    """`known_options` lets the jobs of one load share their options."""
+    id, state, retries, ended_at, progress, tenant, queue, task, run_id, key, created_at, spec = row
+    options_row, payload, args, metadata, handler_key, leading, context, *place = spec
+    options_key = (queue, *options_row)
+    options = known_options.get(options_key) or known_options.setdefault(
+        options_key, JobOptions(*options_key)
+    )
+    job = Job(
+        id,
+        tenant,
+        task,
+        options,
+        created_at,
+        0,
+        payload,
+        args,
+        metadata,
+        handler_key,
+        leading,
+        context,
+        run_id,
+    )
+    job.step, job.position, job.item, job.compensation, job.trace = place
+    job.state, job.retries, job.ended_at, job.idempotency_key = state, retries, ended_at, key
+    job.due_at, job.deliveries, job.losses, job.attempt, job.claimed_at, job.holder = progress[:6]
+    job.lease, job.watched, job.result, job.error, job.progress, job.finishing = progress[6:12]
+    if len(progress) > 12:
+        job.latest_uncounted = Attempt(*progress[12])
+        job.failures = [job.latest_uncounted]
+    job.stored = TABLED
+    return job
+
+
+def piece_id(owner_id: str, number: int) -> str:
+    """Sorts the rows that belong to one job or run together, and in order."""
+    return f"{owner_id}:{str(number).zfill(10)}"
+
+
+def owned_by(owner_ids: Iterable[str]) -> Test:
+    return ("id", "prefix in", [f"{id}:" for id in owner_ids])
+
+
+def piece_owner(piece: Row) -> str:
+    return str(piece[0][:-11])
+
+
+def piece_start(piece: Row) -> int:
+    return int(piece[0][-10:])
+
+
+def attempt_row(job: Job, attempt: Attempt) -> Row:
+    return [piece_id(job.id, attempt.delivery), astuple(attempt)]
+
+
+def run_changes(run: Run) -> Row:
+    return [run.id, run.state, run_status(run.state, run.cause == CANCEL), run.ended_at, run.error]
+
+
+def run_row(run: Run) -> Row:
+    definition, parent = run.definition, run.parent
+    return [
+        *run_changes(run),
+        run.tenant,
+        definition.name,
+        definition.version,
+        parent and parent.run_id,
+        parent and parent.root_id,
+        run.idempotency_key,
+        run.created_at,
+        definition.digest,
+        (
+            run.metadata,
+            run.context.own,
+            run.queue,
+            run.key_scope,
+            parent and (parent.step, parent.item, parent.position),
+            run.trace,
+        ),
+    ]
+
+
+class StoredRun:
+    """A run's row, by name."""
+
+    def __init__(self, row: Row) -> None:
+        self.id: str = row[0]
+        self.state, self.status, self.ended_at, self.error, self.tenant, self.name, self.version = row[1:8]
+        parent_id, root_id, self.idempotency_key, self.created_at, self.digest, spec = row[8:]
+        with reading(f"run {self.id}"):
+            self.metadata, self._own_context, self._queue, self._key_scope, place, self._trace = spec
+            self.parent = Parentage(parent_id, root_id, *place) if place else None
+
+    def blank_run(self, definition: Definition, parent_context: ContextView | None) -> Run:
+        """The run before its first fact."""
+        run = Run(
+            self.id,
+            self.tenant,
+            definition,
+            self.created_at,
+            self._own_context,
+            self.metadata,
+            self._queue,
+            self.idempotency_key,
+            self._key_scope,
+            self.parent,
+            parent_context,
+            self._trace,
+        )
+        run.stored = TABLED
+        return run

@@ -1,0 +1,75 @@
+"""Which columns both databases index. Every index is paid for on each checkpoint, so there are few."""
+
+from dataclasses import dataclass
+
+from .. import schema
+from ..schema import Table
+from ..store import Query
+
+
+@dataclass(frozen=True, slots=True)
+class Grouping:
+    """One index that serves every combination of filters on some columns that have few values.
+
+    It orders rows by those columns and then by id. A list merges the groups that pass its filters.
+    """
+
+    by: tuple[str, ...]
+    carried: tuple[str, ...]
+    """Copied into the index, so that filtering on them does not read the table."""
+    summed: str | None = None
+    """A column that is usually zero, and is totalled from an index of the rows in which it is not."""
+
+
+GROUPINGS: dict[Table, Grouping] = {
+    schema.JOBS: Grouping(("state", "tenant", "queue", "task"), ("created_at",), summed="retries"),
+    schema.RUNS: Grouping(("state", "tenant", "status", "name"), ("created_at", "parent_id")),
+    schema.DEAD_LETTERS: Grouping(("tenant", "queue", "task"), ("created_at", "replayed_at")),
+}
+
+LOOKUPS: dict[Table, tuple[str, ...]] = {
+    schema.JOBS: ("idempotency_key", "run_id"),
+    schema.RUNS: ("idempotency_key", "parent_id", "root_id", "definition"),
+    schema.DEAD_LETTERS: ("job_id", "created_at"),
+    schema.RECEIPTS: ("subject", "expires_at"),
+    schema.CACHE: ("task", "expires_at"),
+    schema.RATE_STARTS: ("expires_at",),
+}
+"""Columns with an index of their own, the most selective first. A row costs it nothing while it is null."""
+
+# A fan-out gives one of these values to very many rows, which are then listed a page at a time.
+THEN_BY_ID = frozenset({"run_id", "parent_id", "root_id"})
+
+EXACT = ("=", "in")
+RANGE = ("<", "<=", ">", ">=")
+
+
+FAILED_IN_RUN = "state = 'failed' AND run_id IS NOT NULL"
+"""A large fan-out's few failures have an index of their own, which costs the other jobs nothing."""
+
+
+def create_lookups(key: str = "id") -> list[str]:
+    lookups = [
+        f"CREATE INDEX {table.name}_by_{column} ON {table.name}"
+        f" ({column}{f', {key}' if column in THEN_BY_ID else ''}) WHERE {column} IS NOT NULL"
+        for table, columns in LOOKUPS.items()
+        for column in columns
+    ]
+    return [*lookups, f"CREATE INDEX jobs_failed_in_run ON jobs (run_id, {key}) WHERE {FAILED_IN_RUN}"]
+
+
+def tests_column(query: Query, column: str, operators: tuple[str, ...]) -> bool:
+    return any(name == column and operator in operators for name, operator, _ in query.where)
+
+
+def lookup_for(query: Query, operators: tuple[str, ...]) -> str | None:
+    """The best indexed column that the query tests with one of the operators."""
+    return next((name for name in LOOKUPS.get(query.table, ()) if tests_column(query, name, operators)), None)
+
+
+def grouping_for(query: Query) -> Grouping | None:
+    """The table's grouping, if the query filters on a column that it holds."""
+    grouping = GROUPINGS.get(query.table)
+    if grouping and any(name in grouping.by or name in grouping.carried for name, _, _ in query.where):
+        return grouping
+    return None

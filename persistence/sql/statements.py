@@ -1,0 +1,140 @@
+"""The SQL that both databases share. Names come from the schema, and every value is a parameter."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+from ..schema import TABLES, ColumnType, Table
+from ..store import Query, Test
+
+_COMPARISONS = frozenset({"=", "!=", "<", "<=", ">", ">="})
+
+
+def column_of(table: Table, name: str) -> str:
+    if name not in table.columns:
+        raise ValueError(f"{table.name} has no column {name!r}")
+    return name
+
+
+def create_table(table: Table, types: dict[ColumnType, str]) -> str:
+    # JSON goes last, so that reading another column never means stepping over a large value.
+    columns = sorted({**table.changing, **table.fixed}.items(), key=lambda column: column[1] == "json")
+    others = ", ".join(f"{name} {types[kind]}" for name, kind in columns)
+    return f"CREATE TABLE {table.name} (id {types[table.key_type]} NOT NULL PRIMARY KEY, {others})"
+
+
+def on_conflict(table: Table) -> str:
+    changes = ", ".join(f"{name} = excluded.{name}" for name in table.changing)
+    return f"ON CONFLICT (id) DO UPDATE SET {changes}" if changes else "ON CONFLICT (id) DO NOTHING"
+
+
+def missing_objects(layout: Sequence[str], present: set[str]) -> list[str]:
+    made = (re.match(r"CREATE (TABLE|INDEX) (\w+)", statement) for statement in layout)
+    return [f"{m[1].lower()} {m[2]} is missing" for m in made if m and m[2] not in present]
+
+
+class Statement(ABC):
+    """Writes the parts of one statement about a query's table, known as `t`, and gathers its parameters."""
+
+    equals = "="
+    """Compares a row with its group."""
+
+    def __init__(self, query: Query) -> None:
+        self.query = query
+        self.table = query.table
+        self.parameters: list[Any] = []
+
+    @abstractmethod
+    def bind(self, value: Any) -> str: ...
+
+    def bind_for(self, column: str, value: Any) -> str:
+        return self.bind(value)
+
+    @abstractmethod
+    def among(self, column: str, values: Sequence[Any]) -> str: ...
+
+    @abstractmethod
+    def prefixed(self, column: str, prefixes: Sequence[str]) -> str: ...
+
+    @abstractmethod
+    def grouped_table(self, alias: str) -> str:
+        """The table, to be read through its grouped index."""
+
+    def where(self, tests: Sequence[Test]) -> str:
+        return " AND ".join(self._condition(*test) for test in tests) or "true"
+
+    def _condition(self, column: str, operator: str, operand: Any) -> str:
+        column_of(self.table, column)
+        if operator in _COMPARISONS:
+            return f"t.{column} {operator} {self.bind_for(column, operand)}"
+        match operator:
+            case "null" | "not null":
+                return f"t.{column} IS {operator.upper()}"
+            case "in":
+                return self.among(column, list(operand))
+            case "prefix in":
+                return self.prefixed(column, list(operand))
+            case "bytes <=":
+                return f"octet_length(t.{column}) <= {self.bind(operand)}"
+            case "missing from":
+                return " AND ".join(self._missing(column, *place) for place in operand) or "true"
+        raise ValueError(f"there is no operator {operator!r}")
+
+    def _missing(self, column: str, other: Table | str, other_column: str) -> str:
+        table = TABLES[other] if isinstance(other, str) else other
+        found = f"other.{column_of(table, other_column)} = t.{column}"
+        return f"NOT EXISTS (SELECT 1 FROM {table.name} other WHERE {found})"
+
+    @property
+    def selected(self) -> list[str]:
+        names = self.table.columns if self.query.columns is None else self.query.columns
+        return [column_of(self.table, name) for name in names]
+
+    @property
+    def order(self) -> str:
+        return "ORDER BY t.id DESC" if self.query.descending else "ORDER BY t.id"
+
+    @property
+    def is_paged(self) -> bool:
+        return self.query.limit is not None or self.query.offset > 0
+
+    def page(self) -> str:
+        limit = 2**62 if self.query.limit is None else self.query.limit
+        return f"{self.order} LIMIT {self.bind(limit)} OFFSET {self.bind(self.query.offset)}"
+
+    def in_group(self, row: str, group: str, columns: Sequence[str]) -> str:
+        return " AND ".join(f"{row}.{name} {self.equals} {group}.{name}" for name in columns) or "true"
+
+    def with_groups(self, columns: Sequence[str]) -> str:
+        """Defines `chosen`: the combinations of values in the index's first columns that pass their tests.
+
+        It hops from each value to the next, one seek a group. Each list of values ends with a null.
+        """
+        parts = ["level_0 AS (SELECT 1)"]
+        for depth, column in enumerate(columns):
+            tests = [test for test in self.query.where if test[0] == column]
+            wanted = [operand for _, operator, operand in tests if operator == "="]
+            kept = "".join(f"t.{name}, " for name in columns[:depth])
+            if wanted:
+                values = f"SELECT {kept}{self.bind_for(column, wanted[0])} FROM level_{depth} t"
+            else:
+                same = self.in_group("x", "t", columns[:depth])
+                least = f"SELECT min(x.{column}) FROM {self.grouped_table('x')} WHERE {same}"
+                values = (
+                    f"SELECT {kept}({least}) FROM level_{depth} t UNION ALL"
+                    f" SELECT {kept}({least} AND x.{column} > t.{column}) FROM values_{depth} t"
+                    f" WHERE t.{column} IS NOT NULL"
+                )
+            parts.append(f"values_{depth} ({', '.join(columns[: depth + 1])}) AS ({values})")
+            parts.append(f"level_{depth + 1} AS (SELECT * FROM values_{depth} t WHERE {self.where(tests)})")
+        return (
+            f"WITH RECURSIVE {', '.join(parts)}, chosen AS MATERIALIZED (SELECT * FROM level_{len(columns)})"
+        )
+
+    def totals(self, source: str, by: Sequence[str], total: str | None) -> str:
+        keys = ", ".join(f"t.{column_of(self.table, name)}" for name in by)
+        sums = f", coalesce(sum(t.{column_of(self.table, total)}), 0)" if total else ""
+        if not by:
+            return f"SELECT count(*){sums} FROM {source}"
+        return f"SELECT {keys}, count(*){sums} FROM {source} GROUP BY {keys}"

@@ -1,0 +1,174 @@
+"""The transactions of a SQLite store. Each method blocks, and leaves no transaction open."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import apsw
+
+from ...workflow.errors import StoreError
+from ..corruption import damaged
+from ..migrations import current_format, migrations_from
+from ..schema import TABLES
+from ..sql.background_writes import HeadStart
+from ..store import Batch, Checkpoint, StoreUnavailable, is_repeat
+from . import rows as sqlite_rows
+from .layout import layout
+
+T = TypeVar("T")
+
+APPLICATION_ID = int.from_bytes(b"Call")
+
+_LAST = "SELECT epoch, number FROM journal ORDER BY position DESC LIMIT 1"
+_MARK = "INSERT INTO journal (epoch, number, entry) VALUES (?, ?, ?)"
+# Unless the batch is the next one, its number comes out null and the row is refused.
+_APPEND = (
+    "INSERT INTO journal (epoch, number, entry)"
+    f" VALUES (?1, (SELECT ?2 FROM ({_LAST}) WHERE epoch = ?1 AND number = ?2 - 1), ?3)"
+)
+
+_PASSING_FAULTS = (
+    apsw.FullError,
+    apsw.IOError,
+    apsw.BusyError,
+    apsw.LockedError,
+    apsw.NoMemError,
+    apsw.CantOpenError,
+    apsw.ProtocolError,
+    apsw.ReadOnlyError,
+)
+
+
+def _ahead_view() -> str:
+    """Lets one statement put rows in several tables, so the thread needs no more of the GIL until it ends."""
+    puts = "".join(f"{sqlite_rows.put_statement(table, f'new.{name}')};" for name, table in TABLES.items())
+    return (
+        f"CREATE TEMP VIEW IF NOT EXISTS ahead (epoch, number, {', '.join(TABLES)})"
+        f" AS SELECT 0, 0{', 0' * len(TABLES)};"
+        "CREATE TEMP TRIGGER put_ahead INSTEAD OF INSERT ON ahead BEGIN"
+        f" SELECT RAISE(ABORT, 'not the last batch') WHERE (new.epoch, new.number) != ({_LAST}); {puts} END"
+    )
+
+
+def explain(error: apsw.Error | OSError, name: str) -> StoreError:
+    if isinstance(error, apsw.CorruptError | apsw.NotADBError):
+        return StoreError(f"{name} is truncated or corrupt ({error}): restore it from a backup")
+    if isinstance(error, apsw.SQLError) and "malformed JSON" in str(error):
+        return damaged(f"a row of {name} is not valid JSON")
+    if isinstance(error, (*_PASSING_FAULTS, OSError)):
+        return StoreUnavailable(f"{name} cannot be used now: {error}")
+    return StoreError(f"{name}: {error}")
+
+
+class Database:
+    def __init__(self, connection: apsw.Connection, name: str) -> None:
+        self.connection = connection
+        self.name = name
+        self._cursor = connection.cursor()
+        self._head_start = HeadStart()
+        self._has_ahead_view = False
+
+    def run(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Calls a function, turning SQLite's and the system's errors into ours."""
+        try:
+            return function(*arguments)
+        except (apsw.Error, OSError) as error:
+            raise explain(error, self.name) from error
+
+    @contextmanager
+    def transaction(self, begin: str = "BEGIN IMMEDIATE") -> Iterator[None]:
+        try:
+            self._cursor.execute(begin)
+            yield
+            self._cursor.execute("COMMIT")
+        except BaseException:
+            if self.connection.in_transaction:
+                self._cursor.execute("ROLLBACK")
+            raise
+
+    def format(self) -> int:
+        found: int = self.connection.execute("PRAGMA user_version").get
+        return found
+
+    def create_if_empty(self) -> None:
+        with self.transaction():
+            if self.connection.execute("SELECT count(*) FROM sqlite_schema").get:
+                return
+            self._cursor.execute(";".join(layout()))
+            self._cursor.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+            self._cursor.execute(f"PRAGMA user_version = {current_format()}")
+            self.mark(0)
+
+    def mark(self, epoch: int, entry: bytes | None = None) -> None:
+        """Adds a row to the journal that comes before the first batch of an epoch."""
+        self._cursor.execute(_MARK, (epoch, 0, entry))
+
+    def last_batch(self) -> tuple[int, int]:
+        last: tuple[int, int] | None = self.connection.execute(_LAST).get
+        if last is None:
+            raise StoreError(f"{self.name} is corrupt: its journal has lost its place")
+        return last
+
+    def begin_epoch(self) -> int:
+        with self.transaction():
+            if migrations := migrations_from(self.format(), self.name):
+                for migration in migrations:
+                    for statement in migration.sqlite:
+                        self._cursor.execute(statement).fetchall()
+                self._cursor.execute(f"PRAGMA user_version = {current_format()}")
+            epoch = self.last_batch()[0] + 1
+            self.mark(epoch)
+        return epoch
+
+    def commit(self, batch: Batch) -> None:
+        if isinstance(batch.content, Checkpoint):
+            self._checkpoint(batch, batch.content)
+            return
+        try:
+            self._cursor.execute(_APPEND, (batch.epoch, batch.number, batch.content))
+        except apsw.ConstraintError:
+            if not is_repeat(batch, *self.last_batch()):
+                raise
+
+    def _checkpoint(self, batch: Batch, checkpoint: Checkpoint) -> None:
+        with self.transaction():
+            if is_repeat(batch, *self.last_batch()):
+                return
+            if checkpoint.entry is None:
+                self._cursor.execute("DELETE FROM journal")  # First, so that the rows can reuse its pages.
+            self._cursor.execute(_MARK, (batch.epoch, batch.number, checkpoint.entry))
+            for table, rows in self._head_start.for_checkpoint(checkpoint.puts):
+                sqlite_rows.put(self.connection, table, rows)
+            for query in checkpoint.deletions:
+                sqlite_rows.delete(self.connection, query)
+
+    def work_ahead(self, batch: Batch) -> None:
+        """Whatever fails here is left to the checkpoint, which will report the cause."""
+        if self._head_start.failed:
+            return
+        try:
+            for group in self._head_start.statements(batch.ahead):
+                if not self._has_ahead_view:
+                    self._cursor.execute(_ahead_view())
+                    self._has_ahead_view = True
+                self._cursor.execute(
+                    f"INSERT INTO ahead VALUES (?, ?{', ?' * len(TABLES)})",
+                    (batch.epoch, batch.number, *map(group.get, TABLES.values())),
+                )
+        except apsw.Error:
+            self._head_start.failed = True
+
+    def entries(self) -> Iterator[bytes]:
+        last = None
+        rows = self.connection.execute("SELECT epoch, number, entry FROM journal ORDER BY position")
+        for epoch, number, entry in rows:
+            # Only the first row can be a full checkpoint's, and number 0 starts an epoch.
+            follows = number == 0 or (last == (epoch, number - 1) and entry is not None)
+            if not (entry is None if last is None else follows):
+                raise damaged(f"the journal of {self.name} has lost an entry at or before batch {number}")
+            last = (epoch, number)
+            if entry is not None:
+                yield entry
+
+    def read_journal(self) -> list[bytes]:
+        return list(self.entries())

@@ -1,1 +1,0 @@
-from tests.remote.rig import rig, unstarted  # noqa: F401

@@ -1,0 +1,1 @@
+from tests.transport.rpc.rig import rig, unstarted  # noqa: F401

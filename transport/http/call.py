@@ -1,0 +1,162 @@
+"""What a route's handler is given: one request, and the server that it came to."""
+
+from codecs import BOM_UTF8
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, Final, TypeVar
+
+import anyio
+from aiohttp import web
+from pydantic import BaseModel, ValidationError
+
+from ...actors.contract.service import Host, Service
+from ...actors.telemetry.tracing import from_headers
+from ...workflow.errors import InvalidInput, NotFound, Unavailable
+from ...workflow.formats.validation_errors import explain
+from ...workflow.options import check_name
+from ...workflow.size_limits import Limits
+from ...workflow.values.codec import parse
+from ..rpc.definitions import KnownDefinitions
+from .auth import Caller, Credentials
+from .bodies import BodyReader
+from .cors import BrowserPolicy
+from .disconnects import on_departure
+from .queries import QueryString
+
+Model = TypeVar("Model", bound=BaseModel)
+Q = TypeVar("Q", bound=QueryString)
+
+CALL_ID_HEADER: Final = "Callboard-Call-Id"
+REPEATED_HEADER: Final = "Callboard-Repeated"
+IDEMPOTENCY_HEADER: Final = "Idempotency-Key"
+
+BODY: Final = "the request body"
+_ENVELOPE_DEPTH: Final = 4
+
+
+@dataclass(slots=True, eq=False)
+class Api:
+    """What the requests to one mounted API share."""
+
+    host: Callable[[], Host]
+    """Asked on every call, and raises Unavailable while the engine is not open."""
+    credentials: Credentials
+    limits: Limits
+    browsers: BrowserPolicy
+    bodies: BodyReader
+    prefix: str
+    describe: Callable[[], dict[str, Any]]
+    """Gives the OpenAPI document."""
+    definitions: KnownDefinitions = field(default_factory=KnownDefinitions)
+    stopping: bool = False
+    waits: set[anyio.CancelScope] = field(default_factory=set)
+
+    def stop(self) -> None:
+        """Ends every stream and long poll, and refuses new ones. Other calls are still answered."""
+        self.stopping = True
+        for scope in self.waits:
+            scope.cancel()
+
+    def refuse_if_stopping(self) -> None:
+        if self.stopping:
+            raise Unavailable("the server is shutting down")
+
+
+@dataclass(slots=True)
+class ApiCall:
+    api: Api
+    request: web.Request
+    operation: str
+    caller: Caller
+    parameters: QueryString
+    data: bytes
+    """The body, if the route takes one."""
+
+    @property
+    def host(self) -> Host:
+        return self.api.host()
+
+    @property
+    def limits(self) -> Limits:
+        return self.api.limits
+
+    @property
+    def tenant(self) -> str:
+        assert self.caller.tenant is not None
+        return self.caller.tenant
+
+    @property
+    def service(self) -> Service:
+        """The caller's own. A request with a call id must make only one write through it."""
+        tenant, headers = self.tenant, self.request.headers
+        call_id = headers.get(CALL_ID_HEADER)
+        if call_id is None:
+            return self.host.service(tenant)
+        # With the route in it, an id that is used twice cannot bring back another kind of reply.
+        call_id = f"{self.operation}:{check_name(call_id, f'the {CALL_ID_HEADER} header')}"
+        return self.host.service(tenant, call_id, REPEATED_HEADER in headers)
+
+    @property
+    def full(self) -> bool:
+        return self.parameters.view == "full"
+
+    @property
+    def id(self) -> str:
+        """From the path. Checked here, so that a follower answers a malformed one as its leader would."""
+        try:
+            return check_name(self.request.match_info["id"], "an id")
+        except InvalidInput as error:
+            raise NotFound(f"not found: {error}") from None
+
+    def query(self, kind: type[Q]) -> Q:
+        """`kind` is the one that the route declares."""
+        assert isinstance(self.parameters, kind)
+        return self.parameters
+
+    def json(self, envelope_depth: int = _ENVELOPE_DEPTH) -> Any:
+        """`envelope_depth` is how many levels the body may put around a user's value."""
+        # `curl -d @file` sends the byte order mark that some editors save.
+        return parse(self.data.removeprefix(BOM_UTF8), BODY, self.limits, envelope_depth)
+
+    def body(self, model: type[Model], envelope_depth: int = _ENVELOPE_DEPTH) -> Model:
+        return validate(model, self.json(envelope_depth))
+
+    def idempotency_key(self, in_body: str | None) -> str | None:
+        """From the header, where blank means none, or from the body, which can hold any text."""
+        in_header = self.request.headers.get(IDEMPOTENCY_HEADER, "").strip() or None
+        if in_header is not None and in_body is not None and in_header != in_body:
+            raise InvalidInput(f"the {IDEMPOTENCY_HEADER} header and the body's idempotency_key differ")
+        key = in_header or in_body
+        return None if key is None else check_name(key, "the idempotency key")
+
+    @property
+    def trace(self) -> str | None:
+        headers = self.request.headers
+        return from_headers(headers.get("traceparent"), ",".join(headers.getall("tracestate", ())))
+
+    @property
+    def client_gone(self) -> bool:
+        transport = self.request.transport
+        return transport is None or transport.is_closing()
+
+    @contextmanager
+    def waiting(self) -> Iterator[anyio.CancelScope]:
+        """Cuts its block short, with no error, when the client leaves or the server begins to stop."""
+        self.api.refuse_if_stopping()
+        transport = self.request.transport
+        if transport is None or transport.is_closing():
+            raise Unavailable("the client has gone")
+        with anyio.CancelScope() as scope, on_departure(transport, scope.cancel):
+            self.api.waits.add(scope)
+            try:
+                yield scope
+            finally:
+                self.api.waits.discard(scope)
+
+
+def validate(model: type[Model], data: object, what: str = BODY) -> Model:
+    try:
+        return model.model_validate(data)
+    except ValidationError as error:
+        raise InvalidInput(explain(error, model, data, what)) from None

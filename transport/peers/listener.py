@@ -1,0 +1,130 @@
+"""The leader's listener. Only a connection that has passed the handshake reaches the HTTP server."""
+
+import asyncio
+import logging
+import socket
+import ssl
+from collections.abc import Callable
+from contextlib import suppress
+from math import inf
+from typing import TYPE_CHECKING, Final
+
+from ...actors.contract.service import Host
+from ...actors.worker.execution import keep
+from ...workflow.size_limits import Limits
+from .handshake import GIVING_WAY, WELCOME, Purpose, bearer_token, challenge
+from .loading import load
+
+if TYPE_CHECKING:
+    from .server import PeerServer
+
+log = logging.getLogger("callboard.peers")
+
+_HANDSHAKE_TIMEOUT: Final = 10.0
+_MOST_STRANGERS: Final = 256
+"""Connections that have yet to prove themselves. One more, and the oldest is dropped."""
+
+
+class Listener:
+    def __init__(
+        self,
+        listener: socket.socket,
+        secret: str,
+        host: Host,
+        limits: Limits,
+        tls: ssl.SSLContext | None,
+        *,
+        give_way: Callable[[], None] | None,
+        retain: Callable[[float], None],
+    ) -> None:
+        """A passive leader has `give_way`. `retain` is told the shortest period that a follower asks for."""
+        self._listener = listener
+        self._secret = secret
+        self._host = host
+        self._limits = limits
+        self._tls = tls
+        self._give_way = give_way
+        self._retain = retain
+        self._loop = asyncio.get_running_loop()
+        self._server: PeerServer | None = None
+        self._starting = asyncio.Lock()
+        self._visits: set[asyncio.Task[None]] = set()
+        self._strangers: dict[socket.socket, None] = {}
+        self._followers: dict[socket.socket, float] = {}
+        listener.setblocking(False)
+        self._accepting = asyncio.create_task(self._accept(), name="callboard.door")
+
+    def end_waits(self) -> None:
+        """Long polls end, and no more jobs are given out. Other calls are still answered."""
+        if self._server is not None:
+            self._server.end_waits()
+
+    async def close(self) -> None:
+        """The listener stays its owner's to close."""
+        self._accepting.cancel()
+        await asyncio.wait([self._accepting])
+        for visit in self._visits:
+            visit.cancel()
+        if self._visits:
+            await asyncio.wait(self._visits)
+        for line in self._strangers:
+            line.close()
+        if self._server is not None:
+            await self._server.close()
+
+    async def _accept(self) -> None:
+        while True:
+            try:
+                line, _ = await self._loop.sock_accept(self._listener)
+            except OSError as error:
+                log.warning("Cannot take a follower's connection: %s", error)
+                await asyncio.sleep(0.5)
+                continue
+            if len(self._strangers) >= _MOST_STRANGERS:
+                del self._strangers[oldest := next(iter(self._strangers))]
+                with suppress(OSError):
+                    oldest.shutdown(socket.SHUT_RDWR)
+            self._strangers[line] = None
+            keep(self._visits, self._visit(line))
+            await asyncio.sleep(0)
+
+    async def _visit(self, line: socket.socket) -> None:
+        try:
+            try:
+                async with asyncio.timeout(_HANDSHAKE_TIMEOUT):
+                    hello = await challenge(line, self._secret)
+            finally:
+                self._strangers.pop(line, None)
+            if hello.purpose == Purpose.CALLS:
+                await self._serve(line)
+            elif hello.purpose == Purpose.FOLLOW and self._give_way is not None:
+                await self._loop.sock_sendall(line, GIVING_WAY)
+                self._give_way()
+            else:
+                await self._keep_company(line, hello.retention)
+        except OSError as error:
+            log.debug("A connection to the leader ended: %r", error)
+        finally:
+            line.close()
+
+    async def _serve(self, line: socket.socket) -> None:
+        async with self._starting:
+            if self._server is None:
+                await load("server")
+                from .server import PeerServer
+
+                self._server = await PeerServer.start(self._host, bearer_token(self._secret), self._limits)
+        await self._loop.sock_sendall(line, WELCOME)
+        await self._server.adopt(socket.socket(fileno=line.detach()), self._tls)
+
+    async def _keep_company(self, line: socket.socket, retention: float) -> None:
+        self._followers[line] = retention
+        try:
+            self._retain(min(self._followers.values()))
+            await self._loop.sock_sendall(line, WELCOME)
+            # A machine that vanishes closes nothing.
+            line.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            await self._loop.sock_recv(line, 1)
+        finally:
+            del self._followers[line]
+            self._retain(min(self._followers.values(), default=inf))

@@ -1,1 +1,0 @@
-"""`Service` and `WorkService` over HTTP, and the worker that uses them."""

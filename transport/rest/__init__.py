@@ -1,0 +1,1 @@
+"""The REST routes, which QueueFlow's SDKs speak."""

@@ -1,0 +1,85 @@
+"""The parts of requests that describe jobs."""
+
+from functools import lru_cache
+from typing import Any
+
+from pydantic import ConfigDict, Field
+
+from ...actors.contract.new_jobs import timestamp
+from ...actors.contract.requests import NewJob
+from ...workflow.definition.definition import EMPTY_OBJECT
+from ...workflow.errors import InvalidInput
+from ...workflow.formats.parse import Integer, WireConfig, WireModel
+from ...workflow.formats.serialize import CONFIG_KEYS
+from ...workflow.options import Overrides, check_name, check_options, seconds
+from ...workflow.size_limits import Limits
+from ...workflow.values.codec import encode
+from ..http.queries import Time, clamp
+
+
+class JobInputs(WireModel):
+    payload: dict[str, Any] | None = None
+    config: WireConfig | None = None
+    args: list[Any] | None = Field(None, description="Passed to the handler by position.")
+    metadata: dict[str, Any] | None = None
+
+    def job(self, task: str, limits: Limits) -> NewJob:
+        return NewJob(
+            check_name(task, "task_name"),
+            encode(self.payload, "the payload", limits) if self.payload else EMPTY_OBJECT,
+            () if self.config is None else _overrides(*self.config.__dict__.values()),
+            encode(self.args, "args", limits) if self.args else None,
+            metadata=encode(self.metadata, "the metadata", limits) if self.metadata else EMPTY_OBJECT,
+        )
+
+
+@lru_cache(maxsize=256)
+def _overrides(*values: Any) -> Overrides:
+    """The jobs of a batch mostly share one config, and checking it costs more than the rest of a job."""
+    config = WireConfig.model_construct(**dict(zip(WireConfig.model_fields, values, strict=True)))
+    try:
+        return check_options(config.options(), CONFIG_KEYS)
+    except InvalidInput as error:
+        raise InvalidInput(f"config: {error}") from None
+
+
+class CreateJob(JobInputs):
+    model_config = ConfigDict(
+        json_schema_extra={"examples": [{"task_name": "echo", "payload": {"hello": "world"}}]}
+    )
+
+    task_name: str
+    run_at: Time | None = None
+    delay_secs: float | None = Field(None, description="In place of run_at.")
+    idempotency_key: str | None = Field(None, description="As the Idempotency-Key header of a single job.")
+
+    def new_job(self, limits: Limits) -> NewJob:
+        job = self.job(self.task_name, limits)
+        if self.run_at is not None:
+            if self.delay_secs is not None:
+                raise InvalidInput("give delay_secs or run_at, not both")
+            job.run_at = timestamp(self.run_at)
+        elif self.delay_secs is not None:
+            job.delay = seconds(self.delay_secs, "delay_secs")
+        if self.idempotency_key is not None:
+            job.idempotency_key = check_name(self.idempotency_key, "the idempotency key")
+        return job
+
+
+class BulkFilter(WireModel):
+    queue: str | None = None
+    task_name: str | None = None
+    created_after: Time | None = None
+    created_before: Time | None = None
+    limit: Integer | None = Field(None, description="100 by default, and at most the size of a batch.")
+
+    def keywords(self, limits: Limits) -> dict[str, Any]:
+        """Those that `JobFilter` and `DeadLetterFilter` share."""
+        return {
+            "queue": self.queue,
+            "task": self.task_name,
+            "created_after": self.created_after,
+            "created_before": self.created_before,
+            "limit": clamp(100 if self.limit is None else self.limit, 1, limits.batch_jobs),
+            "oldest_first": True,
+        }

@@ -1,0 +1,190 @@
+"""Routes for jobs, as their owners see them."""
+
+from contextlib import suppress
+from typing import Annotated, Any
+
+from orjson import Fragment
+from pydantic import ConfigDict, Field
+
+from ...actors.contract.requests import JobFilter, NewJob
+from ...actors.contract.views import JobView, Page
+from ...workflow.definition.definition import EMPTY_OBJECT
+from ...workflow.errors import InvalidInput, NotFound
+from ...workflow.formats.parse import WireModel
+from ...workflow.messages import past_limit
+from ...workflow.state.states import JobState
+from ..http.call import IDEMPOTENCY_HEADER, ApiCall, validate
+from ..http.queries import JobListQuery, WaitQuery
+from ..http.routing import Routes
+from ..http.sse import EVENT_STREAM, LONGEST_STREAM, Messages, message, send_events
+from . import queueflow_views
+from .job_requests import BulkFilter, CreateJob
+from .queueflow_shapes import Closed, Job, JobCreated, Paged
+
+routes = Routes("jobs")
+
+
+@routes.on(
+    "POST",
+    "/jobs",
+    body=CreateJob,
+    status=201,
+    reply=JobCreated,
+    errors=(409,),
+    headers=(IDEMPOTENCY_HEADER,),
+)
+async def create_job(call: ApiCall) -> object:
+    """Enqueue a job. A repeated idempotency key gives the first job's id."""
+    job = call.body(CreateJob).new_job(call.limits)
+    job.idempotency_key, job.trace = call.idempotency_key(job.idempotency_key), call.trace
+    return {"job_id": (await call.service.enqueue([job]))[0]}
+
+
+class CreateBatch(WireModel):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"jobs": [{"task_name": "echo"}]}]})
+
+    jobs: Annotated[list[CreateJob], Field(fail_fast=True)]
+    idempotency_key: str | None = Field(None, description="As the Idempotency-Key header.")
+
+
+class BatchCreated(Closed):
+    job_ids: list[str]
+    count: int
+
+
+@routes.on(
+    "POST",
+    "/jobs/batch",
+    body=CreateBatch,
+    status=201,
+    reply=BatchCreated,
+    errors=(409,),
+    headers=(IDEMPOTENCY_HEADER,),
+)
+async def create_batch_jobs(call: ApiCall) -> object:
+    """Enqueue all of these jobs, or none. A repeated idempotency key gives the first batch's ids."""
+    ids = await call.service.enqueue(*_batch(call))
+    return {"job_ids": ids, "count": len(ids)}
+
+
+def _batch(call: ApiCall) -> tuple[list[NewJob], str | None]:
+    """Apart from its handler, so that the decoded body is freed before the wait for the disk."""
+    data, limits = call.json(), call.limits
+    listed = data.get("jobs") if isinstance(data, dict) else None
+    if isinstance(listed, list) and len(listed) > limits.batch_jobs:
+        limit = past_limit("batch_jobs", limits.batch_jobs, "jobs")
+        raise InvalidInput(f"the batch has {len(listed):,} jobs: {limit}")
+    batch, jobs = validate(CreateBatch, data), list[NewJob]()
+    if not batch.jobs:
+        raise InvalidInput("jobs must not be empty")
+    try:
+        for job in batch.jobs:
+            jobs.append(job.new_job(limits))
+    except InvalidInput as error:
+        raise type(error)(f"jobs[{len(jobs)}]: {error}") from None
+    if (trace := call.trace) is not None:
+        for new in jobs:
+            new.trace = trace
+    return jobs, call.idempotency_key(batch.idempotency_key)
+
+
+class CancelJobs(BulkFilter):
+    status: str | None = Field(None, description="pending, retrying or running; by default, all three.")
+    run_id: str | None = None
+    idempotency_key: str | None = None
+
+
+class JobsCancelled(Closed):
+    cancelled: int
+
+
+@routes.on("POST", "/jobs/cancel", body=CancelJobs, reply=JobsCancelled)
+async def cancel_jobs(call: ApiCall) -> object:
+    """Cancel the unfinished jobs that match, oldest first."""
+    body = call.body(CancelJobs)
+    where = JobFilter(
+        state=body.status,
+        run_id=body.run_id,
+        idempotency_key=body.idempotency_key,
+        **body.keywords(call.limits),
+    )
+    return {"cancelled": await call.service.cancel_jobs(where)}
+
+
+class JobPage(Paged):
+    jobs: list[Job]
+
+
+@routes.on("GET", "/jobs", query=JobListQuery, reply=JobPage, full=Page[JobView])
+async def list_jobs(call: ApiCall) -> object:
+    """List jobs. Their payloads here have no `_context`."""
+    query = call.query(JobListQuery)
+    if query.state and query.status and query.state != query.status:
+        raise InvalidInput("state and status mean the same for a job, but are given different values")
+    page = await call.service.list_jobs(
+        JobFilter(
+            task=query.task_name,
+            state=query.state.value if query.state else query.status,
+            queue=query.queue,
+            run_id=query.run_id,
+            idempotency_key=query.idempotency_key,
+            **query.paging(call.limits),
+        )
+    )
+    if call.full:
+        return page
+    return query.queueflow_page("jobs", [queueflow_views.job(job) for job in page.items], page, call.limits)
+
+
+async def _shown(call: ApiCall, job: JobView) -> object:
+    if call.full:
+        return job
+    context = EMPTY_OBJECT
+    if job.run_id is not None or "replayed_from_job" in job.metadata:
+        with suppress(NotFound):  # Retention has taken its run.
+            context = await call.service.get_job_context(job.id)
+    return queueflow_views.job(
+        job, context if len(context) <= call.limits.remote_context_bytes else EMPTY_OBJECT
+    )
+
+
+class JobQuery(WaitQuery):
+    while_state: JobState | None = Field(None, description="Wait only until the job leaves this state.")
+
+
+@routes.on("GET", "/jobs/{id}", query=JobQuery, reply=Job, full=JobView)
+async def get_job(call: ApiCall) -> object:
+    """Read a job. With `wait`, the reply comes when it ends or the time is up."""
+    query, job = call.query(JobQuery), None
+    if query.seconds:
+        with call.waiting():
+            job = await call.service.wait_job(call.id, query.seconds, query.while_state)
+    return await _shown(call, job or await call.service.get_job(call.id))
+
+
+@routes.on("GET", "/jobs/{id}/context", reply=dict[str, Any])
+async def get_job_context(call: ApiCall) -> object:
+    """Read the context that a step's job sees."""
+    return Fragment(await call.service.get_job_context(call.id))
+
+
+@routes.on("POST", "/jobs/{id}/cancel", errors=(409,))
+async def cancel_job(call: ApiCall) -> None:
+    """Cancel a job that has not ended."""
+    await call.service.cancel_job(call.id)
+
+
+@routes.on("GET", "/jobs/{id}/events", reply=Job, full=JobView, media_type=EVENT_STREAM)
+async def stream_job_events(call: ApiCall) -> object:
+    """Follow a job until it ends: a `status` event now, and one whenever its state has changed."""
+    return await send_events(call, _snapshots(call))
+
+
+async def _snapshots(call: ApiCall) -> Messages:
+    job, state = await call.service.get_job(call.id), None
+    while True:
+        yield b"" if job.state == state else message("status", await _shown(call, job))
+        if job.done:
+            return
+        state = job.state
+        job = await call.service.wait_job(call.id, LONGEST_STREAM, state)

@@ -1,0 +1,280 @@
+"""Routes for runs, which QueueFlow calls workflows."""
+
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Any, Literal
+
+from orjson import Fragment
+from pydantic import ConfigDict, Field, field_validator
+
+from ...actors.contract.requests import Decision, NewRun, Paging, RunFilter
+from ...actors.contract.views import Event, GateView, Page, RunSummary, RunView, StepView
+from ...actors.service.run_analysis import RunAnalysis, read_analysis
+from ...workflow.errors import InvalidInput, NotFound
+from ...workflow.formats.parse import WireModel, WireWorkflow, envelope_depth, from_wire
+from ...workflow.messages import show
+from ...workflow.options import check_name, check_queue_name
+from ...workflow.state.states import RunState
+from ...workflow.values.codec import encode, error_text
+from ..http.call import IDEMPOTENCY_HEADER, ApiCall, validate
+from ..http.queries import LARGEST_INTEGER, PageQuery, QueryString, RunListQuery, WaitQuery, clamp
+from ..http.routing import Routes
+from ..http.sse import EVENT_STREAM, run_history, run_snapshots, send_events
+from . import queueflow_views
+from .queueflow_shapes import Closed, Paged, Workflow, WorkflowEvent, WorkflowStepState
+
+routes = Routes("workflows")
+
+MOST_EVENTS = 10_000
+_RESUME_HEADER = "Last-Event-ID"
+
+
+class RunExtras(WireModel):
+    queue: str | None = Field(None, description="The queue of the steps that set none.")
+    idempotency_key: str | None = Field(None, description="As the Idempotency-Key header.")
+
+
+class CreateWorkflow(RunExtras, WireWorkflow):
+    """A definition, with its context and metadata."""
+
+    model_config = ConfigDict(
+        json_schema_extra={"examples": [{"name": "hello", "steps": [{"name": "greet", "task_name": "echo"}]}]}
+    )
+
+
+class WorkflowCreated(Closed):
+    workflow_id: str
+
+
+@routes.on(
+    "POST",
+    "/workflows",
+    body=CreateWorkflow,
+    status=201,
+    reply=WorkflowCreated,
+    errors=(409,),
+    headers=(IDEMPOTENCY_HEADER,),
+)
+async def create_workflow(call: ApiCall) -> object:
+    """Start a run. A repeated idempotency key gives the first run's id."""
+    data = call.json(envelope_depth(call.limits))
+    # The rest stays plain data, by which `from_wire` knows a graph that it has compiled before.
+    own = {key: data.pop(key) for key in RunExtras.model_fields if isinstance(data, dict) and key in data}
+    extras = validate(RunExtras, own)
+    run = NewRun(
+        from_wire(data, call.limits),
+        queue=None if extras.queue is None else check_queue_name(extras.queue),
+        idempotency_key=call.idempotency_key(extras.idempotency_key),
+        trace=call.trace,
+    )
+    return {"workflow_id": await call.service.submit(run)}
+
+
+class WorkflowPage(Paged):
+    workflows: list[Workflow]
+
+
+@routes.on("GET", "/workflows", query=RunListQuery, reply=WorkflowPage, full=Page[RunSummary])
+async def list_workflows(call: ApiCall) -> object:
+    """List runs. The full view gives summaries, and so loads no run's steps or context."""
+    query = call.query(RunListQuery)
+    page = await call.service.list_runs(
+        RunFilter(
+            name=query.name,
+            state=query.state and query.state.value,
+            status=query.status,
+            parent_id=query.parent_id,
+            top_level=query.top_level,
+            idempotency_key=query.idempotency_key,
+            **query.paging(call.limits),
+        )
+    )
+    if call.full:
+        return page
+    workflows = []
+    for summary in page.items:
+        with suppress(NotFound):  # Retention has just taken it.
+            workflows.append(await _workflow(call, await call.service.get_run(summary.id)))
+    return query.queueflow_page("workflows", workflows, page, call.limits)
+
+
+async def _workflow(call: ApiCall, run: RunView) -> object:
+    return queueflow_views.workflow(run, await call.service.get_definition(run.id))
+
+
+@routes.on("GET", "/workflows/{id}", query=WaitQuery, reply=Workflow, full=RunView)
+async def get_workflow(call: ApiCall) -> object:
+    """Read a run. With `wait`, the reply comes when it ends or the time is up."""
+    run = None
+    if wait := call.query(WaitQuery).seconds:
+        with call.waiting():
+            run = await call.service.wait_run(call.id, wait)
+    run = run or await call.service.get_run(call.id)
+    return run if call.full else await _workflow(call, run)
+
+
+class StepStates(Closed):
+    steps: list[WorkflowStepState]
+
+
+class StepViews(Closed):
+    steps: list[StepView]
+
+
+@routes.on("GET", "/workflows/{id}/steps", reply=StepStates, full=StepViews)
+async def get_workflow_step_states(call: ApiCall) -> object:
+    """Read the state of each step, as declared."""
+    steps = (await call.service.get_run(call.id)).steps.values()
+    return {"steps": list(steps if call.full else map(queueflow_views.step_state, steps))}
+
+
+@routes.on("GET", "/workflows/{id}/definition", reply=WireWorkflow)
+async def get_workflow_definition(call: ApiCall) -> object:
+    """Read the graph that a run follows, as a request would give it. Context and metadata are the run's."""
+    return Fragment((await call.service.get_definition(call.id)).graph_text)
+
+
+class DiagramQuery(QueryString):
+    format: Literal["mermaid", "dot"] = "mermaid"
+
+
+class Diagram(Closed):
+    format: Literal["mermaid", "dot"]
+    diagram: str
+
+
+@routes.on("GET", "/workflows/{id}/diagram", query=DiagramQuery, reply=Diagram)
+async def get_workflow_diagram(call: ApiCall) -> object:
+    """Draw a run. The full view colours each step by its state."""
+    form, definition = call.query(DiagramQuery).format, await call.service.get_definition(call.id)
+    steps = (await call.service.get_run(call.id)).steps if call.full else {}
+    draw = definition.mermaid if form == "mermaid" else definition.dot
+    return {"format": form, "diagram": draw({name: step.state for name, step in steps.items()})}
+
+
+@routes.on("GET", "/workflows/{id}/analysis", reply=RunAnalysis)
+async def analyze_workflow(call: ApiCall) -> object:
+    """Find where a run's time went."""
+    return await read_analysis(call.service, call.id, datetime.now(UTC))
+
+
+class AfterQuery(QueryString):
+    after: int = Field(0, description="The number of the last event that the caller has.")
+
+    @field_validator("after")
+    @classmethod
+    def _in_range(cls, after: int) -> int:
+        return min(max(after, 0), LARGEST_INTEGER)
+
+
+class HistoryQuery(AfterQuery, WaitQuery):
+    limit: int = MOST_EVENTS
+
+
+class History(Closed):
+    events: list[Event]
+
+
+@routes.on("GET", "/workflows/{id}/history", query=HistoryQuery, reply=History)
+async def get_workflow_history(call: ApiCall) -> object:
+    """Read a run's events in order. With `wait`, and none yet on a live run, the reply waits for one."""
+    query, events = call.query(HistoryQuery), list[Event]()
+    limit = clamp(query.limit, 1, MOST_EVENTS)
+    if not query.seconds:
+        return {"events": await call.service.history(call.id, query.after, limit)}
+    with call.waiting():
+        events = await call.service.history(call.id, query.after, limit, query.seconds)
+    return {"events": events}
+
+
+class StreamEnd(Closed):
+    state: RunState
+
+
+@routes.on(
+    "GET",
+    "/workflows/{id}/events",
+    query=AfterQuery,
+    reply=WorkflowEvent,
+    full=Event | StreamEnd,
+    media_type=EVENT_STREAM,
+    headers=(_RESUME_HEADER,),
+)
+async def stream_workflow_events(call: ApiCall) -> object:
+    """Follow a run until it ends.
+
+    By default, `status` events each hold a snapshot. The full view sends each entry of the history once, as a
+    `history` event with an id, and then `end`. It resumes from `after` or Last-Event-ID.
+    """
+    if not call.full:
+        return await send_events(call, run_snapshots(call))
+    last = call.request.headers.get(_RESUME_HEADER) or "0"
+    if not (last.isascii() and last.isdigit() and len(last) < 20):
+        raise InvalidInput(f"{_RESUME_HEADER} must be the id of an event, not {show(last)}")
+    return await send_events(call, run_history(call, max(int(last), call.query(AfterQuery).after)))
+
+
+class CancelWorkflow(WireModel):
+    compensate: bool | None = Field(None, description="False leaves completed steps as they are.")
+
+
+@routes.on("POST", "/workflows/{id}/cancel", body=CancelWorkflow, body_optional=True, errors=(409,))
+async def cancel_workflow(call: ApiCall) -> None:
+    """Cancel a run, and undo its completed steps that have a compensator."""
+    await call.service.cancel_run(call.id, call.body(CancelWorkflow).compensate is not False)
+
+
+@routes.on("POST", "/workflows/{id}/retry", errors=(409,))
+async def retry_workflow(call: ApiCall) -> None:
+    """Revive a run that ended any way but completed."""
+    await call.service.retry_run(call.id)
+
+
+@routes.on("POST", "/workflows/{id}/pause", errors=(409,))
+async def pause_workflow(call: ApiCall) -> None:
+    """Let running attempts finish, and start no more."""
+    await call.service.pause_run(call.id)
+
+
+@routes.on("POST", "/workflows/{id}/resume", errors=(409,))
+async def resume_workflow(call: ApiCall) -> None:
+    """End a pause."""
+    await call.service.resume_run(call.id)
+
+
+class GateDecision(WireModel):
+    step: str = Field(description="The gate's name.")
+    by: str | None = None
+    data: Any = None
+    reason: str | None = None
+    idempotency_key: str | None = Field(None, description="As the Idempotency-Key header.")
+
+
+async def _decide(call: ApiCall, approved: bool) -> None:
+    body, limits = call.body(GateDecision), call.limits
+    decision = Decision(
+        approved,
+        None if body.by is None else check_name(body.by, "by"),
+        encode(body.data, "the decision's data", limits),
+        None if body.reason is None else error_text(body.reason, limits),
+        call.idempotency_key(body.idempotency_key),
+    )
+    await call.service.decide(call.id, check_name(body.step, "the step's name"), decision)
+
+
+@routes.on("POST", "/workflows/{id}/approve", body=GateDecision, errors=(409,), headers=(IDEMPOTENCY_HEADER,))
+async def approve_gate(call: ApiCall) -> None:
+    """Approve a gate, now or ahead of its being reached."""
+    await _decide(call, True)
+
+
+@routes.on("POST", "/workflows/{id}/reject", body=GateDecision, errors=(409,), headers=(IDEMPOTENCY_HEADER,))
+async def reject_gate(call: ApiCall) -> None:
+    """Reject a gate, which fails its step."""
+    await _decide(call, False)
+
+
+@routes.on("GET", "/gates", query=PageQuery, reply=Page[GateView])
+async def list_gates(call: ApiCall) -> object:
+    """List the gates that are waiting for a decision."""
+    return await call.service.list_gates(Paging(**call.query(PageQuery).paging(call.limits)))

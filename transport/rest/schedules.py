@@ -1,0 +1,117 @@
+"""Routes for schedules."""
+
+from typing import Literal
+
+from pydantic import ConfigDict, Field
+
+from ...actors.contract.requests import NewJob, NewRun, NewSchedule, Paging
+from ...actors.contract.views import Page, ScheduleView
+from ...workflow.errors import InvalidInput
+from ...workflow.formats.parse import WireWorkflow, envelope_depth, from_wire
+from ...workflow.options import check_name, check_options, check_queue_name
+from ...workflow.size_limits import Limits
+from ..http.call import ApiCall, validate
+from ..http.queries import ListQuery
+from ..http.routing import Routes
+from . import queueflow_views
+from .job_requests import JobInputs
+from .queueflow_shapes import Closed, CronSchedule, Paged
+
+routes = Routes("cron")
+
+
+class CreateCron(JobInputs):
+    """Has either task_name or workflow."""
+
+    model_config = ConfigDict(
+        json_schema_extra={"examples": [{"name": "nightly", "cron_expr": "0 3 * * *", "task_name": "log"}]}
+    )
+
+    name: str
+    cron_expr: str = Field(description="Standard cron, with an optional field of seconds first.")
+    task_name: str | None = None
+    workflow: WireWorkflow | None = Field(None, description="With the context that each run starts from.")
+    queue: str | None = None
+    timezone: str | None = Field(None, description="Such as Europe/Paris; UTC by default.")
+    overlap: Literal["allow", "skip"] | None = Field(
+        None, description="With skip, nothing starts while the last job or run is unfinished."
+    )
+    replace: bool | None = Field(None, description="Replace the schedule of this name, if there is one.")
+
+    def scheduled_job(self, limits: Limits) -> NewJob:
+        if self.task_name is None:
+            raise InvalidInput("a schedule needs task_name or workflow")
+        job = self.job(self.task_name, limits)
+        options = dict(job.options)
+        if self.queue is not None and options.setdefault("queue", self.queue) != self.queue:
+            raise InvalidInput("queue and config.queue mean the same, but are given different values")
+        job.options = check_options(options)
+        return job
+
+
+class CronCreated(Closed):
+    cron_id: str
+
+
+@routes.on("POST", "/cron", body=CreateCron, status=201, reply=CronCreated, errors=(409,))
+async def create_cron(call: ApiCall) -> object:
+    """Start a job or a run on a schedule."""
+    data, limits = call.json(envelope_depth(call.limits) + 1), call.limits
+    # As plain data, a graph is measured against the limits before any work is spent on it.
+    graph = data.pop("workflow", None) if isinstance(data, dict) else None
+    body = validate(CreateCron, data)
+    timezone = "UTC" if body.timezone is None else check_name(body.timezone, "timezone")
+    schedule = NewSchedule(
+        check_name(body.name, "name"),
+        check_name(body.cron_expr, "cron_expr"),
+        timezone,
+        body.overlap or "allow",
+    )
+    if graph is None:
+        schedule.job = body.scheduled_job(limits)
+    else:
+        for key in ("task_name", *JobInputs.model_fields):
+            if getattr(body, key):
+                raise InvalidInput(f"a schedule that starts a workflow takes no {key}")
+        queue = None if body.queue is None else check_queue_name(body.queue)
+        schedule.run = NewRun(from_wire(graph, limits), queue=queue)
+    return {"cron_id": await call.service.create_schedule(schedule, bool(body.replace))}
+
+
+class CronPage(Paged):
+    crons: list[CronSchedule]
+
+
+@routes.on("GET", "/cron", query=ListQuery, reply=CronPage, full=Page[ScheduleView])
+async def list_crons(call: ApiCall) -> object:
+    """List schedules."""
+    query = call.query(ListQuery)
+    page = await call.service.list_schedules(Paging(**query.paging(call.limits)))
+    if call.full:
+        return page
+    return query.queueflow_page("crons", list(map(queueflow_views.schedule, page.items)), page, call.limits)
+
+
+@routes.on("GET", "/cron/{id}", reply=CronSchedule, full=ScheduleView)
+async def get_cron(call: ApiCall) -> object:
+    """Read a schedule."""
+    schedule = await call.service.get_schedule(call.id)
+    return schedule if call.full else queueflow_views.schedule(schedule)
+
+
+@routes.on("DELETE", "/cron/{id}", errors=(409,))
+async def delete_cron(call: ApiCall) -> None:
+    """Delete a schedule that no running app declares. What it has started is left alone."""
+    await call.service.delete_schedule(call.id)
+
+
+@routes.on("POST", "/cron/{id}/pause")
+async def pause_cron(call: ApiCall) -> None:
+    """Stop a schedule from firing."""
+    await call.service.set_schedule_paused(call.id, True)
+
+
+@routes.on("POST", "/cron/{id}/resume")
+async def resume_cron(call: ApiCall) -> None:
+    """Let a schedule fire again. What it missed is not made up."""
+    await call.service.set_schedule_paused(call.id, False)

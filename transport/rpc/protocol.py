@@ -1,0 +1,190 @@
+"""The calls that cross the network, read from the services' own signatures.
+
+A request is a list of calls. Its reply has a line of JSON for each, written as soon as that call ends.
+"""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Annotated, Any, Final, Literal, TypeAlias, get_type_hints
+
+from pydantic import AfterValidator, TypeAdapter
+
+from ...actors.contract.requests import NewJob, NewRun, NewSchedule
+from ...actors.contract.service import Service, WorkService
+from ...workflow import errors
+from ...workflow.definition.definition import EMPTY_OBJECT, Definition
+from ...workflow.errors import CallboardError, Conflict, Unavailable
+from ...workflow.formats.parse import from_graph
+from ...workflow.size_limits import Limits
+from ...workflow.values.codec import Json, error_text
+from ..worker.courier import Courier
+
+VERSION: Final = 2
+ANSWERS_TYPE: Final = "application/x-ndjson"
+MOST_CALLS: Final = 1000
+"""In one request."""
+MOST_JOBS: Final = 1000
+"""Asked for by one claim."""
+LONGEST_LEASE: Final = 3600
+KEEP_ALIVE_EVERY: Final = 5.0
+UNKNOWN_DEFINITION: Final = "unknown_definition"
+
+Role: TypeAlias = Literal["tenant", "worker", "peer"]
+"""A peer is another process of the same engine: it calls both services, for any tenant."""
+PATHS: Final[dict[Role, str]] = {"tenant": "/calls", "worker": "/worker/calls", "peer": "/peer/calls"}
+
+# A call that is not known to be a read counts as a write.
+_READS: Final = ("get_", "list_", "wait_", "read_", "history", "stats", "activity")
+_WAITS: Final = {
+    "wait_run": "timeout",
+    "wait_job": "timeout",
+    "history": "wait",
+    "claim": "wait",
+    "take": "wait",
+    "collect": "wait",
+    "wait_revoked": "wait",
+}
+CLAIMS: Final = frozenset({"claim", "take", "collect"})
+
+
+class Regrouped(Unavailable):
+    """A wait was broken off, so that it can be made again at once, on one connection with others."""
+
+
+@dataclass(frozen=True, eq=False)
+class Operation:
+    name: str
+    function: Callable[..., Any]
+    for_workers: bool
+    writes: bool
+    wait: str | None
+    """The parameter that says for how long the call may wait."""
+
+    @cached_property
+    def parameters(self) -> dict[str, inspect.Parameter]:
+        return dict(list(inspect.signature(self.function).parameters.items())[1:])
+
+    @cached_property
+    def types(self) -> dict[str, Any]:
+        return get_type_hints(self.function)
+
+    @cached_property
+    def reply_type(self) -> Any:
+        kind = self.types["return"]
+        return Annotated[Json, AfterValidator(from_graph)] if kind is Definition else kind
+
+    @cached_property
+    def read_reply(self) -> Callable[[Any], Any]:
+        return TypeAdapter(self.reply_type).validator.validate_python
+
+    def bind(self, values: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:
+        return dict(zip(self.parameters, values, strict=False), **keywords)
+
+    def waits_for(self, arguments: dict[str, Any]) -> float | None:
+        """Seconds, or None for as long as it takes."""
+        return 0 if self.wait is None else arguments.get(self.wait, 0)
+
+
+def _operations(service: type) -> dict[str, Operation]:
+    return {
+        name: Operation(name, function, service is not Service, not name.startswith(_READS), _WAITS.get(name))
+        for name, function in vars(service).items()
+        if inspect.iscoroutinefunction(function)
+    }
+
+
+SERVICE: Final = _operations(Service)
+WORK: Final = _operations(WorkService)
+COURIER: Final = _operations(Courier)
+
+
+def with_methods(operations: dict[str, Operation]) -> Callable[[type], Any]:
+    """Gives a class each of the methods that it lacks, as a call of its `_call(operation, arguments)`."""
+
+    def method_for(operation: Operation) -> Callable[..., Any]:
+        def method(self: Any, /, *values: Any, **keywords: Any) -> Any:
+            return self._call(operation, operation.bind(values, keywords))
+
+        return method
+
+    def complete(kind: type) -> type:
+        for name in operations.keys() - vars(kind).keys():
+            setattr(kind, name, method_for(operations[name]))
+        return kind
+
+    return complete
+
+
+@dataclass(slots=True)
+class Greeting:
+    protocol: int
+    version: str
+    limits: Limits
+
+
+@dataclass(slots=True)
+class SentRun:
+    definition: str
+    """A digest. Its graph is among the request's definitions, unless this tenant has sent it before."""
+    context: dict[str, Json]
+    metadata: Json = EMPTY_OBJECT
+    queue: str | None = None
+    idempotency_key: str | None = None
+    trace: str | None = None
+
+
+@dataclass(slots=True)
+class SentSchedule:
+    name: str
+    cron: str
+    timezone: str = "UTC"
+    overlap: Literal["allow", "skip"] = "allow"
+    job: NewJob | None = None
+    run: SentRun | None = None
+
+
+SENT_AS: Final[dict[Any, type]] = {NewRun: SentRun, NewSchedule: SentSchedule}
+
+
+def without_definition(arguments: dict[str, Any]) -> tuple[dict[str, Any], Definition | None]:
+    """The arguments as they are sent, and the definition that they then only name."""
+    for name, value in arguments.items():
+        if isinstance(value, NewRun):
+            return {**arguments, name: _sent_run(value)}, value.definition
+        if isinstance(value, NewSchedule) and (run := value.run) is not None:
+            sent = SentSchedule(
+                value.name, value.cron, value.timezone, value.overlap, value.job, _sent_run(run)
+            )
+            return {**arguments, name: sent}, run.definition
+    return arguments, None
+
+
+def _sent_run(run: NewRun) -> SentRun:
+    given = run.definition
+    context, metadata = given.context | run.context, run.metadata or given.metadata
+    return SentRun(given.digest, context, metadata, run.queue, run.idempotency_key, run.trace)
+
+
+@dataclass(slots=True)
+class CallError:
+    kind: str
+    """The name of the Python exception."""
+    message: str
+    reason: str | None = None
+    """A conflict's."""
+
+
+def sent_error(error: CallboardError) -> CallError:
+    kind = next(kind for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
+    return CallError(kind.__name__, error_text(str(error)), getattr(error, "reason", None))
+
+
+def received_error(sent: CallError) -> CallboardError:
+    kind = getattr(errors, sent.kind, None)
+    if kind is Conflict:
+        return Conflict(sent.message, sent.reason or "conflict")
+    known = isinstance(kind, type) and issubclass(kind, CallboardError)
+    error: CallboardError = kind(sent.message) if kind and known else CallboardError(sent.message)
+    return error

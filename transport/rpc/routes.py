@@ -1,0 +1,138 @@
+"""The routes that Callboard's own client, workers and followers call."""
+
+import operator
+from functools import reduce
+from inspect import getdoc
+from typing import Any, Final, Literal, cast
+
+from pydantic import BaseModel, Field, create_model
+
+from ...workflow.formats.parse import WireModel
+from ...workflow.values.codec import Json
+from ..http.call import ApiCall, validate
+from ..http.openapi import version
+from ..http.routing import Routes
+from .protocol import (
+    ANSWERS_TYPE,
+    COURIER,
+    MOST_CALLS,
+    PATHS,
+    SERVICE,
+    VERSION,
+    WORK,
+    CallError,
+    Greeting,
+    Operation,
+)
+from .server import CallBatch
+from .validation import arguments_model, title
+
+# A claim crosses the network as `take` or `collect`.
+_WORK: Final = {name: operation for name, operation in WORK.items() if name != "claim"} | COURIER
+# Only an engine that is opening speaks for an app.
+_TENANTS: Final = {name: operation for name, operation in SERVICE.items() if name != "introduce_app"}
+_EVERYTHING: Final = SERVICE | _WORK
+
+
+class _AnyCall(WireModel):
+    """All that must be right for a request to be taken. What else is wrong fails only its own call."""
+
+    method: str
+    args: dict[str, Any] = Field(default_factory=dict, description="Values travel as JSON text.")
+    id: str | None = Field(None, description="A write takes effect once for each id, for an hour.")
+    repeated: bool = Field(
+        False, description="Must be true if a call with this id may have been sent before."
+    )
+
+
+class _PeerCall(_AnyCall):
+    tenant: str = ""
+
+
+class _Request(WireModel):
+    calls: list[_AnyCall] = Field(max_length=MOST_CALLS, fail_fast=True)
+    definitions: dict[str, Json] = Field(default_factory=dict, description="Graphs as JSON text, by digest.")
+
+
+class _PeerRequest(_Request):
+    calls: list[_PeerCall] = Field(max_length=MOST_CALLS, fail_fast=True)  # type: ignore[assignment]
+
+
+def _described(name: str, operations: dict[str, Operation]) -> dict[str, Any]:
+    """A route's details, with every call's arguments and answer for the OpenAPI document."""
+    calls: list[type[BaseModel]] = [
+        create_model(
+            f"{title(operation)}Call",
+            __base__=_AnyCall,
+            __doc__=getdoc(operation.function) or "",
+            method=(cast(Any, Literal[operation.name]), ...),
+            args=(arguments_model(operation), ...),
+        )
+        for operation in operations.values()
+    ]
+    call: Any = reduce(operator.or_, calls)
+    value: Any = reduce(operator.or_, [operation.reply_type for operation in operations.values()])
+    body = create_model(f"{name}Calls", __base__=_Request, calls=(list[call], Field(max_length=MOST_CALLS)))
+    answer = create_model(
+        f"{name}Answer",
+        __base__=WireModel,
+        __doc__="One line of the reply, which has a value or an error. A blank line only keeps it alive.",
+        call=(int, Field(description="The call's place in the request.")),
+        value=(value, None),
+        error=(CallError | None, None),
+    )
+    return {"body": body, "reply": answer, "media_type": ANSWERS_TYPE}
+
+
+async def _answer(
+    call: ApiCall, operations: dict[str, Operation], shape: type[_Request] = _Request
+) -> object:
+    request = call.json()
+    validate(shape, request)
+    return await CallBatch(call, operations, request.get("definitions", {})).answer(request["calls"])
+
+
+def _greeting(call: ApiCall) -> Greeting:
+    return Greeting(VERSION, version(), call.limits)
+
+
+_for_tenants, _for_workers, _for_peers = Routes("calls"), Routes("calls", "worker"), Routes("calls", "worker")
+
+
+@_for_tenants.on("GET", PATHS["tenant"], reply=Greeting)
+async def greet_client(call: ApiCall) -> object:
+    """Check a token, and learn the server's limits."""
+    return _greeting(call)
+
+
+@_for_tenants.on("POST", PATHS["tenant"], guards_writes=True, **_described("Client", _TENANTS))
+async def call_service(call: ApiCall) -> object:
+    """Make many calls at once, as the Python client does. Each is answered on a line when it ends."""
+    return await _answer(call, _TENANTS)
+
+
+@_for_workers.on("GET", PATHS["worker"], reply=Greeting)
+async def greet_worker(call: ApiCall) -> object:
+    """Check the worker token, and learn the server's limits."""
+    return _greeting(call)
+
+
+@_for_workers.on("POST", PATHS["worker"], **_described("Worker", _WORK))
+async def call_work_service(call: ApiCall) -> object:
+    """Make many calls at once, as `callboard worker` does. Each is answered on a line when it ends."""
+    return await _answer(call, _WORK)
+
+
+@_for_peers.on("GET", PATHS["peer"], reply=Greeting)
+async def greet_peer(call: ApiCall) -> object:
+    return _greeting(call)
+
+
+@_for_peers.on("POST", PATHS["peer"], body=_PeerRequest, reply=Any, media_type=ANSWERS_TYPE)
+async def call_host(call: ApiCall) -> object:
+    return await _answer(call, _EVERYTHING, _PeerRequest)
+
+
+routes: Final = (*_for_tenants, *_for_workers)
+PEER_ROUTES: Final = tuple(_for_peers)
+"""With these the worker token acts for every tenant, so no public application has them."""

@@ -1,0 +1,170 @@
+"""Runs a request's calls side by side, and writes each answer as soon as there is one."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from typing import Any, Final
+
+import anyio
+import orjson
+from aiohttp import web
+
+from ...actors.contract.service import DEFAULT_TENANT
+from ...workflow.definition.definition import Definition
+from ...workflow.errors import AccessDenied, CallboardError, InvalidInput, Unavailable
+from ...workflow.messages import show, suggest
+from ...workflow.options import check_name
+from ...workflow.size_limits import KIB
+from ...workflow.state.outcome import Outcome
+from ..http.call import ApiCall
+from ..http.errors import log
+from ..http.sse import LONGEST_STREAM
+from ..http.tenancy import visible_workers
+from ..worker.courier import Courier, Haul
+from .protocol import ANSWERS_TYPE, CLAIMS, COURIER, KEEP_ALIVE_EVERY, Operation, sent_error
+from .validation import Checker
+
+_WRITTEN_AT_ONCE: Final = 256 * KIB
+_LINE: Final = orjson.OPT_UTC_Z | orjson.OPT_APPEND_NEWLINE
+_HEADERS: Final = {"Content-Type": ANSWERS_TYPE, "Cache-Control": "no-store", "X-Accel-Buffering": "no"}
+
+
+class CallBatch:
+    """A write is always seen through. A wait ends when its client leaves or the server begins to stop."""
+
+    def __init__(self, call: ApiCall, operations: dict[str, Operation], definitions: dict[str, Any]) -> None:
+        self._call = call
+        self._host = call.host
+        self._operations = operations
+        self._sent = definitions
+        self._running: dict[asyncio.Task[Any], int] = {}
+        self._waits: set[asyncio.Task[Any]] = set()
+        self._claims: list[asyncio.Task[Any]] = []
+        self._answers: list[tuple[int, str, object]] = []
+        self._stirred = asyncio.Event()
+
+    async def answer(self, calls: list[dict[str, Any]]) -> web.StreamResponse:
+        for number, sent in enumerate(calls):
+            try:
+                self._begin(number, sent)
+            except Exception as fault:
+                self._failed(number, fault)
+        watcher = asyncio.create_task(self._limit_waits()) if self._waits else None
+        try:
+            return await self._reply()
+        finally:
+            if watcher is not None:
+                watcher.cancel()
+            for wait in self._waits:
+                wait.cancel()
+            with anyio.CancelScope(shield=True):
+                if unfinished := [*self._running, *([watcher] if watcher else ())]:
+                    await asyncio.wait(unfinished)
+                if self._answers:
+                    await self._hand_back()
+
+    def _begin(self, number: int, sent: dict[str, Any]) -> None:
+        call, name = self._call, sent["method"]
+        operation = self._operations.get(name)
+        if operation is None:
+            raise InvalidInput(f"there is no call {show(name)} here{suggest(name, self._operations)}")
+        if operation.writes and call.caller.read_only:
+            raise AccessDenied("access denied: the token is read-only")
+        tenant = call.caller.tenant or check_name(sent.get("tenant", DEFAULT_TENANT), "the tenant")
+        find = partial(call.api.definitions.find, tenant, sent=self._sent, limits=call.limits)
+        arguments = Checker(call.limits, find).arguments(operation, sent.get("args", {}))
+        waits = operation.waits_for(arguments) != 0
+        if waits or name in CLAIMS:
+            call.api.refuse_if_stopping()
+        task = asyncio.create_task(self._method(operation, tenant, sent)(**arguments))
+        task.add_done_callback(self._ended)
+        self._running[task] = number
+        if waits:
+            self._waits.add(task)
+        if name in CLAIMS:
+            self._claims.append(task)
+
+    def _method(self, operation: Operation, tenant: str, sent: dict[str, Any]) -> Any:
+        host, name, from_tenant = self._host, operation.name, self._call.caller.tenant is not None
+        if operation.for_workers:
+            return getattr(Courier(host.work) if name in COURIER else host.work, name)
+        if name == "list_workers" and from_tenant:
+            return partial(visible_workers, self._call)
+        if not operation.writes or (call_id := sent.get("id")) is None:
+            return getattr(host.service(tenant), name)
+        # With the method in it, an id that is used twice cannot bring back another kind of reply.
+        # A peer's is left alone, because that peer may next repeat the call on itself.
+        if from_tenant:
+            call_id = f"calls.{name}:{check_name(call_id, 'the id of a call')}"
+        return getattr(host.service(tenant, call_id, sent.get("repeated", False)), name)
+
+    def _ended(self, task: asyncio.Task[Any]) -> None:
+        number = self._running.pop(task)
+        self._waits.discard(task)
+        if task.cancelled():
+            why = "the server is shutting down" if self._call.api.stopping else "the wait was cut short"
+            self._failed(number, Unavailable(why))
+        elif (fault := task.exception()) is not None:
+            self._failed(number, fault)
+        else:
+            value = task.result()
+            self._answers.append((number, "value", value.graph_text if type(value) is Definition else value))
+        self._stirred.set()
+
+    def _failed(self, number: int, fault: BaseException) -> None:
+        if not isinstance(fault, CallboardError):
+            log.error("A call failed", exc_info=fault)
+            fault = CallboardError("internal server error")
+        self._answers.append((number, "error", sent_error(fault)))
+
+    async def _limit_waits(self) -> None:
+        with suppress(Unavailable), self._call.waiting():
+            await asyncio.sleep(LONGEST_STREAM)
+        for wait in self._waits:
+            wait.cancel()
+
+    async def _reply(self) -> web.StreamResponse:
+        call, reply = self._call, web.StreamResponse(headers=_HEADERS)
+        with suppress(ConnectionError):
+            while self._running or self._answers or not reply.prepared:
+                if self._running and not self._answers:
+                    keep_alive = asyncio.get_running_loop().call_later(KEEP_ALIVE_EVERY, self._stirred.set)
+                    await self._stirred.wait()
+                    keep_alive.cancel()
+                self._stirred.clear()
+                if call.client_gone:
+                    break
+                for piece, is_last in self._pieces():
+                    if not reply.prepared:
+                        if is_last:
+                            return web.Response(body=piece, headers=_HEADERS)
+                        call.api.browsers.add_headers(call.request, reply)
+                        await reply.prepare(call.request)
+                    await reply.write(piece)
+        return reply
+
+    def _pieces(self) -> Iterator[tuple[bytes, bool]]:
+        """The answers that are ready, or else a blank line to show that the server is alive."""
+        answers, self._answers = self._answers, []
+        piece = bytearray(b"" if answers else b"\n")
+        for number, key, value in answers:
+            if len(piece) >= _WRITTEN_AT_ONCE:
+                yield bytes(piece), False
+                piece.clear()
+            try:
+                piece += orjson.dumps({"call": number, key: value}, None, _LINE)
+            except orjson.JSONEncodeError as error:
+                self._failed(number, CallboardError(f"the answer cannot be written as JSON: {error}"))
+        yield bytes(piece), not self._running and not self._answers
+
+    async def _hand_back(self) -> None:
+        """Jobs that were claimed just as their worker left."""
+        unsent = {id(value) for _, _, value in self._answers}
+        for claim in self._claims:
+            if not claim.cancelled() and not claim.exception() and id(claimed := claim.result()) in unsent:
+                parcels = claimed.parcels if isinstance(claimed, Haul) else claimed
+                with suppress(Unavailable):
+                    await self._host.work.report(
+                        [Outcome(job, token, "released") for job, token, *_ in parcels]
+                    )

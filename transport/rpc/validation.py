@@ -1,0 +1,274 @@
+"""The engine trusts its requests, so every argument from the network passes through here."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from functools import cache
+from typing import Any, Final, TypeAlias
+
+import orjson
+from pydantic import BaseModel, ValidationError, create_model
+
+from ...actors.contract.new_jobs import timestamp
+from ...actors.contract.requests import (
+    AppProcess,
+    DeadLetterFilter,
+    Decision,
+    JobFilter,
+    NewJob,
+    NewRun,
+    NewSchedule,
+    Paging,
+    RunFilter,
+    WorkerProfile,
+)
+from ...actors.contract.service import Heartbeat
+from ...actors.telemetry.tracing import checked
+from ...workflow.definition.definition import EMPTY_OBJECT, Definition
+from ...workflow.definition.task_spec import Limit, TaskDeclaration
+from ...workflow.errors import EncodingError, InvalidInput
+from ...workflow.formats.parse import WireModel
+from ...workflow.messages import past_limit, show, show_path
+from ...workflow.options import Overrides, check_integer, check_name, check_options, check_queue_name, seconds
+from ...workflow.rules.releases import DeclaredSchedule
+from ...workflow.size_limits import Limits
+from ...workflow.state.outcome import Outcome
+from ...workflow.values.codec import Json, decode, encode, error_text, parse
+from ...workflow.values.json_checks import deeper_than
+from .protocol import LONGEST_LEASE, MOST_JOBS, SENT_AS, Operation, SentRun, SentSchedule
+
+_LARGEST: Final = 2**63 - 1
+_LARGEST_COUNT: Final = 2**31 - 1
+_LONGEST_POLL: Final = 30
+
+
+@dataclass(slots=True)
+class Checker:
+    """Each method takes a value of the right shape, and gives one that the engine can be trusted with."""
+
+    limits: Limits
+    definition: Callable[[str], Definition]
+    """By digest."""
+
+    def arguments(self, operation: Operation, given: dict[str, Any]) -> dict[str, Any]:
+        try:
+            shaped = vars(arguments_model(operation).model_validate_json(orjson.dumps(given)))
+        except orjson.JSONEncodeError:
+            raise InvalidInput(f"the arguments of {operation.name} are nested too deeply") from None
+        except ValidationError as error:
+            problem = error.errors(include_url=False, include_context=False, include_input=False)[0]
+            raise InvalidInput(f"{operation.name}: {show_path(problem['loc'])}: {problem['msg']}") from None
+        for name, check in _checks(operation):
+            if shaped[name] is not None:
+                shaped[name] = check(self, shaped[name], name)
+        return shaped
+
+    def text(self, text: Json, what: str, opening: str = "") -> Json:
+        limits, data = self.limits, text.encode()
+        try:
+            # Text that is written back unchanged lost nothing in the reading, as none of our client's does.
+            exact = len(data) <= limits.value_bytes and orjson.dumps(decode(data)) == data
+        except (orjson.JSONDecodeError, orjson.JSONEncodeError):
+            exact = False
+        if not exact or deeper_than(data, limits.value_depth):
+            text = encode(parse(data, what, limits), what, limits)
+        if not text.startswith(opening):
+            raise EncodingError(f"{what} must be a JSON {'object' if opening == '{' else 'array'}")
+        return text
+
+    def object_text(self, text: Json, what: str) -> Json:
+        return text if text == EMPTY_OBJECT else self.text(text, what, "{")
+
+    def job(self, job: NewJob) -> NewJob:
+        check_name(job.task, "the task's name")
+        job.payload = self.object_text(job.payload, "the payload")
+        job.metadata = self.object_text(job.metadata, "the metadata")
+        job.options = job.options and _options(job.options)
+        job.delay = seconds(job.delay, "delay") if job.delay else 0
+        if job.args is not None:
+            job.args = self.text(job.args, "args", "[")
+        if job.run_at is not None:
+            try:
+                timestamp(datetime.fromtimestamp(job.run_at, UTC))
+            except (ValueError, OverflowError, OSError):
+                raise InvalidInput(f"run_at must be in the years 2 to 9998, not {job.run_at:g}") from None
+        _optional_name(job.idempotency_key, "the idempotency key")
+        _optional_name(job.call_key, "the call's key")
+        job.trace = job.trace and checked(job.trace)
+        return job
+
+    def jobs(self, jobs: Sequence[NewJob], _: str) -> list[NewJob]:
+        if len(jobs) > (most := self.limits.batch_jobs):
+            raise InvalidInput(f"a batch has {len(jobs):,} jobs: {past_limit('batch_jobs', most, 'jobs')}")
+        return [self.job(job) for job in jobs]
+
+    def run(self, run: SentRun, _: str) -> NewRun:
+        return NewRun(
+            self.definition(run.definition),
+            {name: self.text(text, f"the context, at {show(name)},") for name, text in run.context.items()},
+            self.object_text(run.metadata, "the metadata"),
+            None if run.queue is None else check_queue_name(run.queue),
+            _optional_name(run.idempotency_key, "the idempotency key"),
+            checked(run.trace),
+        )
+
+    def schedule(self, plan: SentSchedule, what: str) -> NewSchedule:
+        job = None if plan.job is None else self.job(plan.job)
+        run = None if plan.run is None else self.run(plan.run, what)
+        return NewSchedule(plan.name, plan.cron, plan.timezone, plan.overlap, job, run)
+
+    def decision(self, decision: Decision, _: str) -> Decision:
+        return Decision(
+            decision.approved,
+            _optional_name(decision.by, "by"),
+            self.text(decision.data, "the decision's data"),
+            decision.reason and error_text(decision.reason, self.limits),
+            _optional_name(decision.idempotency_key, "the idempotency key"),
+        )
+
+    def paging(self, paging: Paging, _: str) -> Paging:
+        for moment in (paging.created_after, paging.created_before):
+            if moment is not None and moment.utcoffset() is None:
+                raise InvalidInput(f"the time {moment} has no time zone")
+        return paging
+
+    def tasks(self, tasks: Sequence[TaskDeclaration], _: str) -> tuple[TaskDeclaration, ...]:
+        for task in tasks:
+            check_name(task.name, "a task's name")
+            _optional_name(task.version, "a task's version")
+            for parameter in task.parameters or ():
+                check_name(parameter.name, "a parameter's name")
+        return tuple(
+            replace(task, options=_options(task.options), limits=tuple(map(_limit, task.limits)))
+            for task in tasks
+        )
+
+    def worker(self, worker: str | WorkerProfile, what: str) -> str | WorkerProfile:
+        if isinstance(worker, str):
+            return check_name(worker, "the worker's id")
+        return WorkerProfile(
+            check_name(worker.id, "the worker's id"),
+            worker.queues and tuple(map(check_queue_name, worker.queues)),
+            worker.tasks and self.tasks(worker.tasks, what),
+            worker.concurrency and check_integer(worker.concurrency, "concurrency", 0, _LARGEST_COUNT),
+            _optional_name(worker.host, "the worker's host"),
+            worker.pid and check_integer(worker.pid, "the worker's pid", 0, _LARGEST),
+            process_tasks=tuple(check_name(name, "a task's name") for name in worker.process_tasks),
+            processes=check_integer(worker.processes, "the worker's processes", 0, _LARGEST_COUNT),
+        )
+
+    def process(self, process: AppProcess, what: str) -> AppProcess:
+        if not process.marks:
+            raise InvalidInput("a process's app needs at least one mark")
+        return AppProcess(
+            check_name(process.id, "the process's id"),
+            check_name(process.release, "the release"),
+            check_name(process.versions, "the release's versions"),
+            process.marks,
+            self.tasks(process.tasks, what),
+        )
+
+    def outcomes(self, outcomes: Sequence[Outcome], _: str) -> list[Outcome]:
+        return [self._outcome(outcome) for outcome in outcomes]
+
+    def _outcome(self, outcome: Outcome) -> Outcome:
+        """One bad outcome fails its own job, and does not hold up those that came with it."""
+        try:
+            if outcome.ending == "completed":
+                outcome.result = self.text("null" if outcome.result is None else outcome.result, "the result")
+            elif outcome.retry_after is not None:
+                outcome.retry_after = seconds(outcome.retry_after, "retry_after")
+        except InvalidInput as error:
+            outcome = Outcome(outcome.job_id, outcome.token, "refused", error=str(error))
+        outcome.error = outcome.error and error_text(outcome.error, self.limits)
+        outcome.traceback = outcome.traceback and error_text(outcome.traceback, self.limits)
+        return outcome
+
+    def beats(self, beats: Sequence[Heartbeat], _: str) -> Sequence[Heartbeat]:
+        for beat in beats:
+            if beat.progress is not None:
+                beat.progress = self.text(beat.progress, "the progress")
+        return beats
+
+
+def _optional_name(name: str | None, what: str) -> str | None:
+    return None if name is None else check_name(name, what)
+
+
+def _options(options: Overrides) -> Overrides:
+    return check_options(dict(options))
+
+
+def _limit(limit: Limit) -> Limit:
+    what = f"limit {show(check_name(limit.name, 'the name of a limit'))}"
+    _optional_name(limit.key, f"{what}: key")
+    if limit.concurrent is None and limit.rate is None:
+        raise InvalidInput(f"{what} limits nothing")
+    if limit.concurrent is not None:
+        check_integer(limit.concurrent, f"{what}: concurrent", 1, _LARGEST_COUNT)
+    if limit.rate is None:
+        return limit
+    count = check_integer(limit.rate[0], f"{what}: the rate's count", 1, _LARGEST_COUNT)
+    return replace(limit, rate=(count, seconds(limit.rate[1], f"{what}: the rate's period", positive=True)))
+
+
+_Check: TypeAlias = Callable[[Checker, Any, str], object]
+
+
+def _shape_is_enough(_: Checker, value: object, __: str) -> object:
+    return value
+
+
+_BY_NAME: Final[dict[str, _Check]] = {
+    "max_jobs": lambda _, count, what: check_integer(count, what, 0, MOST_JOBS),
+    "depth": lambda _, depth, what: check_integer(depth, what, 0, _LARGEST),
+    "after": lambda _, position, __: max(position, 0),
+    **dict.fromkeys(
+        ("lease", "extend"), lambda _, length, what: seconds(length, what, positive=True, most=LONGEST_LEASE)
+    ),
+}
+_FOR_WORKERS: Final[dict[str, _Check]] = {
+    "wait": lambda _, length, what: seconds(length, what, most=_LONGEST_POLL)
+}
+# `Json` is only another name for str, so a parameter that is JSON text needs a line in _BY_NAME.
+_BY_TYPE: Final[dict[Any, _Check]] = {
+    **dict.fromkeys((str, str | None), lambda _, name, what: check_name(name, what)),
+    **dict.fromkeys((float, float | None), lambda _, length, what: seconds(length, what)),
+    **dict.fromkeys((bool, int, Sequence[str] | None, Sequence[tuple[str, int]]), _shape_is_enough),
+    **dict.fromkeys((Paging, RunFilter, JobFilter, DeadLetterFilter), Checker.paging),
+    **dict.fromkeys((WorkerProfile, str | WorkerProfile), Checker.worker),
+    Sequence[str]: _shape_is_enough,
+    Sequence[DeclaredSchedule]: _shape_is_enough,  # Only the store's own engines send these.
+    AppProcess: Checker.process,
+    NewRun: Checker.run,
+    NewSchedule: Checker.schedule,
+    Decision: Checker.decision,
+    Sequence[NewJob]: Checker.jobs,
+    Sequence[TaskDeclaration]: Checker.tasks,
+    Sequence[Outcome]: Checker.outcomes,
+    Sequence[Heartbeat]: Checker.beats,
+}
+
+
+@cache
+def _checks(operation: Operation) -> list[tuple[str, _Check]]:
+    """Raises KeyError for a type with no check, so that no new operation is served unchecked."""
+    named = _BY_NAME | _FOR_WORKERS if operation.for_workers else _BY_NAME
+    return [(name, named.get(name) or _BY_TYPE[operation.types[name]]) for name in operation.parameters]
+
+
+def title(operation: Operation) -> str:
+    return operation.name.title().replace("_", "")
+
+
+@cache
+def arguments_model(operation: Operation) -> type[BaseModel]:
+    fields: dict[str, Any] = {
+        name: (
+            SENT_AS.get(kind := operation.types[name], kind),
+            ... if each.default is each.empty else each.default,
+        )
+        for name, each in operation.parameters.items()
+    }
+    _checks(operation)
+    return create_model(f"{title(operation)}Arguments", __base__=WireModel, **fields)

@@ -1,0 +1,1 @@
+"""A worker in another process than the leader's."""

@@ -1,0 +1,1 @@
+"""Declaring a workflow, checking it, and compiling it to a `Definition`."""

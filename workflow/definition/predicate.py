@@ -1,0 +1,231 @@
+"""A step's `when`: a test of the context, and the paths that it and a fan-out read by."""
+
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Final, Literal, TypeAlias, get_args
+
+from ..errors import CallboardError, InvalidInput
+from ..messages import show, suggest
+from ..options import check_choice
+from ..values.codec import Json, decode
+
+Op: TypeAlias = Literal["eq", "ne", "gt", "gte", "lt", "lte", "exists", "contains", "in"]
+Path: TypeAlias = tuple[str, ...]
+Lookup: TypeAlias = Callable[[str], Json | None]
+
+MISSING: Final[Any] = object()
+"""What `follow` gives where there is nothing, as None is a value."""
+
+_OPS: Final[tuple[Op, ...]] = get_args(Op)
+_FORMS: Final = ("path", "all", "any", "not")
+_KEYS: Final = (*_FORMS, "op", "value")
+_ORDERINGS: Final = {"gt": operator.gt, "gte": operator.ge, "lt": operator.lt, "lte": operator.le}
+_TYPE_NAMES: Final = {
+    type(None): "null",
+    bool: "a boolean",
+    int: "a number",
+    float: "a number",
+    str: "a string",
+    list: "an array",
+    dict: "an object",
+}
+
+
+class PredicateError(CallboardError):
+    """A predicate is neither true nor false of this context."""
+
+
+def read_path(path: object, what: str) -> Path:
+    """Takes dotted text, or a list of segments for names that have dots in them."""
+    if isinstance(path, str):
+        segments = tuple(path.split("."))
+        if not all(segments):
+            raise InvalidInput(f"{what} must be names joined by dots, not {show(path)}")
+        return segments
+    if isinstance(path, list | tuple) and path and all(_is_segment(segment) for segment in path):
+        return tuple(str(segment) for segment in path)
+    raise InvalidInput(f"{what} must be dotted text or a list of names and indexes, not {show(path)}")
+
+
+def _is_segment(segment: object) -> bool:
+    return isinstance(segment, str) or (type(segment) is int and 0 <= segment < 2**63)
+
+
+def write_path(path: Path) -> str | list[str]:
+    return ".".join(path) if all(segment and "." not in segment for segment in path) else list(path)
+
+
+def follow(value: Any, segments: Sequence[str]) -> Any:
+    """The part of a decoded value that the segments lead to, or MISSING."""
+    for segment in segments:
+        if isinstance(value, dict):
+            value = value.get(segment, MISSING)
+        elif isinstance(value, list) and segment.isascii() and segment.isdigit() and len(segment) < 20:
+            value = value[int(segment)] if int(segment) < len(value) else MISSING
+        else:
+            return MISSING
+    return value
+
+
+def json_type(value: object) -> str:
+    """Names a decoded value's type for a message, such as "an array"."""
+    return _TYPE_NAMES[type(value)]
+
+
+def _equal(left: Any, right: Any) -> bool:
+    """Python's equality, except that true is not 1 at any depth."""
+    if left != right:
+        return False
+    if isinstance(left, list):
+        return all(map(_equal, left, right))
+    if isinstance(left, dict):
+        return all(_equal(member, right[key]) for key, member in left.items())
+    return isinstance(left, bool) == isinstance(right, bool)
+
+
+@dataclass(frozen=True, slots=True)
+class _Test:
+    path: Path
+    op: Op
+    value: Any
+
+    def of(self, found: Any) -> bool:
+        op, value = self.op, self.value
+        if op == "exists":
+            return found is not None
+        if op in ("eq", "ne"):
+            return _equal(found, value) == (op == "eq")
+        if op == "in":
+            return any(_equal(found, member) for member in value)
+        if op == "contains":
+            if isinstance(found, list):
+                return any(_equal(member, value) for member in found)
+            if isinstance(found, str | dict) and isinstance(value, str):
+                return value in found
+        elif json_type(found) == json_type(value):
+            return bool(_ORDERINGS[op](found, value))
+        raise PredicateError(
+            f"`when` cannot apply {op!r} to {json_type(found)} and {json_type(value)}: "
+            f"{show(write_path(self.path))} is {show(found)}, and the test's value is {show(value)}"
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class _Combination:
+    form: str
+    parts: "tuple[_Test | _Combination, ...]"
+
+
+class Predicate:
+    """Made from decoded JSON in QueueFlow's grammar. Raises InvalidInput if that is malformed."""
+
+    __slots__ = ("_root",)
+
+    def __init__(self, tree: object) -> None:
+        self._root = _compile(tree, "when")
+
+    def __repr__(self) -> str:
+        return f"Predicate({self.to_wire()!r})"
+
+    def holds(
+        self, lookup: Lookup, may_be_absent: Callable[[str], bool], decoded: Mapping[str, Any] | None = None
+    ) -> bool:
+        """Raises PredicateError rather than call a broken test false.
+
+        `all` and `any` stop at the first part that decides them, so `exists` can guard what follows.
+        `decoded` has values that need not be looked up.
+        """
+        return _holds(self._root, lookup, may_be_absent, dict(decoded or ()))
+
+    def paths(self) -> Iterator[Path]:
+        pending = [self._root]
+        while pending:
+            node = pending.pop()
+            if isinstance(node, _Test):
+                yield node.path
+            else:
+                pending.extend(reversed(node.parts))
+
+    def to_wire(self) -> dict[str, Any]:
+        return _write(self._root)
+
+
+def _holds(
+    node: _Test | _Combination, lookup: Lookup, may_be_absent: Callable[[str], bool], decoded: dict[str, Any]
+) -> bool:
+    if isinstance(node, _Combination):
+        decisive = node.form == "any"
+        for part in node.parts:
+            if _holds(part, lookup, may_be_absent, decoded) == decisive:
+                return node.form != "all"
+        return node.form == "all"
+    name = node.path[0]
+    if name not in decoded:
+        text = lookup(name)
+        decoded[name] = MISSING if text is None else decode(text)
+    found = follow(decoded, node.path)
+    if found is not MISSING:
+        return node.of(found)
+    if node.op == "exists" or may_be_absent(name):
+        return node.op == "ne"
+    raise PredicateError(
+        f"`when` reads {show(write_path(node.path))}, but {_where_it_ends(decoded, node.path)}"
+    )
+
+
+def _where_it_ends(decoded: dict[str, Any], path: Path) -> str:
+    value = decoded[path[0]]
+    if value is MISSING:
+        return f"the context has no {show(path[0])}; test with 'exists' first if it is optional"
+    reached = 1
+    while (inner := follow(value, path[reached : reached + 1])) is not MISSING:
+        value, reached = inner, reached + 1
+    hint = suggest(path[reached], value) if isinstance(value, dict) else ""
+    return f"{show(write_path(path[:reached]))} is {json_type(value)} with no {show(path[reached])}{hint}"
+
+
+def _compile(tree: object, place: str) -> _Test | _Combination:
+    if not isinstance(tree, Mapping):
+        raise InvalidInput(f"{place} must be an object such as {{'path': 'check.ok', 'value': True}}")
+    for key in tree:
+        if key not in _KEYS:
+            raise InvalidInput(f"{place} has an unknown key {show(key)}{suggest(key, _KEYS)}")
+    forms = [form for form in _FORMS if tree.get(form) is not None]
+    if len(forms) != 1:
+        raise InvalidInput(f"{place} must have exactly one of 'path', 'all', 'any' and 'not'")
+    form = forms[0]
+    if form == "path":
+        return _compile_test(tree, place)
+    if tree.get("op") is not None or tree.get("value") is not None:
+        raise InvalidInput(f"{place} has 'op' or 'value', which go only with 'path'")
+    if form == "not":
+        return _Combination(form, (_compile(tree[form], f"{place}.not"),))
+    if not isinstance(tree[form], list) or not tree[form]:
+        raise InvalidInput(f"{place}.{form} must be a list of at least one test")
+    parts = [_compile(part, f"{place}.{form}[{index}]") for index, part in enumerate(tree[form])]
+    return _Combination(form, tuple(parts))
+
+
+def _compile_test(tree: Mapping[str, Any], place: str) -> _Test:
+    path, value = read_path(tree["path"], f"{place}.path"), tree.get("value")
+    if value is None and "value" in tree:
+        raise InvalidInput(f"{place} cannot compare with null; use 'exists', which is false of null")
+    op: Op = "exists" if value is None else "eq"
+    if tree.get("op") is not None:
+        op = check_choice(tree["op"], f"{place}.op", _OPS)
+    if (op == "exists") != (value is None):
+        raise InvalidInput(f"{place}: {op!r} {'takes no' if op == 'exists' else 'needs a'} value")
+    if op == "in" and not isinstance(value, list):
+        raise InvalidInput(f"{place}: 'in' needs an array, not {json_type(value)}")
+    if op in _ORDERINGS and isinstance(value, list | dict):
+        raise InvalidInput(f"{place}: {op!r} orders numbers, strings or booleans, not {json_type(value)}")
+    return _Test(path, op, value)
+
+
+def _write(node: _Test | _Combination) -> dict[str, Any]:
+    if isinstance(node, _Test):
+        test = {"path": write_path(node.path), "op": node.op}
+        return test if node.value is None else {**test, "value": node.value}
+    parts = [_write(part) for part in node.parts]
+    return {node.form: parts[0] if node.form == "not" else parts}

@@ -1,0 +1,92 @@
+"""Writes a graph in the wire form: one spelling for each meaning, so that equal graphs have one digest."""
+
+from collections.abc import Sequence
+from typing import Any, Final
+
+from orjson import Fragment
+
+from ..definition.definition import EMPTY_OBJECT, StepSpec
+from ..definition.predicate import write_path
+from ..values.codec import Json, recode
+
+CONFIG_KEYS: Final = {
+    "priority": "priority",
+    "timeout": "timeout_secs",
+    "max_retries": "max_retries",
+    "retry_delay": "retry_delay_secs",
+    "retry_max_delay": "retry_max_delay_secs",
+    "backoff": "retry_backoff",
+    "jitter": "jitter_factor",
+}
+"""Each job option's key in a `config` object."""
+
+
+def write_graph(
+    name: str, version: int, timeout: float | None, strict_paths: bool, steps: Sequence[StepSpec]
+) -> Json:
+    graph = _present(name=name, version=version, timeout_secs=timeout, strict_paths=strict_paths)
+    graph["steps"] = [_write_step(step, steps) for step in steps]
+    return recode(graph)
+
+
+def _present(**members: object) -> dict[str, Any]:
+    return {key: value for key, value in members.items() if value is not None}
+
+
+def _write_step(step: StepSpec, steps: Sequence[StepSpec]) -> dict[str, Any]:
+    wire: dict[str, Any] = {"name": step.name}
+    if step.task:
+        wire["task_name"] = step.task
+    if step.predecessors:
+        wire["depends_on"] = [steps[index].name for index in step.predecessors]
+    if step.condition != "on_success":
+        wire["condition"] = step.condition
+    if step.when is not None:
+        wire["when"] = Fragment(recode(step.when.to_wire()))
+    if step.on_failure != "halt":
+        wire["on_failure"] = step.on_failure
+    if step.args is not None:
+        wire["args"] = Fragment(step.args)
+    if step.payload != EMPTY_OBJECT:
+        wire["payload"] = Fragment(step.payload)
+    if step.metadata != EMPTY_OBJECT:
+        wire["metadata"] = Fragment(step.metadata)
+    for option, value in step.options:
+        if option == "queue":
+            wire["queue"] = value
+        else:
+            wire.setdefault("config", {})[CONFIG_KEYS[option]] = value
+    if step.gathers is not None:
+        wire["gathers"] = [steps[index].name for index in step.gathers]
+    if step.compensate is not None:
+        wire["compensate"] = step.compensate
+    if step.compensate_failed:
+        wire["compensate_failed"] = True
+    if step.cache:
+        wire["cache"] = step.cache_ttl or True
+    if step.kind != "task":
+        wire.update(_write_kind(step))
+    if step.child is not None:
+        wire["workflow"] = Fragment(step.child.to_json())
+    return wire
+
+
+def _write_kind(step: StepSpec) -> dict[str, Any]:
+    match step.kind:
+        case "fan_out":
+            fan_out = _present(
+                path=write_path(step.items_path),
+                item_key=None if step.item_key == "item" else step.item_key,
+                max_items=step.max_items,
+                max_parallel=step.max_parallel,
+                tolerate=step.tolerate or None,
+            )
+            return {"fan_out": fan_out}
+        case "fan_in":
+            return {"fan_in": True}
+        case "gate":
+            on_timeout = None if step.on_timeout == "reject" else step.on_timeout
+            return {"gate": _present(timeout_secs=step.duration, on_timeout=on_timeout, message=step.message)}
+        case "sleep":
+            return {"sleep_secs": step.duration}
+    return {}

@@ -1,0 +1,259 @@
+"""The rules for going forward: when a step runs, what its ending does, and how a run stops."""
+
+from typing import Final
+
+from ..definition.predicate import PredicateError
+from ..state.context import PARENT, ContextView
+from ..state.run import Run
+from ..state.states import (
+    CACHE_HIT,
+    CANCELLED,
+    COMPLETED,
+    FAILED,
+    PAUSED,
+    PENDING,
+    READY,
+    RUNNING,
+    SKIPPED,
+    SLEEPING,
+    UNSETTLED_STEP,
+    WAITING_APPROVAL,
+)
+from ..state.step import CANCEL, CLOSED, CONDITION, DEADLINE, FAILURE, HALT, NO_RESULTS, WHEN, StepRun
+from ..values.codec import Json, byte_length, error_text, recode
+from . import compensation
+from . import fan_out as items
+from .cache_key import cache_key
+from .turn import HoldJobs, LookUp, Order, StopJob, TellChild, Turn, Wake
+
+_STOP_ERRORS: Final = {
+    HALT: "workflow halted by an upstream failure",
+    CANCEL: "cancelled by user",
+    DEADLINE: "workflow timed out",
+}
+PARENT_ENDED: Final = "parent workflow ended"
+
+
+def recount(turn: Turn) -> None:
+    """Derives what each step waits for from the states alone, after a restart or a retry."""
+    run = turn.run
+    run.open = len(run.steps)
+    for step in run.steps:
+        step.waiting = len(step.spec.predecessors)
+    turn.due += [step for step in run.steps if not step.waiting]
+
+
+def advance(turn: Turn) -> None:
+    """Looks at each step that is due, and at those that this frees, and ends the run if none is open."""
+    due = turn.due
+    if not due:
+        return
+    run = turn.run
+    steps = run.steps
+    for step in due:
+        if step.waiting:
+            continue
+        if step.state == PENDING:
+            _consider(turn, step)
+        elif step.state not in UNSETTLED_STEP:
+            step.waiting = CLOSED
+            run.open -= 1
+            for index in step.spec.successors:
+                successor = steps[index]
+                successor.waiting -= 1
+                if not successor.waiting:
+                    due.append(successor)
+    due.clear()
+    if not run.open:
+        compensation.conclude(turn)
+
+
+def _lets_through(predecessor: StepRun) -> bool:
+    state = predecessor.state
+    return (
+        state in (COMPLETED, CACHE_HIT)
+        or predecessor.reason == WHEN
+        or (state == FAILED and predecessor.spec.on_failure == "continue")
+    )
+
+
+def _consider(turn: Turn, step: StepRun) -> None:
+    run, spec = turn.run, step.spec
+    steps = run.steps
+    if spec.condition == "on_success":
+        for index in spec.predecessors:
+            if steps[index].state != COMPLETED and not _lets_through(steps[index]):
+                return _leave(turn, step, SKIPPED, CONDITION, "a dependency did not complete")
+    else:
+        before = [steps[index] for index in spec.predecessors]
+        # What a gate guards must not run just because the gate was swept away.
+        if any(each.spec.kind == "gate" and each.state == CANCELLED for each in before):
+            return cancel(turn, step)
+        if spec.condition == "on_failure" and not any(each.failed for each in before):
+            return _leave(turn, step, SKIPPED, CONDITION, "no dependency failed")
+
+    if spec.when is not None:
+        try:
+            view = ContextView(run.context, run.context.position)
+            reads_parent = run.parent is not None and any(path[0] == PARENT for path in spec.when.paths())
+            decoded = view.decoded_parent() if reads_parent else None
+            holds = spec.when.holds(view.get, lambda name: _may_be_absent(run, name), decoded)
+        except PredicateError as error:
+            return fail(turn, step, str(error))
+        if not holds:
+            return _leave(turn, step, SKIPPED, WHEN, "condition not met")
+
+    if spec.kind in ("task", "fan_in"):
+        start_task(turn, step, None)
+    elif spec.kind in ("gate", "sleep"):
+        _park(turn, step)
+    elif (refusal := items.expand(turn, step)) is not None:
+        fail(turn, step, refusal)
+    else:
+        advance_items(turn, step)
+
+
+def _may_be_absent(run: Run, name: str) -> bool:
+    definition = run.definition
+    return not definition.strict_paths or (name in definition.by_name and run.step(name).result is None)
+
+
+def start_task(turn: Turn, step: StepRun, missed_key: str | None) -> None:
+    """A cached step first asks the cache, and comes back here with the key that it did not find."""
+    run, spec = turn.run, step.spec
+    leading = None
+    if spec.kind == "fan_in":
+        fan_out = run.steps[spec.predecessors[0]]
+        if fan_out.result is None:
+            return _leave(turn, step, SKIPPED, NO_RESULTS, "the fan-out has no result")
+        leading = fan_out.fan.results_list()
+    elif spec.gathers is not None:
+        results = [run.steps[index].result or "null" for index in spec.gathers]
+        most = turn.world.limits.gathered_bytes
+        if sum(map(byte_length, results)) > most:
+            return fail(
+                turn, step, f"its members' results add up to over {most:,} bytes (Limits.gathered_bytes)"
+            )
+        leading = f"[{','.join(results)}]"
+    if spec.cache and missed_key is None:
+        missed_key = cache_key(run, spec, turn.world.catalog.find(run.tenant, spec.task), leading)
+        # A hit is never undone, so it cannot stand in for work that began before a retry and is owed an undo.
+        if not compensation.can_be_undone(step):
+            return turn.effects.append(LookUp(spec.index, missed_key))
+    job = turn.add_job(step, spec.task, spec.options, leading)
+    run.step_queued(turn.now, spec.index, job.id, missed_key)
+
+
+def _park(turn: Turn, step: StepRun) -> None:
+    spec = step.spec
+    due_at = None if spec.duration is None else turn.now + spec.duration
+    turn.run.step_parked(turn.now, spec.index, WAITING_APPROVAL if spec.kind == "gate" else SLEEPING, due_at)
+    if step.decision is not None:
+        apply_decision(turn, step)
+    elif due_at is not None:
+        turn.effects.append(Wake(spec.index, due_at))
+
+
+def apply_decision(turn: Turn, step: StepRun) -> None:
+    decision = step.decision
+    assert decision is not None
+    turn.effects.append(Wake(step.spec.index, None))
+    if decision.approved:
+        succeed(turn, step, f'{{"approved":true,"by":{recode(decision.by)},"data":{decision.data}}}')
+    else:
+        fail(turn, step, decision.reason or "rejected")
+
+
+def advance_items(turn: Turn, step: StepRun) -> None:
+    """Starts the items that may start, and settles the step once none is active and none will be."""
+    fan = step.fan
+    doomed = items.doomed(turn, step)
+    cut_short = doomed or is_stopping(turn.run, step)
+    if not cut_short:
+        items.start_more(turn, step)
+    if fan.active or (fan.yielded and not cut_short):
+        return
+    if not doomed and fan.completed + len(fan.errors) < len(fan.states):
+        cancel(turn, step)
+    elif (error := items.failure(turn, step)) is not None:
+        fail(turn, step, error, halt=items.has_stuck_child(step))
+    else:
+        succeed(turn, step, None)
+
+
+def succeed(
+    turn: Turn, step: StepRun, result: Json | None, state: str = COMPLETED, key: str | None = None
+) -> None:
+    turn.run.step_succeeded(turn.now, step.spec.index, state, result, key)
+    turn.due.append(step)
+
+
+def _leave(turn: Turn, step: StepRun, state: str, reason: str, error: str, timed_out: bool = False) -> None:
+    turn.run.step_ended(turn.now, step.spec.index, state, reason, error, timed_out)
+    turn.due.append(step)
+
+
+def fail(turn: Turn, step: StepRun, error: str, timed_out: bool = False, halt: bool = False) -> None:
+    policy = "halt" if halt else step.spec.on_failure
+    error = error_text(error, turn.world.limits)
+    _leave(turn, step, SKIPPED if policy == "skip" else FAILED, FAILURE, error, timed_out)
+    if policy == "halt" and turn.run.stop is None:
+        stop(turn, HALT, compensation.blame(turn, step))
+
+
+def stop_error(run: Run) -> str:
+    return PARENT_ENDED if run.error == PARENT_ENDED else _STOP_ERRORS[run.stop or HALT]
+
+
+def cancel(turn: Turn, step: StepRun, may_have_acted: bool = False) -> None:
+    _leave(turn, step, CANCELLED, turn.run.stop or HALT, stop_error(turn.run), may_have_acted)
+
+
+def stop_job(turn: Turn, step: StepRun, job_id: str) -> None:
+    """An attempt that could be undone goes on. A lost one is delivered again only if it will be undone."""
+    run = turn.run
+    let_finish = step.spec.compensate is not None and (step.state == RUNNING or not run.rollback_declined)
+    turn.effects.append(StopJob(job_id, stop_error(run), let_finish))
+
+
+def is_stopping(run: Run, step: StepRun) -> bool:
+    return run.stop is not None and (run.stop != HALT or step.spec.condition == "on_success")
+
+
+def stop(
+    turn: Turn, cause: str, error: str, rollback_declined: bool = False, order_number: int | None = None
+) -> None:
+    """A step with a job or items settles when they report back; the others are cancelled here."""
+    run = turn.run
+    run.stopped(turn.now, cause, error, rollback_declined, order_number)
+    resumes = cause != HALT and run.state == PAUSED
+    for step in run.steps:
+        if step.state not in UNSETTLED_STEP or not is_stopping(run, step):
+            continue
+        if step.state not in (READY, RUNNING):
+            cancel(turn, step)
+        elif step.job_id is not None:
+            stop_job(turn, step, step.job_id)
+            if resumes:
+                turn.effects.append(HoldJobs([step.job_id], held=False))
+        else:
+            items.stop_active(turn, step, stop_error(run))
+            advance_items(turn, step)
+    if resumes:  # Its children resume in the same way, as each is told to stop.
+        run.moved(turn.now, RUNNING)
+
+
+def set_paused(turn: Turn, paused: bool) -> None:
+    """Reaches the descendants even if this run is already so, since a child can be paused by itself."""
+    run = turn.run
+    if paused != (run.state == PAUSED):
+        run.moved(turn.now, PAUSED if paused else RUNNING)
+    for step in run.steps:
+        if step.state not in (READY, RUNNING):
+            continue
+        ids = [step.job_id] if step.job_id is not None else list(items.active_ids(step))
+        if step.spec.child is None:
+            turn.effects.append(HoldJobs(ids, paused))
+        else:
+            order: Order = "pause" if paused else "resume"
+            turn.effects += (TellChild(id, order) for id in ids)

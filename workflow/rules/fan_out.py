@@ -1,0 +1,225 @@
+"""The rules for steps made of items: fan-outs, and sub-workflows as fan-outs of one."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any
+from zlib import crc32
+
+from ..definition.definition import StepSpec
+from ..definition.predicate import MISSING, follow, json_type
+from ..messages import past_limit
+from ..state.context import PARENT, ContextView
+from ..state.run import Parentage, Run
+from ..state.states import PAUSED, PENDING, READY
+from ..state.step import HALT, StepRun
+from ..values.codec import Json, decode, join_object, recode
+from ..values.json_checks import deeper_than
+from .turn import Effect, Expand, Order, StartChild, StopJob, StopMore, TellChild, Turn
+
+MOST_UNCLAIMED = 4000
+"""How far a fan-out's jobs run ahead of the workers."""
+_BYTES_PER_ALLOWANCE = 8192
+_CHILD_ALLOWANCE = 4
+"""Starting or stopping a child run counts as this many jobs."""
+
+
+def expand(turn: Turn, step: StepRun) -> str | None:
+    """Sets out the step's items, or gives the reason why it cannot."""
+    run, spec = turn.run, step.spec
+    if spec.kind == "sub_workflow":
+        run.step_expanded(turn.now, spec.index, None if step.items else 1)
+        return None
+    elements = _source(run, spec, run.context.position)
+    if elements is MISSING:
+        return f"there is nothing to fan out over: the context has no {spec.items_from!r}"
+    if not isinstance(elements, list):
+        return f"cannot fan out over {spec.items_from!r}: it is {json_type(elements)}, not an array"
+    for most, name in (
+        (spec.max_items, "max_items"),
+        (turn.world.limits.fan_out_items, "Limits.fan_out_items"),
+    ):
+        if most is not None and len(elements) > most:
+            return f"{spec.items_from!r} has {len(elements):,} items, over the limit of {most:,} ({name})"
+    # A child's result holds its element, so each such fan-out in a chain nests the elements deeper.
+    most = turn.world.limits.value_depth
+    if spec.child is not None and deeper_than(recode(elements).encode(), most + 1):
+        limit = past_limit("value_depth", most, "levels")
+        return f"an item of {spec.items_from!r} is nested too deeply to give to a child workflow: {limit}"
+    # Results from before a retry are only good for the array that they came from.
+    same = step.items is not None and recode(_source(run, spec, step.items.position)) == recode(elements)
+    run.step_expanded(turn.now, spec.index, None if same else len(elements))
+    step.fan.elements = elements
+    return None
+
+
+def _source(run: Run, spec: StepSpec, position: int) -> Any:
+    view = ContextView(run.context, position)
+    if spec.items_path[0] == PARENT and (decoded := view.decoded_parent()):
+        return follow(decoded, spec.items_path)
+    value = view.get(spec.items_path[0])
+    return MISSING if value is None else follow(decode(value), spec.items_path[1:])
+
+
+def start_more(turn: Turn, step: StepRun) -> None:
+    items, spec, world = step.fan, step.spec, turn.world
+    states = items.states
+    most_active = spec.max_parallel or len(states)
+    # A limit may hold back every waiting job while a later item could run, so all of its jobs are made.
+    most_waiting = len(states) if spec.task in world.catalog.limited else MOST_UNCLAIMED
+    while items.cursor < len(states) and items.active < most_active and not items.yielded:
+        if len(items.unclaimed) >= most_waiting:
+            return
+        item = items.cursor
+        if states[item] == PENDING:
+            if world.allowance <= 0:
+                return start_more_later(turn, step)
+            if spec.child is None:
+                _start_job(turn, step, item)
+            else:
+                _start_child(turn, step, item)
+        items.cursor += 1
+
+
+def start_more_later(turn: Turn, step: StepRun) -> None:
+    if not step.fan.yielded:
+        step.fan.yielded = True
+        turn.effects.append(Expand(step.spec.index))
+
+
+def _element(run: Run, step: StepRun, item: int) -> Json:
+    items = step.fan
+    if items.elements is None:
+        items.elements = _source(run, step.spec, items.position)
+    return recode(items.elements[item])
+
+
+@lru_cache(maxsize=32)
+def _members(value: Json) -> dict[str, Json]:
+    return {name: recode(member) for name, member in decode(value).items()}
+
+
+@lru_cache(maxsize=32)
+def _opened(value: Json, first: str, second: str) -> tuple[str, str]:
+    """The text of an object around two members that are added to it, and win over any of the same names."""
+    kept = {name: member for name, member in _members(value).items() if name not in (first, second)}
+    return join_object({**kept, first: ""})[:-1], f",{recode(second)}:"
+
+
+def _item_key(item: int, element: Json) -> str:
+    """A retry may find another element in the same place, which must not pass for the work already done."""
+    return f".{item}.{crc32(element.encode()):x}"
+
+
+def _start_job(turn: Turn, step: StepRun, item: int) -> None:
+    spec = step.spec
+    element = _element(turn.run, step, item)
+    job = turn.add_job(step, spec.task, spec.options, element)
+    before, between = _opened(spec.payload, spec.item_key, "_index")
+    job.payload = f"{before}{element}{between}{item}}}"
+    before, between = _opened(spec.metadata, "fan_out_index", "fan_out_total")
+    job.metadata = f"{before}{item}{between}{len(step.fan.states)}}}"
+    job.item = item
+    job.handler_key += _item_key(item, element)
+    turn.world.allowance -= (
+        1 + (len(job.payload) + len(job.metadata) + len(job.args or "")) // _BYTES_PER_ALLOWANCE
+    )
+    step.fan.unclaimed.add(item)
+    turn.run.item_queued(turn.now, spec.index, item, job.id)
+
+
+def _start_child(turn: Turn, step: StepRun, item: int) -> None:
+    run, spec, now = turn.run, step.spec, turn.now
+    assert spec.child is not None
+    paused = run.state == PAUSED
+    turn.world.allowance -= _CHILD_ALLOWANCE
+    child_id = step.fan.ids[item]
+    if child_id is not None:
+        turn.effects.append(TellChild(child_id, "retry_paused" if paused else "retry"))
+        if step.children is not None and child_id in step.children.standing:
+            run.child_stood(now, spec.index, child_id, None, False)
+    else:
+        own = spec.child.context | _members(spec.payload)
+        key_scope = turn.handler_key(step)
+        if spec.kind == "fan_out":
+            element = _element(run, step, item)
+            own |= {spec.item_key: element, "_index": str(item)}
+            key_scope += _item_key(item, element)
+        turn.world.allowance -= (
+            len(spec.child.steps) // 4 + sum(map(len, own.values())) // _BYTES_PER_ALLOWANCE
+        )
+        position = run.context.position
+        child_id = turn.world.ids.next(now)
+        child = Run(
+            child_id,
+            run.tenant,
+            spec.child,
+            now,
+            own,
+            spec.child.metadata,
+            dict(spec.options).get("queue", run.queue),
+            key_scope=key_scope,
+            parent=Parentage(run.id, run.parent.root_id if run.parent else run.id, spec.name, item, position),
+            parent_context=ContextView(run.context, position),
+            trace=run.trace,
+        )
+        turn.effects.append(StartChild(child, paused))
+    run.item_queued(now, spec.index, item, child_id)
+
+
+def active_ids(step: StepRun) -> Iterator[str]:
+    items = step.fan
+    return (id for state, id in zip(items.states, items.ids, strict=True) if state == READY and id)
+
+
+def stops(run: Run, step: StepRun, error: str) -> Iterator[Effect]:
+    """One for each item that is still active when the iterator reaches it."""
+    if step.spec.child is None:
+        return (StopJob(id, error, let_finish=False) for id in active_ids(step))
+    order: Order = "abandon" if run.rollback_declined else "cancel"
+    # A halt, which can only be the first stop, passes over clean-up steps.
+    number = run.stops - (run.cause == HALT and step.spec.condition != "on_success")
+    return (TellChild(id, order, number) for id in active_ids(step))
+
+
+def stop_active(turn: Turn, step: StepRun, error: str) -> None:
+    step.fan.to_stop = stops(turn.run, step, error)
+    stop_more(turn, step)
+
+
+def stop_more(turn: Turn, step: StepRun) -> None:
+    items, world = step.fan, turn.world
+    while items.to_stop is not None:
+        if world.stops <= 0:
+            return turn.effects.append(StopMore(step.spec.index))
+        if (stop := next(items.to_stop, None)) is None:
+            items.to_stop = None
+        else:
+            world.stops -= 1 if step.spec.child is None else _CHILD_ALLOWANCE
+            turn.effects.append(stop)
+
+
+def doomed(turn: Turn, step: StepRun) -> bool:
+    """Whether the step is sure to fail, and should not let its other items finish."""
+    items = step.fan
+    return (
+        (len(items.errors) > step.spec.tolerate and step.spec.on_failure == "halt")
+        or items.result_bytes > turn.world.limits.gathered_bytes
+        or has_stuck_child(step)
+    )
+
+
+def has_stuck_child(step: StepRun) -> bool:
+    return step.children is not None and step.children.stuck > 0
+
+
+def failure(turn: Turn, step: StepRun) -> str | None:
+    """Why the step has failed, now that no item is active."""
+    items, most = step.fan, turn.world.limits.gathered_bytes
+    if items.result_bytes > most:
+        return f"the results add up to more than the limit of {most:,} bytes (Limits.gathered_bytes)"
+    if len(items.errors) <= step.spec.tolerate and not (items.errors and has_stuck_child(step)):
+        return None
+    first = min(items.errors)
+    if step.spec.kind == "sub_workflow":
+        return items.errors[first]
+    return f"{len(items.errors)} of {len(items.states)} items failed; item {first}: {items.errors[first]}"

@@ -1,0 +1,350 @@
+"""Every message that a run can be sent.
+
+Each function takes a turn, appends facts to its run and effects to the turn, and does nothing else. One that
+refuses its message raises before it has changed anything.
+"""
+
+from difflib import get_close_matches
+
+from ..errors import Conflict, NotFound
+from ..state.job import Job
+from ..state.run import Run
+from ..state.states import (
+    CACHE_HIT,
+    CANCELLED,
+    COMPENSATED,
+    COMPENSATING,
+    COMPENSATION_FAILED,
+    COMPLETED,
+    FAILED,
+    LIVE_JOB,
+    PAUSED,
+    PENDING,
+    READY,
+    RUNNING,
+    SLEEPING,
+    UNSETTLED_STEP,
+    WAITING_APPROVAL,
+)
+from ..state.step import CANCEL, DEADLINE, FAILURE, HALT, UNDO_BUSY, StepRun
+from ..values.codec import Json, error_text
+from . import advance, compensation, fan_out
+from .cache_key import cache_key
+from .retry import reset_steps
+from .turn import RUN_DEADLINE, ChildEnded, Order, Remember, StopJob, Turn, Wake
+
+_JOB_CANCELLED = "job was cancelled"
+_DOOMED = "another item failed"
+
+
+def start(turn: Turn, paused: bool = False) -> None:
+    turn.run.started(turn.now, _set_deadline(turn))
+    turn.due += [step for step in turn.run.steps if not step.waiting]
+    _go(turn, paused)
+
+
+def _set_deadline(turn: Turn) -> float | None:
+    timeout = turn.run.definition.timeout
+    if timeout is None:
+        return None
+    turn.effects.append(Wake(RUN_DEADLINE, turn.now + timeout))
+    return turn.now + timeout
+
+
+def _go(turn: Turn, paused: bool) -> None:
+    if paused:
+        turn.run.moved(turn.now, PAUSED)
+    advance.advance(turn)
+
+
+def recover(turn: Turn) -> None:
+    """Asks again for whatever is not stored: timers, cache look-ups, and the rest of an expansion or stop."""
+    run = turn.run
+    if run.state == COMPENSATING:
+        return compensation.begin(turn)
+    if run.deadline_at is not None:
+        turn.effects.append(Wake(RUN_DEADLINE, run.deadline_at))
+    advance.recount(turn)
+    for step in run.steps:
+        if step.state in (WAITING_APPROVAL, SLEEPING) and step.due_at is not None:
+            turn.effects.append(Wake(step.spec.index, step.due_at))
+        elif step.state == RUNNING and step.items is not None:
+            if advance.is_stopping(run, step):
+                fan_out.stop_active(turn, step, advance.stop_error(run))
+            elif fan_out.doomed(turn, step):
+                fan_out.stop_active(turn, step, _DOOMED)
+            advance.advance_items(turn, step)
+        elif step.state == READY and step.job_id is not None and run.rollback_declined:
+            advance.stop_job(turn, step, step.job_id)
+    advance.advance(turn)
+
+
+# From the queues, the timers, the cache and other runs
+
+
+def job_changed(turn: Turn, job: Job, state: str) -> None:
+    """`state` is the one that the job entered; it may have moved on since."""
+    run = turn.run
+    step = run.steps[run.definition.by_name[job.step or ""].index]
+    if job.compensation:
+        if step.state == COMPENSATING and step.undo_job_id == job.id:
+            _compensator_changed(turn, step, job, state)
+        return
+    # Only a run that was aborted leaves jobs behind whose steps no longer wait for them.
+    if step.state != RUNNING and step.state != READY:
+        return
+    if job.item is not None:
+        if step.fan.ids[job.item] == job.id:
+            _item_job_changed(turn, step, job, job.item, state)
+    elif step.job_id != job.id:
+        return
+    elif state == RUNNING:
+        return run.step_claimed(turn.now, step.spec.index)
+    elif state == COMPLETED:
+        advance.succeed(turn, step, job.result or "null", key=step.cache_key and _key_as_run(turn, step, job))
+        if step.cache_key is not None and step.spec.compensate is None:
+            turn.effects.append(Remember(step.cache_key, job.task, job.result or "null", step.spec.cache_ttl))
+    elif state in LIVE_JOB:
+        run.step_requeued(turn.now, step.spec.index, _last_error(job), job.due_at, job.timed_out)
+        if run.rollback_declined:
+            advance.stop_job(turn, step, job.id)
+    elif state == CANCELLED and advance.is_stopping(run, step):
+        was_lost = job.failures is not None and job.failures[-1].ending in ("lost", "released")
+        advance.cancel(turn, step, was_lost and run.rollback_declined and step.spec.compensate is not None)
+    else:
+        advance.fail(turn, step, _final_error(job), job.timed_out)
+    advance.advance(turn)
+
+
+def _key_as_run(turn: Turn, step: StepRun, job: Job) -> str | None:
+    """A result is kept under the version of the task that gave it, or not at all."""
+    # A worker that cannot name its tasks has no versions to tell apart.
+    if job.watched or turn.world.as_run is None:
+        return step.cache_key
+    declared = turn.world.as_run(job)
+    return None if declared is None else cache_key(turn.run, step.spec, declared, job.leading)
+
+
+def _last_error(job: Job) -> str | None:
+    return job.failures[-1].error if job.failures else None
+
+
+def _final_error(job: Job) -> str:
+    return _JOB_CANCELLED if job.state == CANCELLED else job.error or job.state
+
+
+def _item_job_changed(turn: Turn, step: StepRun, job: Job, item: int, state: str) -> None:
+    unclaimed = step.fan.unclaimed
+    was_full = len(unclaimed) >= fan_out.MOST_UNCLAIMED
+    unclaimed.discard(item)
+    if state == RUNNING:
+        turn.run.item_claimed(turn.now, step.spec.index, item)
+        if was_full:
+            fan_out.start_more_later(turn, step)
+    elif state == COMPLETED:
+        _item_ended(turn, step, item, job.result or "null")
+    elif state in LIVE_JOB:
+        turn.run.item_requeued(turn.now, step.spec.index, item, _last_error(job), job.timed_out)
+    else:
+        _item_ended(turn, step, item, None, _final_error(job), state == CANCELLED, job.timed_out)
+
+
+def _item_ended(
+    turn: Turn,
+    step: StepRun,
+    item: int,
+    result: Json | None,
+    error: str = "",
+    cancelled: bool = False,
+    timed_out: bool = False,
+    child: ChildEnded | None = None,
+) -> None:
+    run, index = turn.run, step.spec.index
+    was_cut_short = advance.is_stopping(run, step) or fan_out.doomed(turn, step)
+    if result is not None:
+        run.item_succeeded(turn.now, index, item, result)
+    else:
+        # A cancel that this step did not ask for is a failure.
+        run.item_ended(
+            turn.now, index, item, CANCELLED if cancelled and was_cut_short else FAILED, error, timed_out
+        )
+    if child is not None and (child.standing is not None or child.any_undone):
+        run.child_stood(turn.now, index, child.run_id, child.standing, child.any_undone)
+    if not was_cut_short and fan_out.doomed(turn, step):
+        fan_out.stop_active(turn, step, _DOOMED)
+    advance.advance_items(turn, step)
+
+
+def _compensator_changed(turn: Turn, step: StepRun, job: Job, state: str) -> None:
+    run, index = turn.run, step.spec.index
+    if state in LIVE_JOB:
+        return run.undo_attempted(turn.now, index, state, None if state == RUNNING else _last_error(job))
+    if state == COMPLETED:
+        run.undo_ended(turn.now, index, COMPENSATED, None)
+    else:
+        run.undo_ended(turn.now, index, COMPENSATION_FAILED, _final_error(job))
+    compensation.advance(turn, [step])
+
+
+def child_ended(turn: Turn, child: ChildEnded) -> None:
+    run, item = turn.run, child.parent.item
+    step = run.step(child.parent.step)
+    if step.children is not None and step.children.standing.get(child.run_id) == UNDO_BUSY:
+        run.child_stood(turn.now, step.spec.index, child.run_id, child.standing, child.any_undone)
+        if run.state == COMPENSATING:
+            compensation.advance(turn, [step])
+    elif step.state == RUNNING and step.fan.ids[item : item + 1] == [child.run_id]:
+        error = f"child workflow {child.run_id} {child.state}" + (f": {child.error}" if child.error else "")
+        cancelled = child.by_cancel and child.state != COMPENSATION_FAILED
+        _item_ended(
+            turn, step, item, child.result, error_text(error, turn.world.limits), cancelled, child=child
+        )
+        advance.advance(turn)
+
+
+def parent_orders(turn: Turn, order: Order, number: int | None) -> None:
+    run = turn.run
+    if order in ("retry", "retry_paused"):
+        _retry(turn, paused=order == "retry_paused")
+    elif order in ("undo", "undo_cancelled"):
+        run.recalled(turn.now, CANCEL if order == "undo_cancelled" else None)
+        compensation.begin(turn)
+    elif order == "keep":
+        compensation.keep(turn)
+    elif run.state not in (RUNNING, PAUSED):
+        return
+    elif order in ("pause", "resume"):
+        advance.set_paused(turn, order == "pause")
+    elif number != run.obeyed:
+        advance.stop(turn, CANCEL, advance.PARENT_ENDED, order == "abandon", number)
+        advance.advance(turn)
+
+
+def wake(turn: Turn, index: int, at: float) -> None:
+    run = turn.run
+    if index == RUN_DEADLINE:
+        if run.deadline_at == at and run.state in (RUNNING, PAUSED):
+            advance.stop(turn, DEADLINE, f"workflow timed out after {run.definition.timeout:.10g}s")
+    elif (step := run.steps[index]).due_at != at:
+        return
+    elif step.state == SLEEPING:
+        advance.succeed(turn, step, "null")
+    elif step.state == WAITING_APPROVAL:
+        approved = step.spec.on_timeout == "approve"
+        run.decided(turn.now, index, approved, "timeout", "null", None if approved else "gate timeout", None)
+        advance.apply_decision(turn, step)
+    advance.advance(turn)
+
+
+def expand(turn: Turn, index: int) -> None:
+    step = turn.run.steps[index]
+    if step.state == RUNNING and step.fan.yielded:
+        step.fan.yielded = False
+        advance.advance_items(turn, step)
+        advance.advance(turn)
+
+
+def stop_more(turn: Turn, index: int) -> None:
+    step = turn.run.steps[index]
+    if step.state == RUNNING and step.items is not None:
+        fan_out.stop_more(turn, step)
+
+
+def cache_answered(turn: Turn, index: int, retries: int, key: str, result: Json | None) -> None:
+    """`retries` is the run's count when it asked: an answer from before a retry is for other inputs."""
+    step = turn.run.steps[index]
+    if step.state != PENDING or retries != turn.run.retries:
+        return
+    if result is None:
+        advance.start_task(turn, step, key)
+    else:
+        advance.succeed(turn, step, result, CACHE_HIT)
+    advance.advance(turn)
+
+
+def abort(turn: Turn, error: str) -> None:
+    """Ends a run whose rules raised. It relies on nothing but the states, and undoes nothing."""
+    run = turn.run
+    if not run.live:
+        return
+    turn.due.clear()
+    run.stopped(turn.now, HALT, error, False)
+    for step in run.steps:
+        if step.state == COMPENSATING:
+            run.undo_ended(turn.now, step.spec.index, COMPENSATION_FAILED, error)
+        elif step.state in UNSETTLED_STEP:
+            if step.job_id is not None:
+                turn.effects.append(StopJob(step.job_id, error, let_finish=False))
+            elif step.items is not None:
+                turn.effects += fan_out.stops(run, step, error)
+            run.step_ended(turn.now, step.spec.index, CANCELLED, FAILURE, error, False)
+    compensation.end(turn, COMPENSATION_FAILED if run.state == COMPENSATING else FAILED)
+
+
+# From users
+
+
+def _require_going(run: Run, action: str) -> None:
+    if run.state == COMPENSATING:
+        raise Conflict(f"cannot {action} run {run.id}: it is being rolled back", "compensating")
+    if not run.live:
+        raise Conflict(f"cannot {action} run {run.id}: it has already ended ({run.state})", "ended")
+
+
+def cancel(turn: Turn, compensate: bool) -> None:
+    _require_going(turn.run, "cancel")
+    advance.stop(turn, CANCEL, "cancelled by user", rollback_declined=not compensate)
+    advance.advance(turn)
+
+
+def set_paused(turn: Turn, paused: bool) -> None:
+    _require_going(turn.run, "pause" if paused else "resume")
+    advance.set_paused(turn, paused)
+
+
+def check_retry(run: Run) -> None:
+    if run.parent is not None:
+        raise Conflict(f"run {run.id} is a child; retry its top-level run, {run.parent.root_id}", "child")
+    if run.live:
+        raise Conflict(f"cannot retry run {run.id}: it is still {run.state}", "not_ended")
+    if run.state == COMPLETED:
+        raise Conflict(f"cannot retry run {run.id}: it completed", "completed")
+
+
+def retry(turn: Turn) -> None:
+    check_retry(turn.run)
+    _retry(turn, paused=False)
+
+
+def _retry(turn: Turn, paused: bool) -> None:
+    if turn.run.state == COMPENSATION_FAILED:
+        return compensation.resume(turn)
+    turn.run.revived(turn.now, _set_deadline(turn))
+    reset_steps(turn)
+    advance.recount(turn)
+    _go(turn, paused)
+
+
+def decide(
+    turn: Turn, name: str, approved: bool, by: str | None, data: Json, reason: str | None, key: str | None
+) -> None:
+    run = turn.run
+    if name not in run.definition.by_name:
+        gates = [spec.name for spec in run.definition.steps if spec.kind == "gate"]
+        hint = "".join(f"; did you mean {near!r}?" for near in get_close_matches(name, gates[:1000], n=1))
+        raise NotFound(f"run {run.id} has no step {name!r}{hint}")
+    step = run.step(name)
+    if step.spec.kind != "gate":
+        raise Conflict(f"step {name!r} is not a gate", "not_a_gate")
+    if step.decision is not None:
+        if key is not None and (key, approved) == (step.decision.idempotency_key, step.decision.approved):
+            return
+        verdict = "approved" if step.decision.approved else "rejected"
+        decider = f" by {step.decision.by}" if step.decision.by else ""
+        raise Conflict(f"gate {name!r} was already {verdict}{decider}", "already_decided")
+    if step.state not in UNSETTLED_STEP:
+        raise Conflict(f"gate {name!r} can no longer be reached: it is {step.state}", "unreachable")
+    run.decided(turn.now, step.spec.index, approved, by, data, reason, key)
+    if step.state == WAITING_APPROVAL:
+        advance.apply_decision(turn, step)
+        advance.advance(turn)

@@ -1,0 +1,63 @@
+"""Whose declarations hold while several releases of an app, and several apps, share a store.
+
+Each function takes the releases that have a live process, oldest first. What none of them speaks for stays as
+it was.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from ..definition.task_spec import TaskDeclaration
+from ..values.codec import Json
+
+
+@dataclass(frozen=True, slots=True)
+class DeclaredSchedule:
+    name: str
+    plan: Json
+    file: str | None = None
+    """Where it is declared, unless that is the file that makes the app."""
+
+
+@dataclass(frozen=True, slots=True)
+class Release:
+    marks: Sequence[str]
+    """Two releases are of the same app if they share one."""
+    tasks: Sequence[TaskDeclaration]
+    schedules: Mapping[str, Sequence[DeclaredSchedule]]
+    """For each tenant that an engine has opened it for."""
+
+
+def same_app(marks: Collection[str], others: Collection[str]) -> bool:
+    return not set(marks).isdisjoint(others)
+
+
+def tasks_in_force(live: Sequence[Release]) -> list[TaskDeclaration]:
+    """The newest last, because the latest declaration of a shared limit is the one that holds."""
+    tasks: dict[str, TaskDeclaration] = {}
+    for release in live:
+        for task in release.tasks:
+            tasks.pop(task.name, None)
+            tasks[task.name] = task
+    return list(tasks.values())
+
+
+def schedules_in_force(live: Sequence[Release], tenant: str) -> dict[str, tuple[Release, DeclaredSchedule]]:
+    chosen: dict[str, tuple[Release, DeclaredSchedule]] = {}
+    for release in live:
+        if (declared := release.schedules.get(tenant)) is None:
+            continue
+        # With no schedule from some file, its processes may just not import that file.
+        files = {None, *(schedule.file for schedule in declared)}
+        chosen = {
+            name: (older, schedule)
+            for name, (older, schedule) in chosen.items()
+            if schedule.file not in files or not same_app(older.marks, release.marks)
+        }
+        chosen.update((schedule.name, (release, schedule)) for schedule in declared)
+    return chosen
+
+
+def speaks_for(live: Sequence[Release], tenant: str, marks: Collection[str]) -> bool:
+    """If so, those of that app's schedules which are not in force are dormant."""
+    return any(tenant in release.schedules and same_app(release.marks, marks) for release in live)

@@ -1,0 +1,68 @@
+"""The rules for which steps a retry resets."""
+
+from collections.abc import Iterator, Mapping
+
+from ..state.run import Run
+from ..state.states import CACHE_HIT, COMPENSATED, COMPENSATION_FAILED, COMPLETED
+from ..state.step import UNDO_DONE, UNDO_STUCK, WHEN, StepRun
+from .compensation import can_be_undone, is_undone
+from .turn import Turn
+
+
+def reset_steps(turn: Turn) -> None:
+    for step, undone, afresh in _resets(turn.run):
+        turn.run.step_reset(turn.now, step.spec.index, undone, afresh)
+
+
+def _resets(run: Run) -> Iterator[tuple[StepRun, bool, bool]]:
+    """Each step to reset, whether it was undone, and whether it forgets its items."""
+    # Each holds the steps that are so, and everything downstream of them.
+    undone_above: set[int] = set()
+    reset_above: set[int] = set()
+    for index in run.definition.order:
+        step = run.steps[index]
+        spec = step.spec
+        after_undone = not undone_above.isdisjoint(spec.predecessors)
+        after_reset = not reset_above.isdisjoint(spec.predecessors)
+        undone = is_undone(step)
+        by_when = step.reason == WHEN and step.state != COMPENSATED
+        stands = step.state in (COMPLETED, CACHE_HIT) or by_when
+        depends_on_failures = spec.condition != "on_success" or by_when
+        reset = not stands or undone or after_undone or (after_reset and depends_on_failures)
+        # Running it again would do its work twice, with only the second ever undone.
+        if step.state == COMPLETED and can_be_undone(step):
+            reset = False
+        if undone or after_undone:
+            undone_above.add(index)
+        if reset or after_reset:
+            reset_above.add(index)
+        if reset:
+            yield step, undone, step.result is not None or after_undone
+
+
+def redone(run: Run, family: Mapping[str, Run]) -> Iterator[str]:
+    """The ids of the jobs that a retry of the run would take the place of, and of the child runs that it
+    would replace whole. `family` has at least those of its descendants that did not complete.
+    """
+    if run.state == COMPENSATION_FAILED:
+        for step in run.steps:
+            if step.children is not None:
+                for id, standing in step.children.standing.items():
+                    if standing == UNDO_STUCK:
+                        yield from redone(family[id], family)
+            elif step.state == COMPENSATION_FAILED and step.undo_job_id is not None:
+                yield step.undo_job_id
+        return
+    for step, _, afresh in _resets(run):
+        if step.job_id is not None:
+            yield step.job_id
+        if step.items is None:
+            continue
+        standings = step.children.standing if step.children else {}
+        for item_id, state in zip(step.items.ids, step.items.states, strict=True):
+            if item_id is None:
+                continue
+            if afresh or step.spec.child is None:
+                yield item_id
+            elif (state != COMPLETED or standings.get(item_id) == UNDO_DONE) and item_id in family:
+                yield from redone(family[item_id], family)

@@ -1,0 +1,164 @@
+"""What the rules work with while they handle a run's mail, and the effects that they ask for."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Final, Literal, TypeAlias
+
+from ..definition.task_spec import TaskDeclaration
+from ..ids import Ids
+from ..options import Overrides
+from ..size_limits import Limits
+from ..state.job import Job
+from ..state.run import Parentage, Run
+from ..state.states import PAUSED
+from ..state.step import StepRun
+from ..values.codec import Json
+from .catalog import Catalog
+
+RUN_DEADLINE: Final = -1
+"""Stands in for a step's index in a `Wake`."""
+
+
+@dataclass(slots=True)
+class World:
+    """What every run shares."""
+
+    ids: Ids
+    catalog: Catalog
+    limits: Limits
+    allowance: int = 0
+    """How many more fan-out items may start before the next commit, so that no turn is long."""
+    stops: int = 0
+    """How many more may be stopped before then."""
+    as_run: Callable[[Job], TaskDeclaration | None] | None = None
+    """A job's task as its holder declares it, if that is known. During a deploy, workers differ."""
+
+
+@dataclass(slots=True)
+class StopJob:
+    job_id: str
+    error: str
+    let_finish: bool
+    """An attempt that has begun goes on, since it could not be undone from half way."""
+
+
+@dataclass(slots=True)
+class HoldJobs:
+    job_ids: list[str]
+    held: bool
+
+
+@dataclass(slots=True)
+class Wake:
+    """Replaces any earlier one for the step. With no time, only drops that."""
+
+    index: int
+    at: float | None
+
+
+@dataclass(slots=True)
+class Expand:
+    """Asks for another turn, once there is allowance."""
+
+    index: int
+
+
+@dataclass(slots=True)
+class StopMore:
+    """Asks for another turn in the next batch. No job may be claimed until it has had it."""
+
+    index: int
+
+
+@dataclass(slots=True)
+class LookUp:
+    index: int
+    key: str
+
+
+@dataclass(slots=True)
+class Remember:
+    key: str
+    task: str
+    result: Json
+    ttl: float | None
+
+
+@dataclass(slots=True)
+class StartChild:
+    run: Run
+    paused: bool
+
+
+Order: TypeAlias = Literal[
+    "cancel", "abandon", "pause", "resume", "retry", "retry_paused", "undo", "undo_cancelled", "keep"
+]
+"""`abandon` is a cancel that undoes nothing; `keep` says that the top-level run has completed."""
+
+
+@dataclass(slots=True)
+class TellChild:
+    run_id: str
+    order: Order
+    number: int | None = None
+    """Of an order to stop. A new leader repeats the last one, and a child that had it ignores it."""
+
+
+@dataclass(slots=True)
+class ChildEnded:
+    """For the parent."""
+
+    run_id: str
+    parent: Parentage
+    state: str
+    by_cancel: bool
+    error: str | None
+    result: Json | None
+    standing: str | None
+    any_undone: bool
+
+
+_ForJobs: TypeAlias = Job | StopJob | HoldJobs
+_ForOtherRuns: TypeAlias = StartChild | TellChild | ChildEnded
+Effect: TypeAlias = _ForJobs | _ForOtherRuns | Wake | Expand | StopMore | LookUp | Remember
+"""A job stands for putting it on its queue."""
+
+
+class Turn:
+    __slots__ = ("due", "effects", "now", "run", "world")
+
+    def __init__(self, run: Run, world: World, now: float) -> None:
+        self.run = run
+        self.world = world
+        self.now = now
+        self.effects: list[Effect] = []
+        self.due: list[StepRun] = []
+        """Steps that wait for no other, to be looked at before the message is done with."""
+
+    def handler_key(self, step: StepRun) -> str:
+        return f"{self.run.key_scope}-{step.spec.index}.{step.generation}"
+
+    def add_job(self, step: StepRun, task: str, overrides: Overrides, leading: Json | None) -> Job:
+        run, spec, now = self.run, step.spec, self.now
+        position = run.context.position
+        job = Job(
+            self.world.ids.next(now),
+            run.tenant,
+            task,
+            self.world.catalog.options(run.tenant, task, overrides, run.queue),
+            now,
+            now,
+            spec.payload,
+            spec.args,
+            spec.metadata,
+            self.handler_key(step),
+            leading,
+            run.view(spec, position),
+            run.id,
+            spec.name,
+            position,
+        )
+        job.held = run.state == PAUSED
+        job.trace = run.trace
+        self.effects.append(job)
+        return job

@@ -1,0 +1,173 @@
+"""A job, and the rules for its attempts: retries, backoff, lost deliveries and giving up."""
+
+from dataclasses import dataclass
+from random import Random
+from typing import Final
+
+from ..errors import IllegalTransition
+from ..options import JobOptions
+from ..values.codec import Json
+from .context import Values
+from .outcome import Outcome
+from .states import CANCELLED, COMPLETED, FAILED, JOB_MOVES, PENDING, RETRYING, RUNNING
+
+SUSPECT_AFTER_LOSSES: Final = 4
+"""Suspects run one at a time, so a job that kills its worker takes no other with it."""
+MOST_LOSSES: Final = 10
+FIRST_ATTEMPTS_KEPT: Final = 5
+"""A job may poll for ever, so after these only the latest attempt that spent no retry is kept."""
+
+
+@dataclass(slots=True)
+class Attempt:
+    """An attempt that did not complete."""
+
+    delivery: int
+    started_at: float
+    ended_at: float
+    ending: str
+    worker: str
+    error: str | None
+    traceback: str | None
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    id: str
+    tenant: str
+    task: str
+    options: JobOptions
+    created_at: float
+    due_at: float
+    payload: Json
+    args: Json | None
+    metadata: Json
+    handler_key: str
+    """What its handler is given as `Context.idempotency_key`."""
+    leading: Json | None = None
+    context: Values | None = None
+    run_id: str | None = None
+    step: str | None = None
+    position: int = 0
+    """Where in its run's context it reads."""
+    item: int | None = None
+    compensation: bool = False
+    idempotency_key: str | None = None
+    trace: str | None = None
+    """The W3C trace context of whatever enqueued it, or submitted its run."""
+
+    state: str = PENDING
+    retries: int = 0
+    deliveries: int = 0
+    """Never goes down, so it is also the token of the current lease."""
+    losses: int = 0
+    """Deliveries lost since an attempt last ended by itself."""
+    attempt: int = 1
+    claimed_at: float = 0
+    ended_at: float | None = None
+    holder: str = ""
+    lease: float = 0
+    watched: bool = False
+    """Its holder does not enforce the timeout, so the queue must."""
+    result: Json | None = None
+    error: str | None = None
+    progress: Json | None = None
+    finishing: bool = False
+    """Its run is stopping and waits for this attempt, after which there is no other."""
+    failures: list[Attempt] | None = None
+    latest_uncounted: Attempt | None = None
+    """The one of `failures` that the next uncounted retry replaces. It is stored in the job's own row."""
+
+    # None of the rest is stored.
+    held: bool = False
+    """Its run is paused."""
+    set_aside: bool = False
+    """It left its queue's lanes because it is held."""
+    batch: int = 0
+    """The last batch that changed it."""
+    stored: int = 0
+    """How far its fixed columns have got on their way to disk."""
+
+    def _move(self, state: str) -> None:
+        if state not in JOB_MOVES[self.state]:
+            raise IllegalTransition(f"job {self.id} cannot go from {self.state} to {state}")
+        self.state = state
+
+    @property
+    def timed_out(self) -> bool:
+        return self.failures is not None and self.failures[-1].ending == "timed_out"
+
+    @property
+    def mid_attempt(self) -> bool:
+        """A delivery that was lost or handed back counts: its work may be half done."""
+        return self.state == RUNNING or (self.state == PENDING and self.deliveries > 0)
+
+    def claim(self, holder: str, lease: float, watched: bool, now: float) -> None:
+        self._move(RUNNING)
+        self.deliveries += 1
+        self.holder = holder
+        self.lease = lease
+        self.watched = watched
+        self.claimed_at = now
+
+    def complete(self, result: Json | None, now: float) -> None:
+        self._move(COMPLETED)
+        self.result = result
+        self.ended_at = now
+
+    def end(self, state: str, error: str, now: float) -> None:
+        self._move(state)
+        self.error = error
+        self.ended_at = now
+
+    def cancel(self, error: str, now: float) -> Attempt | None:
+        """Gives the attempt that this cut short, if any."""
+        attempt = self._record("cancelled", error, None, now) if self.state == RUNNING else None
+        self.end(CANCELLED, error, now)
+        return attempt
+
+    def fall_short(self, outcome: Outcome, now: float, random: Random) -> tuple[Attempt, str | None]:
+        """Applies any outcome but completion. Gives the attempt and, if that was the last, why."""
+        ending = outcome.ending
+        error = outcome.error or f"the attempt was {ending}"
+        attempt = self._record(ending, outcome.error, outcome.traceback, now)
+        if ending == "lost":
+            self.losses += 1
+            if self.losses >= MOST_LOSSES:
+                self.end(FAILED, f"{self.losses} deliveries in a row were lost; the last: {error}", now)
+                return attempt, "too_many_lost_deliveries"
+        if ending in ("lost", "released"):
+            self._move(PENDING)
+            return attempt, None
+
+        self.losses = 0
+        spent = outcome.spends_retry and self.retries >= self.options.max_retries
+        if ending == "refused" or spent or self.finishing:
+            self.end(FAILED, error, now)
+            if ending == "refused":
+                return attempt, "non_retryable"
+            return attempt, "max_attempts_exceeded" if spent else "run_stopped"
+        if not outcome.spends_retry and self.attempt > FIRST_ATTEMPTS_KEPT:
+            self.failures = [each for each in self.failures or () if each is not self.latest_uncounted]
+            self.latest_uncounted = attempt
+        self._move(RETRYING)
+        self.error = error
+        delay = outcome.retry_after
+        self.due_at = now + (backoff(self.options, self.retries, random) if delay is None else delay)
+        self.retries += outcome.spends_retry
+        self.attempt += 1
+        return attempt, None
+
+    def _record(self, ending: str, error: str | None, traceback: str | None, now: float) -> Attempt:
+        attempt = Attempt(self.deliveries, self.claimed_at, now, ending, self.holder, error, traceback)
+        if self.failures is None:
+            self.failures = []
+        self.failures.append(attempt)
+        return attempt
+
+
+def backoff(options: JobOptions, retries: int, random: Random) -> float:
+    """The wait before the next attempt. Jitter comes after the cap, or capped retries would all coincide."""
+    growth = {"fixed": 1, "linear": retries + 1, "exponential": 1 << min(retries, 62)}[options.backoff]
+    delay = min(options.retry_delay * growth, options.retry_max_delay)
+    return delay * random.uniform(1 - options.jitter, 1 + options.jitter)

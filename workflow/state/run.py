@@ -1,0 +1,444 @@
+"""A run's state, and the facts that change it.
+
+Each method below applies one fact and appends it to the log, so replaying the log rebuilds the run. A fact
+says what happened and decides nothing: the rules are in `machine.py` and the modules that it calls. The
+names and the order of the values in a fact are part of the stored format.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from ..definition.definition import Definition, StepSpec
+from ..errors import IllegalTransition
+from ..values.codec import Json, byte_length, recode
+from .context import ContextView, RunContext
+from .states import (
+    CANCELLED,
+    COMPENSATING,
+    COMPLETED,
+    LIVE_RUN,
+    PENDING,
+    READY,
+    RUN_MOVES,
+    RUNNING,
+    WAITING_APPROVAL,
+)
+from .step import HALT, UNDO_BUSY, UNDO_DONE, UNDO_DUE, UNDO_STUCK, Children, GateDecision, Items, StepRun
+
+Fact: TypeAlias = Sequence[Any]
+"""(name, time, *values)."""
+
+_LISTED_ERROR_LENGTH = 1024
+
+
+@dataclass(slots=True)
+class Parentage:
+    run_id: str
+    root_id: str
+    step: str
+    item: int
+    position: int
+    """Where in the parent's context `_parent` reads."""
+
+
+class Run:
+    __slots__ = (
+        "batch",
+        "cause",
+        "context",
+        "created_at",
+        "deadline_at",
+        "definition",
+        "ended_at",
+        "error",
+        "id",
+        "idempotency_key",
+        "journaled",
+        "key_scope",
+        "lineage",
+        "log",
+        "log_start",
+        "metadata",
+        "obeyed",
+        "open",
+        "parent",
+        "queue",
+        "retries",
+        "rollback_declined",
+        "row_changed",
+        "state",
+        "steps",
+        "stop",
+        "stops",
+        "stored",
+        "tabled",
+        "tenant",
+        "trace",
+        "undoing",
+    )
+
+    def __init__(
+        self,
+        id: str,
+        tenant: str,
+        definition: Definition,
+        created_at: float,
+        own_context: dict[str, Json],
+        metadata: Json,
+        queue: str | None = None,
+        idempotency_key: str | None = None,
+        key_scope: str | None = None,
+        parent: Parentage | None = None,
+        parent_context: ContextView | None = None,
+        trace: str | None = None,
+    ) -> None:
+        self.id = id
+        self.tenant = tenant
+        self.definition = definition
+        self.created_at = created_at
+        self.context = RunContext(own_context, parent_context)
+        self.metadata = metadata
+        self.queue = queue
+        self.idempotency_key = idempotency_key
+        self.key_scope = key_scope or id
+        """The start of its handlers' idempotency keys."""
+        self.parent = parent
+        self.trace = trace
+
+        self.steps = [StepRun(spec, len(spec.predecessors)) for spec in definition.steps]
+        self.state: str = RUNNING
+        self.error: str | None = None
+        self.cause: str | None = None
+        """What first stopped it, which decides how it ends."""
+        self.stop: str | None = None
+        """The furthest-reaching stop so far: a halt spares clean-up steps, the others do not."""
+        self.stops = 0
+        """How many times it has been stopped since it last went forward."""
+        self.obeyed: int | None = None
+        """The number of its parent's last order to stop that reached it."""
+        self.rollback_declined = False
+        self.undoing = 0
+        """Compensators and child rollbacks under way."""
+        self.retries = 0
+        self.deadline_at: float | None = None
+        self.ended_at: float | None = None
+
+        # None of the rest is stored.
+        self.open = len(self.steps)
+        """Steps that are not closed."""
+        self.lineage: dict[int, bytes] | None = None
+        """By step: a digest of its result and its ancestors', for cache keys."""
+        self.log: list[Fact] = []
+        """The facts that no checkpoint covers yet."""
+        self.log_start = 0
+        self.journaled = 0
+        """How many facts have joined a batch."""
+        self.tabled = 0
+        """How many have been encoded for the tables."""
+        self.row_changed = True
+        self.batch = 0
+        """The last batch that changed it."""
+        self.stored = 0
+        """How far its fixed columns have got on their way to disk."""
+
+    @property
+    def live(self) -> bool:
+        return self.state in LIVE_RUN
+
+    def step(self, name: str) -> StepRun:
+        return self.steps[self.definition.by_name[name].index]
+
+    def view(self, spec: StepSpec, position: int, compensation: bool = False) -> ContextView:
+        """What a job sees. A cached step sees no result that its key does not cover; its compensator does."""
+        admits = self.definition.ancestor_test(spec.index) if spec.cache and not compensation else None
+        return ContextView(self.context, position, admits)
+
+    def replay(self, facts: Iterable[Fact]) -> None:
+        """Applies facts that a checkpoint holds."""
+        for fact in facts:
+            _FACTS[fact[0]](self, *fact[1:])
+        self.journaled = self.tabled = self.log_start = self.log_start + len(self.log)
+        self.log = []
+        self.row_changed = False
+
+    # The run
+
+    def _move(self, state: str) -> None:
+        if state not in RUN_MOVES[self.state]:
+            raise IllegalTransition(f"run {self.id} cannot go from {self.state} to {state}")
+        self.state = state
+        self.row_changed = True
+
+    def started(self, at: float, deadline_at: float | None) -> None:
+        self.deadline_at = deadline_at
+        self.log.append(("started", at, deadline_at))
+
+    def moved(self, at: float, state: str, error: str | None = None) -> None:
+        self._move(state)
+        self.error = self.error or error
+        self.ended_at = None if state in LIVE_RUN else at
+        self.log.append(("moved", at, state, error))
+
+    def stopped(
+        self, at: float, cause: str, error: str, rollback_declined: bool, order_number: int | None = None
+    ) -> None:
+        self.stops += 1
+        if order_number is not None:
+            self.obeyed = order_number
+        if self.stop is None or self.stop == HALT:
+            self.stop = cause
+        self.cause = self.cause or cause
+        self.error = self.error or error
+        self.rollback_declined |= rollback_declined
+        self.row_changed = True
+        self.log.append(("stopped", at, cause, error, rollback_declined, order_number))
+
+    def recalled(self, at: float, cause: str | None) -> None:
+        """Its parent's rollback reached it."""
+        self._move(COMPENSATING)
+        self.cause = self.cause or cause
+        self.rollback_declined = False
+        self.ended_at = None
+        self.log.append(("recalled", at, cause))
+
+    def revived(self, at: float, deadline_at: float | None) -> None:
+        self._move(RUNNING)
+        self.error = self.cause = self.stop = self.ended_at = self.lineage = self.obeyed = None
+        self.stops = 0
+        self.rollback_declined = False
+        self.retries += 1
+        self.deadline_at = deadline_at
+        self.log.append(("revived", at, deadline_at))
+
+    # Steps
+
+    def step_queued(self, at: float, index: int, job_id: str, cache_key: str | None) -> None:
+        step = self.steps[index]
+        step.move(READY)
+        step.job_id = job_id
+        step.cache_key = cache_key
+        step.scheduled_at = at
+        self.log.append(("queued", at, index, job_id, cache_key))
+
+    def step_claimed(self, at: float, index: int) -> None:
+        step = self.steps[index]
+        step.move(RUNNING)
+        step.attempts += 1
+        step.touched = True
+        step.due_at = None
+        if step.started_at is None:
+            step.started_at = at
+        self.log.append(("claimed", at, index))
+
+    def step_requeued(self, at: float, index: int, error: str | None, due_at: float, timed_out: bool) -> None:
+        step = self.steps[index]
+        step.move(READY)
+        step.due_at = due_at
+        step.timed_out |= timed_out
+        self.log.append(("requeued", at, index, error, due_at, timed_out))
+
+    def step_parked(self, at: float, index: int, state: str, due_at: float | None) -> None:
+        step = self.steps[index]
+        step.move(state)
+        step.scheduled_at = step.started_at = at
+        step.due_at = due_at
+        self.log.append(("parked", at, index, state, due_at))
+
+    def step_succeeded(
+        self, at: float, index: int, state: str, result: Json | None, cache_key: str | None
+    ) -> None:
+        """A result of None stands for that of the step's items, which the log already has."""
+        step = self.steps[index]
+        self._settle(at, step, state)
+        step.result = result or _gather(step)
+        step.cache_key = cache_key
+        self.context.put(step.spec.name, step.result)
+        self.log.append(("succeeded", at, index, state, result, cache_key))
+
+    def step_ended(self, at: float, index: int, state: str, reason: str, error: str, timed_out: bool) -> None:
+        step = self.steps[index]
+        self._settle(at, step, state)
+        step.reason = reason
+        step.error = error
+        step.timed_out |= timed_out
+        self.log.append(("ended", at, index, state, reason, error, timed_out))
+
+    def _settle(self, at: float, step: StepRun, state: str) -> None:
+        was = step.state
+        step.move(state)
+        step.ended_at = at
+        step.due_at = None
+        if step.decision is not None and was == WAITING_APPROVAL:
+            step.decision.applied = True
+        if step.items is not None:
+            step.items.elements = None
+
+    def decided(
+        self,
+        at: float,
+        index: int,
+        approved: bool,
+        by: str | None,
+        data: Json,
+        reason: str | None,
+        key: str | None,
+    ) -> None:
+        self.steps[index].decision = GateDecision(at, approved, by, data, reason, key)
+        self.log.append(("decided", at, index, approved, by, data, reason, key))
+
+    def step_reset(self, at: float, index: int, undone: bool, afresh: bool) -> None:
+        old = self.steps[index]
+        old.move(PENDING)
+        step = self.steps[index] = StepRun(old.spec, 0, generation=old.generation + undone)
+        step.touched = old.touched and not undone
+        step.timed_out = old.timed_out and old.result is None and not undone
+        if old.result is not None:
+            self.context.put(old.spec.name, None)
+        if old.decision is not None and not old.decision.applied:
+            step.decision = old.decision
+        standing = old.children.standing if old.children else {}
+        if old.items is not None and not afresh:
+            step.items = _unfinished_reset(old.items, standing)
+        if old.children is not None:
+            left = {child: at for child, at in standing.items() if at != UNDO_DONE}
+            step.children = Children(left, old.children.due)
+        self.log.append(("reset", at, index, undone, afresh))
+
+    # Items
+
+    def step_expanded(self, at: float, index: int, total: int | None) -> None:
+        """A total of None keeps the items from before a retry."""
+        step = self.steps[index]
+        step.move(RUNNING)
+        step.scheduled_at = step.started_at = at
+        if total is not None:
+            step.items = Items(self.context.position, [PENDING] * total, [None] * total, [None] * total)
+        self.log.append(("expanded", at, index, total))
+
+    def item_queued(self, at: float, index: int, item: int, id: str) -> None:
+        items = self.steps[index].fan
+        items.states[item] = READY
+        items.ids[item] = id
+        items.active += 1
+        self.log.append(("item_queued", at, index, item, id))
+
+    def item_claimed(self, at: float, index: int, item: int) -> None:
+        self.steps[index].attempts += 1
+        self.log.append(("item_claimed", at, index, item))
+
+    def item_requeued(self, at: float, index: int, item: int, error: str | None, timed_out: bool) -> None:
+        self.steps[index].timed_out |= timed_out
+        self.log.append(("item_requeued", at, index, item, error, timed_out))
+
+    def item_succeeded(self, at: float, index: int, item: int, result: Json) -> None:
+        items = self.steps[index].fan
+        items.states[item] = COMPLETED
+        items.results[item] = result
+        items.active -= 1
+        items.completed += 1
+        items.result_bytes += byte_length(result)
+        self.log.append(("item_succeeded", at, index, item, result))
+
+    def item_ended(self, at: float, index: int, item: int, state: str, error: str, timed_out: bool) -> None:
+        step = self.steps[index]
+        items = step.fan
+        items.states[item] = state
+        items.active -= 1
+        if state == CANCELLED:
+            items.cancelled += 1
+        else:
+            items.errors[item] = error
+        step.timed_out |= timed_out
+        self.log.append(("item_ended", at, index, item, state, error, timed_out))
+
+    # Rollback
+
+    def undo_began(self, at: float, index: int, job_id: str | None) -> None:
+        """With no job, it is the step's child runs that are being undone."""
+        step = self.steps[index]
+        step.move(COMPENSATING)
+        step.undo_job_id = job_id
+        step.undo_error = None
+        self.undoing += job_id is not None
+        self.log.append(("undo_began", at, index, job_id))
+
+    def undo_attempted(self, at: float, index: int, state: str, error: str | None) -> None:
+        self.log.append(("undo_attempted", at, index, state, error))
+
+    def undo_ended(self, at: float, index: int, state: str, error: str | None) -> None:
+        step = self.steps[index]
+        step.move(state)
+        step.undo_error = error
+        self.undoing -= step.undo_job_id is not None
+        self.log.append(("undo_ended", at, index, state, error))
+
+    def child_stood(
+        self, at: float, index: int, child_id: str, standing: str | None, any_undone: bool
+    ) -> None:
+        step = self.steps[index]
+        children = step.children = step.children or Children()
+        before = children.standing.pop(child_id, None)
+        if standing is not None:
+            children.standing[child_id] = standing
+        busier = (standing == UNDO_BUSY) - (before == UNDO_BUSY)
+        children.busy += busier
+        self.undoing += busier
+        children.due += (standing == UNDO_DUE) - (before == UNDO_DUE)
+        children.stuck += (standing == UNDO_STUCK) - (before == UNDO_STUCK)
+        children.any_undone |= any_undone
+        self.log.append(("child_stood", at, index, child_id, standing, any_undone))
+
+
+def _gather(step: StepRun) -> Json:
+    items = step.fan
+    if step.spec.kind == "sub_workflow":
+        return items.results[0] or "null"
+    errors = ""
+    if step.spec.tolerate:
+        listed = [
+            {"index": i, "error": text[:_LISTED_ERROR_LENGTH]} for i, text in sorted(items.errors.items())
+        ]
+        errors = f',"errors":{recode(listed)}'
+    return f'{{"results":{items.results_list()}{errors}}}'
+
+
+def _unfinished_reset(old: Items, standing: dict[str, str]) -> Items:
+    """Keeps the items that completed and were not undone. The rest keep only their ids."""
+    results = [
+        None if standing.get(id or "") == UNDO_DONE else result
+        for id, result in zip(old.ids, old.results, strict=True)
+    ]
+    items = Items(
+        old.position, [PENDING if result is None else COMPLETED for result in results], old.ids, results
+    )
+    items.completed = items.states.count(COMPLETED)
+    items.result_bytes = sum(map(byte_length, results))
+    return items
+
+
+_FACTS: dict[str, Callable[..., None]] = {
+    "started": Run.started,
+    "moved": Run.moved,
+    "stopped": Run.stopped,
+    "recalled": Run.recalled,
+    "revived": Run.revived,
+    "queued": Run.step_queued,
+    "claimed": Run.step_claimed,
+    "requeued": Run.step_requeued,
+    "parked": Run.step_parked,
+    "succeeded": Run.step_succeeded,
+    "ended": Run.step_ended,
+    "decided": Run.decided,
+    "reset": Run.step_reset,
+    "expanded": Run.step_expanded,
+    "item_queued": Run.item_queued,
+    "item_claimed": Run.item_claimed,
+    "item_requeued": Run.item_requeued,
+    "item_succeeded": Run.item_succeeded,
+    "item_ended": Run.item_ended,
+    "undo_began": Run.undo_began,
+    "undo_attempted": Run.undo_attempted,
+    "undo_ended": Run.undo_ended,
+    "child_stood": Run.child_stood,
+}

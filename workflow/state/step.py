@@ -1,0 +1,131 @@
+"""What a run knows of one of its steps. Only the facts in `run.py` change what is stored."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Final
+
+from ..definition.definition import StepSpec
+from ..errors import IllegalTransition
+from ..values.codec import Json
+from .states import FAILED, PENDING, SKIPPED, STEP_MOVES
+
+if TYPE_CHECKING:
+    from ..rules.turn import Effect
+
+# Why a step did not complete. The last three are also why a run stops.
+FAILURE: Final = "failure"
+WHEN: Final = "when"
+CONDITION: Final = "condition"
+NO_RESULTS: Final = "no_results"
+HALT: Final = "halt"
+CANCEL: Final = "cancel"
+DEADLINE: Final = "deadline"
+
+# Where an ended child run stands in a rollback. One with nothing to undo has no standing.
+UNDO_DUE: Final = "due"
+UNDO_BUSY: Final = "busy"
+UNDO_STUCK: Final = "stuck"
+UNDO_DONE: Final = "done"
+
+CLOSED: Final = -1
+
+
+@dataclass(slots=True)
+class GateDecision:
+    at: float
+    approved: bool
+    by: str | None
+    data: Json
+    reason: str | None
+    idempotency_key: str | None
+    applied: bool = False
+
+
+@dataclass(slots=True)
+class Items:
+    """A fan-out's items. A sub-workflow is a fan-out of one."""
+
+    position: int
+    """Where in the context the array was read."""
+    states: list[str]
+    ids: list[str | None]
+    """Each item's job or child run."""
+    results: list[Json | None]
+    errors: dict[int, str] = field(default_factory=dict)
+    active: int = 0
+    completed: int = 0
+    cancelled: int = 0
+    result_bytes: int = 0
+
+    # None of the rest is stored.
+    cursor: int = field(default=0, compare=False)
+    """No item before this one is pending."""
+    elements: list[Any] | None = field(default=None, compare=False)
+    yielded: bool = field(default=False, compare=False)
+    """It waits for a later turn to start more items."""
+    to_stop: "Iterator[Effect] | None" = field(default=None, compare=False)
+    """What stops each of the active items that no turn has reached yet."""
+    unclaimed: set[int] = field(default_factory=set, compare=False)
+    """Items whose jobs this leader has made, and no worker has yet taken."""
+
+    def results_list(self) -> Json:
+        return "[" + ",".join([result or "null" for result in self.results]) + "]"
+
+
+@dataclass(slots=True)
+class Children:
+    """What is left to undo in a step's ended child runs, those from before a retry included."""
+
+    standing: dict[str, str] = field(default_factory=dict)
+    due: int = 0
+    busy: int = 0
+    stuck: int = 0
+    any_undone: bool = False
+    """Some step beneath this one has been undone."""
+
+
+@dataclass(slots=True)
+class StepRun:
+    spec: StepSpec = field(compare=False)
+    waiting: int = field(compare=False)
+    """Going forward, its predecessors that are not closed; in a rollback, its successors that are not.
+
+    A step is closed once it and all its ancestors have settled (in a rollback: once it and all its
+    descendants have nothing left to undo). This is derived from the states, and never stored.
+    """
+    state: str = PENDING
+    reason: str | None = None
+    error: str | None = None
+    result: Json | None = None
+    job_id: str | None = None
+    scheduled_at: float | None = None
+    started_at: float | None = None
+    ended_at: float | None = None
+    due_at: float | None = None
+    attempts: int = 0
+    touched: bool = False
+    """An attempt has started since it was last undone."""
+    timed_out: bool = False
+    generation: int = 0
+    """How many times it has been undone and then retried."""
+    cache_key: str | None = None
+    decision: GateDecision | None = None
+    items: Items | None = None
+    children: Children | None = None
+    undo_job_id: str | None = None
+    undo_error: str | None = None
+
+    def move(self, state: str) -> None:
+        if state not in STEP_MOVES[self.state]:
+            raise IllegalTransition(f"step {self.spec.name!r} cannot go from {self.state} to {state}")
+        self.state = state
+
+    @property
+    def failed(self) -> bool:
+        """Under any policy."""
+        return self.state == FAILED or (self.state == SKIPPED and self.reason == FAILURE)
+
+    @property
+    def fan(self) -> Items:
+        assert self.items is not None
+        return self.items

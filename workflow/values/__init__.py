@@ -1,0 +1,1 @@
+"""Users' values as JSON text: exact, or refused with the cause."""
