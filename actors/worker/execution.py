@@ -18,6 +18,7 @@ from ..contract.delivery import Delivery, Link
 from ..contract.requests import NewJob
 from ..tasks.task import Task
 from ..telemetry.tracing import AttemptSpan, current
+from . import forking
 from .context import promised
 
 
@@ -111,6 +112,8 @@ class Execution:
         return threading.get_ident() == self.switchboard.loop_thread
 
     def enqueue(self, jobs: list[NewJob]) -> Future[list[str]]:
+        if self.delivery is forking.inherited:
+            raise Unavailable("this Context's attempt was forked, so it cannot reach the engine")
         for job in jobs:
             job.trace = job.trace or current() or self.delivery.trace
         return self.switchboard.enqueue(self.delivery.tenant, jobs)
