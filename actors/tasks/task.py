@@ -93,7 +93,7 @@ class Task(Generic[P, R]):
         return check
 
     @functools.cached_property
-    def bind(self) -> Binder:
+    def arguments_for(self) -> Binder:
         return compile_binder(self._signature)
 
     def _read_signature(self) -> tuple[tuple[Parameter, ...], bool, bool]:

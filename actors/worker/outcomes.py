@@ -38,7 +38,7 @@ def call_blocking(
     """Runs a handler in the calling thread. If it gives a coroutine, the caller decides where that runs."""
     try:
         CURRENT_DELIVERY.set(delivery)
-        args, keywords = task.bind(delivery, host)
+        args, keywords = task.arguments_for(delivery, host)
         value = with_fresh_connections(task.function, args, keywords)
         return value if isinstance(value, CoroutineType) else _confirmed(delivery, value, host)
     except BaseException as error:

@@ -199,7 +199,7 @@ class Worker:
                 CURRENT_DELIVERY.set(delivery)
                 if attempt.span is not None:
                     attempt.span.make_current()
-                args, keywords = attempt.task.bind(delivery, attempt)
+                args, keywords = attempt.task.arguments_for(delivery, attempt)
                 begun = attempt.task.function(*args, **keywords)
             outcome = returned(delivery, await begun, self._limits)
             if attempt.unconfirmed:

@@ -42,7 +42,7 @@ class StandIn(Task[..., Any]):
     """Declares exactly what the real task does, so that options, limits and cache keys are the real ones."""
 
     def __init__(self, real: Task[..., Any], started: Callable[[Call, ContextBackend], None]) -> None:
-        vars(self).update(vars(real), _declaration=real.declaration, bind=self._bind)
+        vars(self).update(vars(real), _declaration=real.declaration, arguments_for=self._record_call)
         self._real = real
         self._started = started
         self._fake: Task[..., Any] | None = None
@@ -67,7 +67,7 @@ class StandIn(Task[..., Any]):
         self._fake = Task(function, name=self.name, version="fake")
         self._become(self._fake)
 
-    def _bind(self, delivery: Delivery, host: ContextBackend) -> tuple[list[Any], dict[str, Any]]:
+    def _record_call(self, delivery: Delivery, host: ContextBackend) -> tuple[list[Any], dict[str, Any]]:
         # Bound once for the record and once for the handler, so that they share nothing.
         arguments = {
             name: value
@@ -77,17 +77,17 @@ class StandIn(Task[..., Any]):
         call = Call(self.name, delivery.step, delivery.attempt, arguments, delivery.job_id, delivery.run_id)
         self._started(call, host)
         if self._fake is None:
-            return self._real.bind(delivery, host)
+            return self._real.arguments_for(delivery, host)
         if self._real.function is not _any_signature:
             real, wanted = self._by_name(delivery, host), self._fake._signature.parameters
             if all(each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD) for each in wanted) and wanted:
                 return [], real
             if all(each.name in real and each.kind is not each.POSITIONAL_ONLY for each in wanted):
                 return [], {each.name: real[each.name] for each in wanted}
-        return self._fake.bind(delivery, host)
+        return self._fake.arguments_for(delivery, host)
 
     def _by_name(self, delivery: Delivery, host: ContextBackend) -> dict[str, Any]:
-        args, keywords = self._real.bind(delivery, host)
+        args, keywords = self._real.arguments_for(delivery, host)
         named: dict[str, Any] = {}
         for each in self._real._signature.parameters:
             if each.kind in POSITIONAL and args:
