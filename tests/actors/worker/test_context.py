@@ -117,9 +117,10 @@ async def test_a_made_context_records_what_a_handler_does():
 
 
 def test_new_jobs_share_their_options():
+    task = Task(lambda n, a=0: None, name="blocks")
     at = datetime(2026, 1, 1, tzinfo=UTC)
     options = {"args": (1,), "run_at": at, "metadata": {"m": 1}, "timeout": timedelta(minutes=1)}
-    jobs = new_jobs(Task(blocks), iter([None, {"a": 1}]), DEFAULT_LIMITS, **options)
+    jobs = new_jobs(task, iter([None, {"a": 1}]), DEFAULT_LIMITS, **options)
     assert jobs == [
         NewJob("blocks", payload, (("timeout", 60),), "[1]", 0, at.timestamp(), None, '{"m":1}')
         for payload in ("{}", '{"a":1}')
