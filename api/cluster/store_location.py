@@ -14,6 +14,7 @@ from ..persistence.sqlite.store import FileStore
 from ..persistence.store import Password, Store
 from ..transport.peers.address import Address, Certificate, is_loopback, listen_in, listen_on
 from ..transport.peers.loading import load
+from ..transport.tls import tls_context
 from ..workflow.errors import StoreError, Unavailable
 from ..workflow.options import seconds
 from .liveness import clear_away
@@ -54,8 +55,6 @@ class StoreLocation:
     async def open(self) -> None:
         location, peers = self._location, self._peers
         if self.networked and peers.tls_cert is not None:
-            from ..server import tls_context
-
             self.certificate = Certificate.load(tls_context(peers.tls_cert, peers.tls_key), peers.tls_cert)
         elif self.networked and find_spec("cryptography") is None:
             raise StoreError(
