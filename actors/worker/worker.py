@@ -6,6 +6,7 @@ import math
 from collections.abc import Coroutine, Mapping
 from contextvars import Context as Variables
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import anyio
@@ -21,6 +22,7 @@ from ..telemetry.tracing import AttemptSpan, tracer
 from ..telemetry.worker_log import log, log_outcome, logger
 from .django_connections import fresh_connections_for_task
 from .execution import Execution, Switchboard
+from .executor_calls import watch_executor_calls
 from .outcomes import CURRENT_DELIVERY, call_blocking, ended, finish_blocking, raised, returned
 from .process_import import refuse_during_import
 from .process_pool import ProcessPool, usable_cpus
@@ -70,6 +72,7 @@ class Worker:
         self._switchboard = Switchboard(link, limits)
         self._loop = self._switchboard.loop
         guard_spawned_tasks(self._loop)
+        self._executor_calls = watch_executor_calls(self._loop)
         self._fresh_variables = self._switchboard.variables.copy
         self._threads = ThreadPool(self._loop, self._run_in_thread, self._thread_ended)
         self._processes = ProcessPool(concurrency)
@@ -209,7 +212,16 @@ class Worker:
                 return  # The whole loop is being shut down, which is not the job's failure.
             outcome = raised(delivery, error, self._limits)
         attempt.runner = None
-        self._handler_ended(attempt, outcome, self._now())
+        if attempt.cancelled and (calls := self._executor_calls.running.get((delivery.job_id, delivery.token))):
+            # The coroutine has ended, but the threads that it was awaiting have not.
+            attempt.in_thread = True
+            self._abandoned.add(attempt)
+            asyncio.gather(*calls).add_done_callback(partial(self._calls_ended, attempt, outcome))
+        else:
+            self._handler_ended(attempt, outcome, self._now())
+
+    def _calls_ended(self, attempt: Execution, outcome: Outcome, _: object) -> None:
+        self._thread_ended(attempt, (outcome, self._now()))
 
     def _run_in_thread(self, attempt: Execution) -> tuple[Outcome | _Handover, float]:
         if attempt.cancelled:
@@ -286,7 +298,8 @@ class Worker:
             self._finished.set()
 
     def _straggler_ended(self, attempt: Execution) -> None:
-        if outcome := self.stragglers.pop((attempt.delivery.job_id, attempt.delivery.token), None):
+        key = attempt.delivery.job_id, attempt.delivery.token
+        if not attempt.in_thread and (outcome := self.stragglers.pop(key, None)):
             self._send(replace(outcome, handler="ended_since"))
 
     def _tell_link(self, delivery: Delivery, outcome: Outcome) -> None:
