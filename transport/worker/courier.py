@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from ...actors.contract.operation import claims
 from ...actors.contract.requests import WorkerProfile
 from ...actors.contract.service import WorkService
 from ...actors.service.parcels import CONTEXT_FIELD, PARCELS_BYTES, Parcel
@@ -29,6 +30,7 @@ class Courier:
     def __init__(self, work: WorkService) -> None:
         self._work = work
 
+    @claims
     async def collect(
         self,
         worker: str | WorkerProfile,
