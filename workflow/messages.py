@@ -4,6 +4,7 @@ import difflib
 import heapq
 import reprlib
 from collections.abc import Iterable, Sequence
+from datetime import UTC, datetime
 from itertools import pairwise
 from string import digits
 
@@ -20,6 +21,10 @@ def show(value: object) -> str:
     if isinstance(value, int) and value.bit_length() > 128:
         return f"an integer of {value.bit_length():,} bits"
     return _BRIEF.repr(value)
+
+
+def show_time(time: float) -> str:
+    return datetime.fromtimestamp(time, UTC).strftime("%Y-%m-%d %H:%M:%S UTC")
 
 
 def printable(text: str) -> str:

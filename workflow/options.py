@@ -16,6 +16,7 @@ Backoff: TypeAlias = Literal["fixed", "linear", "exponential"]
 _Word = TypeVar("_Word", bound=str)
 
 DAY: Final = 86_400
+LARGEST_COUNT: Final = 2**31 - 1
 NAME_BYTES: Final = 1024
 QUEUE_NAME_BYTES: Final = 128
 LONGEST_DURATION: Final = 36_500 * DAY

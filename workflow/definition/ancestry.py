@@ -1,46 +1,14 @@
-"""Whether one step is an ancestor of another, without ever listing every step's ancestors."""
+"""Checks at build time which steps are ancestors of which, without listing every step's ancestors."""
 
-from collections import deque
 from collections.abc import Iterable, Sequence
-from threading import Lock
-from typing import TYPE_CHECKING, Final
+from typing import Final
 
-if TYPE_CHECKING:
-    from .definition import Definition
+from .definition import Definition
 
 _CANDIDATES_PER_PASS: Final = 4096
 
 
-class AncestorTest:
-    """Walks up from one step, nearest first, and resumes where the last question left off."""
-
-    __slots__ = ("_definition", "_frontier", "_index", "_lock", "_seen")
-
-    def __init__(self, definition: "Definition", index: int) -> None:
-        self._definition = definition
-        self._index = index
-        self._lock = Lock()
-        self._seen: set[int] = set()
-        self._frontier: deque[int] | None = None
-
-    def __call__(self, name: str) -> bool:
-        definition = self._definition
-        candidate = definition.by_name.get(name)
-        if candidate is None or definition.rank[candidate.index] >= definition.rank[self._index]:
-            return False
-        with self._lock:
-            if self._frontier is None:
-                self._frontier = deque([self._index])
-            seen, frontier = self._seen, self._frontier
-            while candidate.index not in seen and frontier:
-                for index in definition.steps[frontier.popleft()].predecessors:
-                    if index not in seen:
-                        seen.add(index)
-                        frontier.append(index)
-            return candidate.index in seen
-
-
-def not_ancestors(definition: "Definition", pairs: Iterable[tuple[int, int]]) -> set[tuple[int, int]]:
+def not_ancestors(definition: Definition, pairs: Iterable[tuple[int, int]]) -> set[tuple[int, int]]:
     """Those of the (candidate, step) pairs in which the candidate is not an ancestor of the step.
 
     One pass down the graph answers for thousands of candidates, each a bit in an integer.
@@ -65,7 +33,7 @@ def not_ancestors(definition: "Definition", pairs: Iterable[tuple[int, int]]) ->
     return wrong
 
 
-def _spread(definition: "Definition", bits: dict[int, int], span: Sequence[int]) -> dict[int, int]:
+def _spread(definition: Definition, bits: dict[int, int], span: Sequence[int]) -> dict[int, int]:
     reached: dict[int, int] = {}
     for index in span:
         mask = bits.get(index, 0)

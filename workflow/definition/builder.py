@@ -9,10 +9,22 @@ from ..errors import WorkflowError
 from ..messages import show
 from ..options import Duration
 from ..size_limits import DEFAULT_LIMITS, Limits
-from .canvas import Chain, Chord, Flow, Group, Member, Step, StepOptions, TaskOptions, TaskRef, expand
+from .canvas import (
+    Chain,
+    Chord,
+    CommonOptions,
+    Group,
+    Member,
+    Step,
+    StepOptions,
+    TaskOptions,
+    TaskRef,
+    expand,
+)
 from .compile import assemble, check_header, duplicate_step, inside_step
-from .definition import Definition, Kind, Size
+from .definition import Definition, Size
 from .step_checks import Draft, draft_step
+from .step_kind import Kind
 
 
 class Workflow:
@@ -99,41 +111,46 @@ class Workflow:
         timeout: Duration | None = None,
         on_timeout: Literal["reject", "approve"] = "reject",
         message: str | None = None,
-        **flow: Unpack[Flow],
+        **options: Unpack[CommonOptions],
     ) -> Self:
         """Waits until it is approved or rejected, or until `timeout` after it is reached."""
         return self._add(
-            name, "gate", {**flow, "timeout": timeout, "on_timeout": on_timeout, "message": message}
+            name, "gate", {**options, "timeout": timeout, "on_timeout": on_timeout, "message": message}
         )
 
-    def sleep(self, name: str, duration: Duration, **flow: Unpack[Flow]) -> Self:
+    def sleep(self, name: str, duration: Duration, **options: Unpack[CommonOptions]) -> Self:
         """Completes after a duration, holding no worker."""
-        return self._add(name, "sleep", {**flow, "duration": duration})
+        return self._add(name, "sleep", {**options, "duration": duration})
 
     def sub_workflow(
-        self, name: str, workflow: "Workflow | Definition", *, payload: object = None, **flow: Unpack[Flow]
+        self,
+        name: str,
+        workflow: "Workflow | Definition",
+        *,
+        payload: object = None,
+        **options: Unpack[CommonOptions],
     ) -> Self:
         """Starts a child run, whose final context is the step's result."""
         if not isinstance(workflow, Workflow | Definition):
             raise WorkflowError(f"step {show(name)}: it needs a workflow, not {show(workflow)}")
-        return self._add(name, "sub_workflow", {**flow, "payload": payload}, workflow)
+        return self._add(name, "sub_workflow", {**options, "payload": payload}, workflow)
 
-    def chain(self, *members: Member | Sequence[Member], **flow: Unpack[Flow]) -> Self:
+    def chain(self, *members: Member | Sequence[Member], **options: Unpack[CommonOptions]) -> Self:
         """Adds members that run one after another.
 
         `after` and `condition` apply to the first steps, and the other options to every step.
         """
-        return self._add_canvas(Chain(*members), flow)
+        return self._add_canvas(Chain(*members), options)
 
-    def group(self, *members: Member | Sequence[Member], **flow: Unpack[Flow]) -> Self:
+    def group(self, *members: Member | Sequence[Member], **options: Unpack[CommonOptions]) -> Self:
         """Adds members that run side by side. Takes the options of `chain`."""
-        return self._add_canvas(Group(*members), flow)
+        return self._add_canvas(Group(*members), options)
 
     def chord(
-        self, members: Member | Sequence[Member], callback: Step | TaskRef, **flow: Unpack[Flow]
+        self, members: Member | Sequence[Member], callback: Step | TaskRef, **options: Unpack[CommonOptions]
     ) -> Self:
         """Adds a group, then a callback that is given its results as a list. Takes the options of `chain`."""
-        return self._add_canvas(Chord(members, callback), flow)
+        return self._add_canvas(Chord(members, callback), options)
 
     def build(self) -> Definition:
         """Checks the whole graph. Gives the same definition until this workflow or a child changes."""
@@ -167,8 +184,8 @@ class Workflow:
                 child._parents.add(self)
         return self
 
-    def _add_canvas(self, canvas: Chain | Group | Chord, flow: Flow) -> Self:
-        steps = expand(canvas, flow, self._limits)
+    def _add_canvas(self, canvas: Chain | Group | Chord, options: CommonOptions) -> Self:
+        steps = expand(canvas, options, self._limits)
         self._keep([draft_step(name, "task", settings, self._limits) for name, settings in steps])
         return self
 

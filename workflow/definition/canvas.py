@@ -15,7 +15,7 @@ from .when import When
 TaskRef: TypeAlias = Declared | str
 
 
-class Flow(TypedDict, total=False):
+class CommonOptions(TypedDict, total=False):
     """The options that every kind of step takes."""
 
     after: str | Sequence[str] | None
@@ -25,7 +25,7 @@ class Flow(TypedDict, total=False):
     metadata: object
 
 
-class TaskOptions(Flow, Options, total=False):
+class TaskOptions(CommonOptions, Options, total=False):
     """The options of a step that runs a task."""
 
     args: Sequence[object] | None
@@ -50,31 +50,26 @@ class Step:
         self.settings: dict[str, Any] = {**options, "task": task}
 
 
-class Chain:
+class _Members:
+    def __init__(self, *members: "Member | Sequence[Member]") -> None:
+        if len(members) == 1 and isinstance(members[0], list | tuple):
+            members = tuple(members[0])
+        self.members: tuple[_Node, ...] = tuple(map(_member, members))
+
+
+class Chain(_Members):
     """Members that run one after another."""
 
-    __slots__ = ("members",)
 
-    def __init__(self, *members: "Member | Sequence[Member]") -> None:
-        self.members = _members(members)
-
-
-class Group:
+class Group(_Members):
     """Members that run side by side."""
 
-    __slots__ = ("members",)
 
-    def __init__(self, *members: "Member | Sequence[Member]") -> None:
-        self.members = _members(members)
-
-
-class Chord:
+class Chord(_Members):
     """A group, then a callback that is given the results of the group's last steps as one list."""
 
-    __slots__ = ("callback", "members")
-
     def __init__(self, members: "Member | Sequence[Member]", callback: Step | TaskRef) -> None:
-        self.members = _members([members])
+        super().__init__(members)
         step = _member(callback)
         if not isinstance(step, Step):
             raise WorkflowError(f"a chord's callback must be one step, not a {type(step).__name__}")
@@ -99,25 +94,19 @@ def _member(member: object) -> _Node:
     )
 
 
-def _members(given: Sequence[object]) -> tuple[_Node, ...]:
-    if len(given) == 1 and isinstance(given[0], list | tuple):
-        given = given[0]
-    return tuple(map(_member, given))
-
-
-def expand(root: _Node, flow: Flow, limits: Limits) -> list[tuple[str, dict[str, Any]]]:
+def expand(root: _Node, options: CommonOptions, limits: Limits) -> list[tuple[str, dict[str, Any]]]:
     """Each step's name and settings, in the order written."""
-    for key in flow:
-        if key not in Flow.__annotations__:
-            raise WorkflowError(f"unknown option {show(key)}{suggest(key, Flow.__annotations__)}")
-    start = _names(flow.get("after"))
+    for key in options:
+        if key not in CommonOptions.__annotations__:
+            raise WorkflowError(f"unknown option {show(key)}{suggest(key, CommonOptions.__annotations__)}")
+    start = _names(options.get("after"))
     steps: list[tuple[str, dict[str, Any]]] = []
     edges = 0
 
     # `last` holds the steps that the next one follows, or None while nothing here comes before it.
     def add(step: Step, last: list[str] | None, gathers: list[str] | None = None) -> list[str]:
         nonlocal edges
-        settings = _inherit(step.settings, flow, first=last is None)
+        settings = _inherit(step.settings, options, first=last is None)
         settings["after"] = [*(start if last is None else last), *_names(step.settings.get("after"))]
         # Two groups in a row multiply, so the limits are checked before the whole is laid out.
         edges += len(settings["after"])
@@ -162,13 +151,13 @@ def _names(after: object) -> tuple[str, ...]:
         raise WorkflowError(str(error)) from None
 
 
-def _inherit(own: dict[str, Any], flow: Mapping[str, Any], first: bool) -> dict[str, Any]:
+def _inherit(own: dict[str, Any], options: Mapping[str, Any], first: bool) -> dict[str, Any]:
     settings = own.copy()
     for key in ("on_failure", "metadata", "condition") if first else ("on_failure", "metadata"):
         if settings.get(key) is None:
-            settings[key] = flow.get(key)
+            settings[key] = options.get(key)
     # A step skipped by `when` lets its dependants run, so every member needs the test.
-    tests = [test for test in (flow.get("when"), own.get("when")) if test is not None]
+    tests = [test for test in (options.get("when"), own.get("when")) if test is not None]
     if len(tests) == 2:
         settings["when"] = {"all": [test.tree if isinstance(test, When) else test for test in tests]}
     elif tests:

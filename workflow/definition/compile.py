@@ -11,7 +11,7 @@ from typing import Final
 from ..errors import InvalidInput, WorkflowError
 from ..formats.serialize import write_graph
 from ..messages import bare, misspelt, show, suggest
-from ..options import DAY, Duration, check_integer, check_name, seconds
+from ..options import DAY, LARGEST_COUNT, Duration, check_integer, check_name, seconds
 from ..size_limits import Limits
 from ..values.codec import Json, decode, encode_members, encode_object
 from .ancestry import not_ancestors
@@ -48,7 +48,7 @@ def check_header(
     try:
         return Header(
             check_name(name, "the workflow's name"),
-            check_integer(version, "the workflow's version", 1, 2**31 - 1),
+            check_integer(version, "the workflow's version", 1, LARGEST_COUNT),
             None
             if timeout is None
             else seconds(timeout, "the workflow's timeout", positive=True, most=LONGEST_RUN),
@@ -140,27 +140,26 @@ def _link(drafts: Sequence[Draft]) -> tuple[StepSpec, ...]:
 
     steps = []
     for index, draft in enumerate(drafts):
-        fields, before = draft.fields, predecessors[index]
-        if draft.kind == "fan_in" and (len(before) != 1 or drafts[before[0]].kind != "fan_out"):
+        traits, fields = draft.traits, draft.fields
+        before, after = predecessors[index], tuple(successors[index])
+        if traits.fans_in and (len(before) != 1 or not drafts[before[0]].traits.fans_out):
             follows = ", ".join(map(show, draft.after[:5])) or "nothing"
             raise _refuse(
                 draft, f"a fan-in must follow exactly one step, a fan-out, but it follows {follows}"
             )
-        if draft.kind == "fan_out":
+        if traits.fans_out:
             path = fields.get("items_path") or _default_items(drafts[before[0]])
             fields = {**fields, "items_path": path, "items_from": ".".join(path)}
         if draft.gathers is not None:
             fields = {**fields, "gathers": resolve(draft, draft.gathers, "gathers")}
         steps.append(
-            StepSpec(
-                index, draft.name, draft.kind, before, tuple(successors[index]), child=draft.child, **fields
-            )
+            StepSpec(index, draft.name, traits.name, traits, before, after, child=draft.child, **fields)
         )
     return tuple(steps)
 
 
 def _default_items(source: Draft) -> Path:
-    return (source.name, "results") if source.kind == "fan_out" else (source.name,)
+    return (source.name, "results") if source.traits.fans_out else (source.name,)
 
 
 def _order(steps: Sequence[StepSpec]) -> tuple[int, ...]:
@@ -268,7 +267,7 @@ def _named_parameters(step: StepSpec, draft: Draft) -> Iterator[tuple[TaskDeclar
     task, compensator = (each.declaration if each else None for each in (draft.task, draft.compensator))
     payload = decode(step.payload)
     if task is not None and task.parameters is not None:
-        leading = step.kind != "task" or step.gathers is not None
+        leading = step.traits.fans_out or step.traits.fans_in or step.gathers is not None
         args = len(decode(step.args)) if step.args else 0
         room = sum(parameter.positional for parameter in task.parameters)
         if args and args + leading > room and not task.takes_more_args:
@@ -278,9 +277,7 @@ def _named_parameters(step: StepSpec, draft: Draft) -> Iterator[tuple[TaskDeclar
         if payload:
             _check_payload(step, task, compensator, payload, by_name)
         unfilled = [name for name in by_name if name not in payload]
-        yield from (
-            (task, name) for name in unfilled if not (step.kind == "fan_out" and name == step.item_key)
-        )
+        yield from ((task, name) for name in unfilled if not (step.traits.fans_out and name == step.item_key))
     if compensator is not None:
         yield from ((compensator, name) for name in _after_positions(compensator, 1) if name not in payload)
 

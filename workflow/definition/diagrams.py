@@ -1,15 +1,19 @@
 """A definition as Mermaid or Graphviz text. A step's name is only ever a label, whatever is in it."""
 
 import re
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Final
+from collections.abc import Sequence
+from typing import Final, NamedTuple
 
-from ..messages import show
-from ..options import check_choice
 from ..state.states import StepState
 
-if TYPE_CHECKING:
-    from .definition import Definition
+
+class Node(NamedTuple):
+    name: str
+    mermaid_shape: str
+    dot_shape: str
+    predecessors: tuple[int, ...]
+    state: str | None
+
 
 _FILLS: Final[dict[str, str]] = {
     StepState.PENDING: "#f3f4f6",
@@ -27,23 +31,6 @@ _FILLS: Final[dict[str, str]] = {
     StepState.COMPENSATION_FAILED: "#f87171",
 }
 
-_MERMAID_SHAPES: Final = {
-    "task": ("[", "]"),
-    "fan_in": ("[", "]"),
-    "fan_out": ("{{", "}}"),
-    "sub_workflow": ("[[", "]]"),
-    "gate": ("{", "}"),
-    "sleep": ("([", "])"),
-}
-_DOT_SHAPES: Final = {
-    "task": "box",
-    "fan_in": "invtrapezium",
-    "fan_out": "hexagon",
-    "sub_workflow": "box3d",
-    "gate": "diamond",
-    "sleep": "ellipse",
-}
-
 # Mermaid's keywords, and the names that every JavaScript object already has.
 _RESERVED: Final = re.compile(
     r"end|graph|flowchart|subgraph|style|linkStyle|class|classDef|click|call|href|default|interpolate"
@@ -59,8 +46,8 @@ _MERMAID_SPECIAL: Final = re.compile(
 _CONTROL: Final = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ufffe\uffff]")
 
 
-def _mermaid_ids(definition: "Definition") -> list[str]:
-    wanted = [re.sub(r"^(?=\d)", "n", re.sub(r"[^A-Za-z0-9]", "_", step.name)) for step in definition.steps]
+def _mermaid_ids(nodes: Sequence[Node]) -> list[str]:
+    wanted = [re.sub(r"^(?=\d)", "n", re.sub(r"[^A-Za-z0-9]", "_", node.name)) for node in nodes]
     taken, used = set(wanted), set()
     ids = []
     for index, node in enumerate(wanted):
@@ -74,31 +61,21 @@ def _mermaid_ids(definition: "Definition") -> list[str]:
     return ids
 
 
-def _states_by_index(definition: "Definition", states: Mapping[str, str]) -> dict[int, str]:
-    known = tuple(map(str, _FILLS))
-    return {
-        definition.step(name).index: check_choice(state, f"the state of {show(name)}", known)
-        for name, state in states.items()
-    }
-
-
 def _visible(name: str) -> str:
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], name)
 
 
-def mermaid(definition: "Definition", states: Mapping[str, str]) -> str:
-    ids = _mermaid_ids(definition)
+def mermaid(nodes: Sequence[Node]) -> str:
+    ids = _mermaid_ids(nodes)
+    by_id = dict(zip(ids, nodes, strict=True))
     lines = []
-    for step in definition.steps:
-        opening, closing = _MERMAID_SHAPES[step.kind]
-        label = _MERMAID_SPECIAL.sub(lambda match: f"#{ord(match[0])};", _visible(step.name))
-        lines.append(f'{ids[step.index]}{opening}"{label}"{closing}')
-    for step in definition.steps:
-        lines.extend(f"{ids[before]} --> {ids[step.index]}" for before in step.predecessors)
-    coloured = sorted(_states_by_index(definition, states).items())
-    for state in dict.fromkeys(state for _, state in coloured):
+    for id, node in by_id.items():
+        label = _MERMAID_SPECIAL.sub(lambda match: f"#{ord(match[0])};", _visible(node.name))
+        lines.append(id + node.mermaid_shape % f'"{label}"')
+    lines += (f"{ids[before]} --> {id}" for id, node in by_id.items() for before in node.predecessors)
+    for state in dict.fromkeys(node.state for node in nodes if node.state):
         lines.append(f"classDef {state} fill:{_FILLS[state]},color:#111827")
-    lines.extend(f"class {ids[index]} {state}" for index, state in coloured)
+    lines += (f"class {id} {node.state}" for id, node in by_id.items() if node.state)
     return "graph TD\n" + "".join(f"    {line}\n" for line in lines)
 
 
@@ -109,14 +86,12 @@ def _dot_text(text: str) -> str:
     return f'"{"".join(spelt)}"'
 
 
-def dot(definition: "Definition", states: Mapping[str, str]) -> str:
-    coloured = _states_by_index(definition, states)
+def dot(name: str, nodes: Sequence[Node]) -> str:
     lines = []
-    for step in definition.steps:
-        attributes = f"label={_dot_text(step.name)}, shape={_DOT_SHAPES[step.kind]}"
-        if (state := coloured.get(step.index)) is not None:
-            attributes += f', style=filled, fillcolor="{_FILLS[state]}", tooltip="{state}"'
-        lines.append(f"n{step.index} [{attributes}];")
-    for step in definition.steps:
-        lines.extend(f"n{before} -> n{step.index};" for before in step.predecessors)
-    return f"digraph {_dot_text(definition.name)} {{\n" + "".join(f"    {line}\n" for line in lines) + "}\n"
+    for index, node in enumerate(nodes):
+        attributes = f"label={_dot_text(node.name)}, shape={node.dot_shape}"
+        if node.state:
+            attributes += f', style=filled, fillcolor="{_FILLS[node.state]}", tooltip="{node.state}"'
+        lines.append(f"n{index} [{attributes}];")
+    lines += (f"n{before} -> n{index};" for index, node in enumerate(nodes) for before in node.predecessors)
+    return f"digraph {_dot_text(name)} {{\n" + "".join(f"    {line}\n" for line in lines) + "}\n"

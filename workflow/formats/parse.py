@@ -12,14 +12,16 @@ from typing import Annotated, Any, Final, Literal, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from ..definition.compile import assemble, check_header, digest_of, inside_step
-from ..definition.definition import Condition, Definition, Kind, Policy, Size
+from ..definition.definition import Condition, Definition, Policy, Size
 from ..definition.predicate import Op
 from ..definition.step_checks import Draft, draft_step
+from ..definition.step_kind import Kind
 from ..errors import EncodingError, InvalidInput, WorkflowError
+from ..kinds import KINDS
 from ..messages import show
 from ..options import Backoff
 from ..size_limits import DEFAULT_LIMITS, Limits
-from ..values.codec import Json, decode, parse
+from ..values.codec import Json, decode, parse, without_none
 from .serialize import CONFIG_KEYS
 from .validation_errors import explain
 
@@ -54,6 +56,7 @@ _SPELLING: Final = {
     "items_from": "fan_out.path",
     "duration": "sleep_secs",
 }
+_MARKS: Final = [(traits.wire_key, traits.name) for traits in KINDS.values() if traits.wire_key]
 _GATE_SPELLING: Final = {**_SPELLING, "timeout": "gate.timeout_secs", "message": "gate.message"}
 
 
@@ -95,15 +98,14 @@ class WireCondition(WireModel):
     not_: "WireCondition | None" = Field(None, alias="not")
 
     def tree(self) -> dict[str, Any]:
-        tree = {
-            "path": self.path,
-            "op": self.op,
-            "value": self.value,
-            "all": None if self.all is None else [part.tree() for part in self.all],
-            "any": None if self.any is None else [part.tree() for part in self.any],
-            "not": self.not_ and self.not_.tree(),
-        }
-        return {key: value for key, value in tree.items() if value is not None}
+        return without_none(
+            path=self.path,
+            op=self.op,
+            value=self.value,
+            all=self.all and [part.tree() for part in self.all],
+            any=self.any and [part.tree() for part in self.any],
+            **{"not": self.not_ and self.not_.tree()},
+        )
 
 
 class WireFanOut(WireModel):
@@ -307,10 +309,10 @@ def _compile(workflow: WireWorkflow, strict_parent: bool, limits: Limits) -> Def
 def _draft(step: WireStep, strict: bool, limits: Limits) -> Draft:
     try:
         kind = _kind(step)
-        settings = _settings(step, kind, strict)
+        settings = _settings(step, strict)
     except InvalidInput as error:
         raise WorkflowError(f"step {show(step.name)}: {error}") from None
-    spelling = _GATE_SPELLING if kind == "gate" else _SPELLING
+    spelling = _SPELLING if step.gate is None else _GATE_SPELLING
     draft = draft_step(
         step.name, kind, settings, limits, has_child=step.workflow is not None, spelling=spelling
     )
@@ -321,17 +323,11 @@ def _draft(step: WireStep, strict: bool, limits: Limits) -> Draft:
 
 
 def _kind(step: WireStep) -> Kind:
-    marks: list[tuple[str, Kind]] = []
-    if step.fan_out is not None:
-        marks.append(("fan_out", "fan_out"))
-    elif step.workflow is not None:
-        marks.append(("workflow", "sub_workflow"))
-    if step.fan_in:
-        marks.append(("fan_in", "fan_in"))
-    if step.gate is not None:
-        marks.append(("gate", "gate"))
-    if step.sleep_secs is not None:
-        marks.append(("sleep_secs", "sleep"))
+    marks = [
+        (key, kind) for key, kind in _MARKS if (mark := getattr(step, key)) is not None and mark is not False
+    ]
+    if step.fan_out is not None and step.workflow is not None:  # Together they are a fan-out of a workflow.
+        marks.remove(("workflow", "sub_workflow"))
     if len(marks) > 1:
         raise InvalidInput(f"it cannot have both {marks[0][0]} and {marks[1][0]}")
     if not marks and not step.task_name:
@@ -339,7 +335,7 @@ def _kind(step: WireStep) -> Kind:
     return marks[0][1] if marks else "task"
 
 
-def _settings(step: WireStep, kind: Kind, strict: bool) -> dict[str, Any]:
+def _settings(step: WireStep, strict: bool) -> dict[str, Any]:
     settings: dict[str, Any] = {
         "after": step.depends_on,
         "condition": step.condition,
@@ -355,10 +351,10 @@ def _settings(step: WireStep, kind: Kind, strict: bool) -> dict[str, Any]:
         "duration": step.sleep_secs,
     }
     # QueueFlow lets a sub-workflow step have a task, a queue and a config, and ignores them.
-    if strict or kind != "sub_workflow":
+    if strict or step.workflow is None or step.fan_out is not None:
         settings["task"] = step.task_name or None
         if step.config is not None:
-            if kind == "gate":
+            if step.gate is not None:
                 raise InvalidInput("a gate takes no config; its timeout goes in gate.timeout_secs")
             settings.update(step.config.options())
             # There, a config that names no jitter means none, not the default.

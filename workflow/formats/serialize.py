@@ -6,8 +6,7 @@ from typing import Any, Final
 from orjson import Fragment
 
 from ..definition.definition import EMPTY_OBJECT, StepSpec
-from ..definition.predicate import write_path
-from ..values.codec import Json, recode
+from ..values.codec import Json, recode, without_none
 
 CONFIG_KEYS: Final = {
     "priority": "priority",
@@ -24,13 +23,9 @@ CONFIG_KEYS: Final = {
 def write_graph(
     name: str, version: int, timeout: float | None, strict_paths: bool, steps: Sequence[StepSpec]
 ) -> Json:
-    graph = _present(name=name, version=version, timeout_secs=timeout, strict_paths=strict_paths)
+    graph = without_none(name=name, version=version, timeout_secs=timeout, strict_paths=strict_paths)
     graph["steps"] = [_write_step(step, steps) for step in steps]
     return recode(graph)
-
-
-def _present(**members: object) -> dict[str, Any]:
-    return {key: value for key, value in members.items() if value is not None}
 
 
 def _write_step(step: StepSpec, steps: Sequence[StepSpec]) -> dict[str, Any]:
@@ -64,29 +59,8 @@ def _write_step(step: StepSpec, steps: Sequence[StepSpec]) -> dict[str, Any]:
         wire["compensate_failed"] = True
     if step.cache:
         wire["cache"] = step.cache_ttl or True
-    if step.kind != "task":
-        wire.update(_write_kind(step))
+    if step.traits.wire_key and (mark := step.traits.to_wire(step)) is not None:
+        wire[step.traits.wire_key] = mark
     if step.child is not None:
         wire["workflow"] = Fragment(step.child.to_json())
     return wire
-
-
-def _write_kind(step: StepSpec) -> dict[str, Any]:
-    match step.kind:
-        case "fan_out":
-            fan_out = _present(
-                path=write_path(step.items_path),
-                item_key=None if step.item_key == "item" else step.item_key,
-                max_items=step.max_items,
-                max_parallel=step.max_parallel,
-                tolerate=step.tolerate or None,
-            )
-            return {"fan_out": fan_out}
-        case "fan_in":
-            return {"fan_in": True}
-        case "gate":
-            on_timeout = None if step.on_timeout == "reject" else step.on_timeout
-            return {"gate": _present(timeout_secs=step.duration, on_timeout=on_timeout, message=step.message)}
-        case "sleep":
-            return {"sleep_secs": step.duration}
-    return {}

@@ -15,14 +15,11 @@ from ..state.states import (
     READY,
     RUNNING,
     SKIPPED,
-    SLEEPING,
     UNSETTLED_STEP,
-    WAITING_APPROVAL,
 )
-from ..state.step import CANCEL, CLOSED, CONDITION, DEADLINE, FAILURE, HALT, NO_RESULTS, WHEN, StepRun
+from ..state.step import CANCEL, CLOSED, CONDITION, DEADLINE, FAILURE, HALT, WHEN, StepRun
 from ..values.codec import Json, byte_length, error_text, recode
-from . import compensation
-from . import fan_out as items
+from . import compensation, fan_out
 from .cache_key import cache_key
 from .turn import HoldJobs, LookUp, Order, StopJob, TellChild, Turn, Wake
 
@@ -83,14 +80,14 @@ def _consider(turn: Turn, step: StepRun) -> None:
     if spec.condition == "on_success":
         for index in spec.predecessors:
             if steps[index].state != COMPLETED and not _lets_through(steps[index]):
-                return _leave(turn, step, SKIPPED, CONDITION, "a dependency did not complete")
+                return end_step(turn, step, SKIPPED, CONDITION, "a dependency did not complete")
     else:
         before = [steps[index] for index in spec.predecessors]
         # What a gate guards must not run just because the gate was swept away.
-        if any(each.spec.kind == "gate" and each.state == CANCELLED for each in before):
+        if any(each.spec.traits.takes_decision and each.state == CANCELLED for each in before):
             return cancel(turn, step)
         if spec.condition == "on_failure" and not any(each.failed for each in before):
-            return _leave(turn, step, SKIPPED, CONDITION, "no dependency failed")
+            return end_step(turn, step, SKIPPED, CONDITION, "no dependency failed")
 
     if spec.when is not None:
         try:
@@ -101,16 +98,9 @@ def _consider(turn: Turn, step: StepRun) -> None:
         except PredicateError as error:
             return fail(turn, step, str(error))
         if not holds:
-            return _leave(turn, step, SKIPPED, WHEN, "condition not met")
+            return end_step(turn, step, SKIPPED, WHEN, "condition not met")
 
-    if spec.kind in ("task", "fan_in"):
-        start_task(turn, step, None)
-    elif spec.kind in ("gate", "sleep"):
-        _park(turn, step)
-    elif (refusal := items.expand(turn, step)) is not None:
-        fail(turn, step, refusal)
-    else:
-        advance_items(turn, step)
+    spec.traits.start(turn, step)
 
 
 def _may_be_absent(run: Run, name: str) -> bool:
@@ -118,16 +108,10 @@ def _may_be_absent(run: Run, name: str) -> bool:
     return not definition.strict_paths or (name in definition.by_name and run.step(name).result is None)
 
 
-def start_task(turn: Turn, step: StepRun, missed_key: str | None) -> None:
+def start_task(turn: Turn, step: StepRun, missed_key: str | None = None, leading: Json | None = None) -> None:
     """A cached step first asks the cache, and comes back here with the key that it did not find."""
     run, spec = turn.run, step.spec
-    leading = None
-    if spec.kind == "fan_in":
-        fan_out = run.steps[spec.predecessors[0]]
-        if fan_out.result is None:
-            return _leave(turn, step, SKIPPED, NO_RESULTS, "the fan-out has no result")
-        leading = fan_out.fan.results_list()
-    elif spec.gathers is not None:
+    if spec.gathers is not None:
         results = [run.steps[index].result or "null" for index in spec.gathers]
         most = turn.world.limits.gathered_bytes
         if sum(map(byte_length, results)) > most:
@@ -144,16 +128,6 @@ def start_task(turn: Turn, step: StepRun, missed_key: str | None) -> None:
     run.step_queued(turn.now, spec.index, job.id, missed_key)
 
 
-def _park(turn: Turn, step: StepRun) -> None:
-    spec = step.spec
-    due_at = None if spec.duration is None else turn.now + spec.duration
-    turn.run.step_parked(turn.now, spec.index, WAITING_APPROVAL if spec.kind == "gate" else SLEEPING, due_at)
-    if step.decision is not None:
-        apply_decision(turn, step)
-    elif due_at is not None:
-        turn.effects.append(Wake(spec.index, due_at))
-
-
 def apply_decision(turn: Turn, step: StepRun) -> None:
     decision = step.decision
     assert decision is not None
@@ -167,16 +141,16 @@ def apply_decision(turn: Turn, step: StepRun) -> None:
 def advance_items(turn: Turn, step: StepRun) -> None:
     """Starts the items that may start, and settles the step once none is active and none will be."""
     fan = step.fan
-    doomed = items.doomed(turn, step)
+    doomed = fan_out.doomed(turn, step)
     cut_short = doomed or is_stopping(turn.run, step)
     if not cut_short:
-        items.start_more(turn, step)
+        fan_out.start_more(turn, step)
     if fan.active or (fan.yielded and not cut_short):
         return
     if not doomed and fan.completed + len(fan.errors) < len(fan.states):
         cancel(turn, step)
-    elif (error := items.failure(turn, step)) is not None:
-        fail(turn, step, error, halt=items.has_stuck_child(step))
+    elif (error := fan_out.failure(turn, step)) is not None:
+        fail(turn, step, error, halt=fan_out.has_stuck_child(step))
     else:
         succeed(turn, step, None)
 
@@ -188,7 +162,7 @@ def succeed(
     turn.due.append(step)
 
 
-def _leave(turn: Turn, step: StepRun, state: str, reason: str, error: str, timed_out: bool = False) -> None:
+def end_step(turn: Turn, step: StepRun, state: str, reason: str, error: str, timed_out: bool = False) -> None:
     turn.run.step_ended(turn.now, step.spec.index, state, reason, error, timed_out)
     turn.due.append(step)
 
@@ -196,7 +170,7 @@ def _leave(turn: Turn, step: StepRun, state: str, reason: str, error: str, timed
 def fail(turn: Turn, step: StepRun, error: str, timed_out: bool = False, halt: bool = False) -> None:
     policy = "halt" if halt else step.spec.on_failure
     error = error_text(error, turn.world.limits)
-    _leave(turn, step, SKIPPED if policy == "skip" else FAILED, FAILURE, error, timed_out)
+    end_step(turn, step, SKIPPED if policy == "skip" else FAILED, FAILURE, error, timed_out)
     if policy == "halt" and turn.run.stop is None:
         stop(turn, HALT, compensation.blame(turn, step))
 
@@ -206,14 +180,15 @@ def stop_error(run: Run) -> str:
 
 
 def cancel(turn: Turn, step: StepRun, may_have_acted: bool = False) -> None:
-    _leave(turn, step, CANCELLED, turn.run.stop or HALT, stop_error(turn.run), may_have_acted)
+    end_step(turn, step, CANCELLED, turn.run.stop or HALT, stop_error(turn.run), may_have_acted)
 
 
-def stop_job(turn: Turn, step: StepRun, job_id: str) -> None:
+def stop_job(turn: Turn, step: StepRun) -> None:
     """An attempt that could be undone goes on. A lost one is delivered again only if it will be undone."""
     run = turn.run
+    assert step.job_id is not None
     let_finish = step.spec.compensate is not None and (step.state == RUNNING or not run.rollback_declined)
-    turn.effects.append(StopJob(job_id, stop_error(run), let_finish))
+    turn.effects.append(StopJob(step.job_id, stop_error(run), let_finish))
 
 
 def is_stopping(run: Run, step: StepRun) -> bool:
@@ -230,15 +205,12 @@ def stop(
     for step in run.steps:
         if step.state not in UNSETTLED_STEP or not is_stopping(run, step):
             continue
-        if step.state not in (READY, RUNNING):
+        if step.state == PENDING:
             cancel(turn, step)
-        elif step.job_id is not None:
-            stop_job(turn, step, step.job_id)
-            if resumes:
-                turn.effects.append(HoldJobs([step.job_id], held=False))
         else:
-            items.stop_active(turn, step, stop_error(run))
-            advance_items(turn, step)
+            step.spec.traits.stop(turn, step)
+            if resumes and step.job_id is not None:
+                turn.effects.append(HoldJobs([step.job_id], held=False))
     if resumes:  # Its children resume in the same way, as each is told to stop.
         run.moved(turn.now, RUNNING)
 
@@ -251,7 +223,7 @@ def set_paused(turn: Turn, paused: bool) -> None:
     for step in run.steps:
         if step.state not in (READY, RUNNING):
             continue
-        ids = [step.job_id] if step.job_id is not None else list(items.active_ids(step))
+        ids = [step.job_id] if step.job_id is not None else list(fan_out.active_ids(step))
         if step.spec.child is None:
             turn.effects.append(HoldJobs(ids, paused))
         else:

@@ -26,9 +26,6 @@ _CHILD_ALLOWANCE = 4
 def expand(turn: Turn, step: StepRun) -> str | None:
     """Sets out the step's items, or gives the reason why it cannot."""
     run, spec = turn.run, step.spec
-    if spec.kind == "sub_workflow":
-        run.step_expanded(turn.now, spec.index, None if step.items else 1)
-        return None
     elements = _source(run, spec, run.context.position)
     if elements is MISSING:
         return f"there is nothing to fan out over: the context has no {spec.items_from!r}"
@@ -140,7 +137,7 @@ def _start_child(turn: Turn, step: StepRun, item: int) -> None:
     else:
         own = spec.child.context | _members(spec.payload)
         key_scope = turn.handler_key(step)
-        if spec.kind == "fan_out":
+        if spec.traits.fans_out:
             element = _element(run, step, item)
             own |= {spec.item_key: element, "_index": str(item)}
             key_scope += _item_key(item, element)
@@ -186,6 +183,11 @@ def stop_active(turn: Turn, step: StepRun, error: str) -> None:
     stop_more(turn, step)
 
 
+def stop_if_doomed(turn: Turn, step: StepRun) -> None:
+    if doomed(turn, step):
+        stop_active(turn, step, "another item failed")
+
+
 def stop_more(turn: Turn, step: StepRun) -> None:
     items, world = step.fan, turn.world
     while items.to_stop is not None:
@@ -220,6 +222,6 @@ def failure(turn: Turn, step: StepRun) -> str | None:
     if len(items.errors) <= step.spec.tolerate and not (items.errors and has_stuck_child(step)):
         return None
     first = min(items.errors)
-    if step.spec.kind == "sub_workflow":
+    if not step.spec.traits.fans_out:
         return items.errors[first]
     return f"{len(items.errors)} of {len(items.states)} items failed; item {first}: {items.errors[first]}"

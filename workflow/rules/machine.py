@@ -22,7 +22,6 @@ from ..state.states import (
     PENDING,
     READY,
     RUNNING,
-    SLEEPING,
     UNSETTLED_STEP,
     WAITING_APPROVAL,
 )
@@ -34,7 +33,6 @@ from .retry import reset_steps
 from .turn import RUN_DEADLINE, ChildEnded, Order, Remember, StopJob, Turn, Wake
 
 _JOB_CANCELLED = "job was cancelled"
-_DOOMED = "another item failed"
 
 
 def start(turn: Turn, paused: bool = False) -> None:
@@ -66,16 +64,8 @@ def recover(turn: Turn) -> None:
         turn.effects.append(Wake(RUN_DEADLINE, run.deadline_at))
     advance.recount(turn)
     for step in run.steps:
-        if step.state in (WAITING_APPROVAL, SLEEPING) and step.due_at is not None:
-            turn.effects.append(Wake(step.spec.index, step.due_at))
-        elif step.state == RUNNING and step.items is not None:
-            if advance.is_stopping(run, step):
-                fan_out.stop_active(turn, step, advance.stop_error(run))
-            elif fan_out.doomed(turn, step):
-                fan_out.stop_active(turn, step, _DOOMED)
-            advance.advance_items(turn, step)
-        elif step.state == READY and step.job_id is not None and run.rollback_declined:
-            advance.stop_job(turn, step, step.job_id)
+        if step.state != PENDING and step.state in UNSETTLED_STEP:
+            step.spec.traits.recover(turn, step)
     advance.advance(turn)
 
 
@@ -107,7 +97,7 @@ def job_changed(turn: Turn, job: Job, state: str) -> None:
     elif state in LIVE_JOB:
         run.step_requeued(turn.now, step.spec.index, _last_error(job), job.due_at, job.timed_out)
         if run.rollback_declined:
-            advance.stop_job(turn, step, job.id)
+            advance.stop_job(turn, step)
     elif state == CANCELLED and advance.is_stopping(run, step):
         was_lost = job.failures is not None and job.failures[-1].ending in ("lost", "released")
         advance.cancel(turn, step, was_lost and run.rollback_declined and step.spec.compensate is not None)
@@ -170,8 +160,8 @@ def _item_ended(
         )
     if child is not None and (child.standing is not None or child.any_undone):
         run.child_stood(turn.now, index, child.run_id, child.standing, child.any_undone)
-    if not was_cut_short and fan_out.doomed(turn, step):
-        fan_out.stop_active(turn, step, _DOOMED)
+    if not was_cut_short:
+        fan_out.stop_if_doomed(turn, step)
     advance.advance_items(turn, step)
 
 
@@ -225,14 +215,8 @@ def wake(turn: Turn, index: int, at: float) -> None:
     if index == RUN_DEADLINE:
         if run.deadline_at == at and run.state in (RUNNING, PAUSED):
             advance.stop(turn, DEADLINE, f"workflow timed out after {run.definition.timeout:.10g}s")
-    elif (step := run.steps[index]).due_at != at:
-        return
-    elif step.state == SLEEPING:
-        advance.succeed(turn, step, "null")
-    elif step.state == WAITING_APPROVAL:
-        approved = step.spec.on_timeout == "approve"
-        run.decided(turn.now, index, approved, "timeout", "null", None if approved else "gate timeout", None)
-        advance.apply_decision(turn, step)
+    elif (step := run.steps[index]).due_at == at:
+        step.spec.traits.wake(turn, step)
     advance.advance(turn)
 
 
@@ -330,11 +314,11 @@ def decide(
 ) -> None:
     run = turn.run
     if name not in run.definition.by_name:
-        gates = [spec.name for spec in run.definition.steps if spec.kind == "gate"]
+        gates = [spec.name for spec in run.definition.steps if spec.traits.takes_decision]
         hint = "".join(f"; did you mean {near!r}?" for near in get_close_matches(name, gates[:1000], n=1))
         raise NotFound(f"run {run.id} has no step {name!r}{hint}")
     step = run.step(name)
-    if step.spec.kind != "gate":
+    if not step.spec.traits.takes_decision:
         raise Conflict(f"step {name!r} is not a gate", "not_a_gate")
     if step.decision is not None:
         if key is not None and (key, approved) == (step.decision.idempotency_key, step.decision.approved):

@@ -47,7 +47,7 @@ class _PackedSteps:
         rows = []
         for step in run.steps:
             # Gates stay whole, so that listing them unpacks nothing. Items may be very many.
-            if step.spec.kind == "gate" or step.items is not None:
+            if step.spec.traits.takes_decision or step.items is not None:
                 kept.append(step)
             else:
                 row = list(_values(step))

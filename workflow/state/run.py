@@ -24,7 +24,7 @@ from .states import (
     RUNNING,
     WAITING_APPROVAL,
 )
-from .step import HALT, UNDO_BUSY, UNDO_DONE, UNDO_DUE, UNDO_STUCK, Children, GateDecision, Items, StepRun
+from .step import HALT, UNDO_BUSY, UNDO_DONE, UNDO_DUE, UNDO_STUCK, Children, Items, RecordedDecision, StepRun
 
 Fact: TypeAlias = Sequence[Any]
 """(name, time, *values)."""
@@ -284,7 +284,7 @@ class Run:
         reason: str | None,
         key: str | None,
     ) -> None:
-        self.steps[index].decision = GateDecision(at, approved, by, data, reason, key)
+        self.steps[index].decision = RecordedDecision(at, approved, by, data, reason, key)
         self.log.append(("decided", at, index, approved, by, data, reason, key))
 
     def step_reset(self, at: float, index: int, undone: bool, afresh: bool) -> None:
@@ -392,7 +392,7 @@ class Run:
 
 def _gather(step: StepRun) -> Json:
     items = step.fan
-    if step.spec.kind == "sub_workflow":
+    if not step.spec.traits.fans_out:
         return items.results[0] or "null"
     errors = ""
     if step.spec.tolerate:

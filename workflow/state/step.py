@@ -2,15 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Final
+from typing import Any, Final
 
 from ..definition.definition import StepSpec
 from ..errors import IllegalTransition
 from ..values.codec import Json
 from .states import FAILED, PENDING, SKIPPED, STEP_MOVES
-
-if TYPE_CHECKING:
-    from ..rules.turn import Effect
 
 # Why a step did not complete. The last three are also why a run stops.
 FAILURE: Final = "failure"
@@ -31,7 +28,7 @@ CLOSED: Final = -1
 
 
 @dataclass(slots=True)
-class GateDecision:
+class RecordedDecision:
     at: float
     approved: bool
     by: str | None
@@ -63,8 +60,8 @@ class Items:
     elements: list[Any] | None = field(default=None, compare=False)
     yielded: bool = field(default=False, compare=False)
     """It waits for a later turn to start more items."""
-    to_stop: "Iterator[Effect] | None" = field(default=None, compare=False)
-    """What stops each of the active items that no turn has reached yet."""
+    to_stop: Iterator[Any] | None = field(default=None, compare=False)
+    """The effects that stop the active items, which are taken a limited number to a batch."""
     unclaimed: set[int] = field(default_factory=set, compare=False)
     """Items whose jobs this leader has made, and no worker has yet taken."""
 
@@ -109,7 +106,7 @@ class StepRun:
     generation: int = 0
     """How many times it has been undone and then retried."""
     cache_key: str | None = None
-    decision: GateDecision | None = None
+    decision: RecordedDecision | None = None
     items: Items | None = None
     children: Children | None = None
     undo_job_id: str | None = None

@@ -165,6 +165,10 @@ def join_object(members: dict[str, Json]) -> Json:
     return "{" + ",".join([f"{_dumps(name).decode()}:{value}" for name, value in members.items()]) + "}"
 
 
+def without_none(**members: object) -> dict[str, Any]:
+    return {key: value for key, value in members.items() if value is not None}
+
+
 def error_text(text: str, limits: Limits = DEFAULT_LIMITS) -> str:
     """Makes any text storable: NUL and lone surrogates are escaped, and the length is capped.
 
