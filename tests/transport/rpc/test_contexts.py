@@ -153,11 +153,11 @@ async def test_a_remote_handler_sees_what_a_local_one_does_through_children_cach
         run = await engine.submit(workflow, {"items": [1, 2], "own_value": "o" * 2000})
         assert (await run.wait(PATIENCE)).state == "compensated"
         state["round"] = 2
+        (letter,) = (await engine.list_dead_letters()).items
+        assert (await (await engine.replay_dead_letter(letter.id)).wait(PATIENCE)).state == "completed"
         await run.retry()
         assert (await run.wait(PATIENCE)).state == "completed"
         await finish(engine, apart, {"own_value": "p" * 2000})
-        (letter,) = (await engine.list_dead_letters()).items
-        assert (await (await engine.replay_dead_letter(letter.id)).wait(PATIENCE)).state == "completed"
         assert (await finish_job(engine, look)).state == "completed"
         return sorted(seen, key=repr)
 
