@@ -1,11 +1,8 @@
 """The engine's calls, made on a server."""
 
-from contextlib import ExitStack
-
 import anyio
 
 from .actors.contract.service import Host, Service
-from .actors.runtime.gc_tuning import relaxed_collector
 from .operations import Operations
 from .transport.rpc.connection import Connection
 from .transport.rpc.endpoint import Verify, check_endpoint
@@ -29,7 +26,7 @@ class Client(Operations):
         self._retry_for = seconds(retry_for, "retry_for", most=LONGEST_PATIENCE)
         self._connection: Connection | None = None
         self._service: Service | None = None
-        self._on_close = ExitStack()
+        self._host: RepeatingHost | None = None
         self._why_closed = "the client is not open: use `async with Client(...)`, or `await client.start()`"
 
     def __repr__(self) -> str:
@@ -51,16 +48,15 @@ class Client(Operations):
             await self.close()
             raise
         remote: Host = RemoteHost(connection)
-        host = RepeatingHost(lambda: remote, self._retry_for)
-        self._on_close.callback(host.close)
-        self._on_close.enter_context(relaxed_collector())
+        host = self._host = RepeatingHost(lambda: remote, self._retry_for)
         self._declared = {}
         self._service, self._why_closed = host.service(), "the client is closed"
 
     async def close(self) -> None:
         """Calls that are under way raise Unavailable, or OutcomeUnknown if they were writes and were sent."""
         connection, self._connection, self._service = self._connection, None, None
-        self._on_close.close()
+        if self._host is not None:
+            self._host.close()
         if connection is not None:
             with anyio.CancelScope(shield=True):
                 await connection.aclose()
