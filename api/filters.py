@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import fields
 from datetime import datetime
 from enum import StrEnum
-from typing import Any, TypedDict, TypeVar
+from typing import Any, TypedDict, TypeVar, get_args
 
 from .actors.contract.new_jobs import task_name
 from .actors.contract.requests import Paging
@@ -25,7 +25,7 @@ class PageOptions(TypedDict, total=False):
     include_total: bool
 
 
-class RunOptions(PageOptions, total=False):
+class RunListOptions(PageOptions, total=False):
     name: str | None
     state: str | None
     status: str | None
@@ -48,23 +48,17 @@ class DeadLetterOptions(PageOptions, total=False):
     replayed: bool | None
 
 
-_TYPES: dict[str, type] = {
-    **dict.fromkeys(("created_after", "created_before"), datetime),
-    **dict.fromkeys(("limit", "offset"), int),
-    **dict.fromkeys(("oldest_first", "include_total", "top_level", "replayed"), bool),
-}
-
-
 def make_filter(kind: type[F], options: Mapping[str, Any], **words: type[StrEnum]) -> F:
     """`words` has the valid values of some options: a misspelt state would otherwise just match nothing."""
-    known = [field.name for field in fields(kind)]
+    known: dict[str, Any] = {field.name: field.type for field in fields(kind)}
     given = {name: value for name, value in options.items() if value is not None}
     if "task" in given:
         given["task"] = task_name(given["task"])
     for name, value in given.items():
         if name not in known:
             raise InvalidInput(f"there is no filter {name!r}{suggest(name, known)}")
-        if not isinstance(value, wanted := _TYPES.get(name, str)):
+        if not isinstance(value, known[name]):
+            wanted, *_ = get_args(known[name]) or (known[name],)  # Without its `| None`.
             raise InvalidInput(f"{name} must be {wanted.__name__}, not {type(value).__name__}")
         if isinstance(value, datetime) and value.utcoffset() is None:
             raise InvalidInput(f"{name} has no time zone: give it one, as in datetime.now(UTC)")

@@ -1,30 +1,42 @@
 """A run or a job, by id. A handle holds no state of its own, so it can be made again from the id."""
 
 import time
-from collections.abc import AsyncIterator
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import AsyncIterator, Awaitable, Callable
+from datetime import datetime
+from typing import Any, Literal, Protocol, TypeVar
 
 from .actors.contract.requests import Decision
+from .actors.contract.service import Service
 from .actors.contract.views import Event, JobView, RunView
 from .actors.queues.deadlocks import watched
-from .actors.service.run_analysis import RunAnalysis, read_analysis
+from .actors.service.run_analysis import HISTORY_PAGE, RunAnalysis, read_analysis, read_history
 from .workflow.definition.definition import Definition
 from .workflow.errors import InvalidInput
 from .workflow.messages import show
 from .workflow.options import Duration, check_integer, check_name, seconds
-from .workflow.values.codec import encode, error_text
+from .workflow.size_limits import Limits
+from .workflow.values.codec import encode
 
-if TYPE_CHECKING:
-    from .operations import Operations
+View = TypeVar("View", RunView, JobView)
 
-_HISTORY_PAGE = 5000
 _EVENT_WAIT = 25.0
+
+
+class HandleOwner(Protocol):
+    """What a handle needs of its `Engine` or `Client`."""
+
+    limits: Limits
+
+    @property
+    def service(self) -> Service: ...
+
+    def now(self) -> datetime: ...
 
 
 class _Handle:
     __slots__ = ("_engine", "id")
 
-    def __init__(self, engine: "Operations", id: str) -> None:
+    def __init__(self, engine: HandleOwner, id: str) -> None:
         self._engine = engine
         self.id = id
 
@@ -37,16 +49,19 @@ class _Handle:
     def __hash__(self) -> int:
         return hash(self.id)
 
-
-class _Countdown:
-    __slots__ = ("_ends_at", "length")
-
-    def __init__(self, timeout: Duration) -> None:
-        self.length = seconds(timeout, "timeout")
-        self._ends_at = time.monotonic() + self.length
-
-    def left(self) -> float:
-        return max(self._ends_at - time.monotonic(), 0)
+    async def _wait(
+        self, wait: Callable[[str, float | None], Awaitable[View]], timeout: Duration | None
+    ) -> View:
+        left = length = None if timeout is None else seconds(timeout, "timeout")
+        began = time.monotonic()
+        while not (view := await watched(wait, self.id, left)).done:
+            if length is not None and (left := began + length - time.monotonic()) <= 0:
+                if isinstance(view, RunView):
+                    kind, why = "run", "".join(f"; {reason}" for reason in view.waiting_for)
+                else:
+                    kind, why = "job", f": {view.waiting_for}" if view.waiting_for else ""
+                raise TimeoutError(f"{kind} {self.id} is still {view.state} after {length:g}s{why}")
+        return view
 
 
 def _event_number(after: int) -> int:
@@ -61,16 +76,7 @@ class RunHandle(_Handle):
 
     async def wait(self, timeout: Duration | None = None) -> RunView:
         """The run once it has ended, however it ended. Raises TimeoutError, saying what it is waiting for."""
-        countdown = None if timeout is None else _Countdown(timeout)
-        while True:
-            run = await watched(
-                self._engine.service.wait_run, self.id, countdown.left() if countdown else None
-            )
-            if run.done:
-                return run
-            if countdown and not countdown.left():
-                why = "".join(f"; {reason}" for reason in run.waiting_for)
-                raise TimeoutError(f"run {self.id} is still {run.state} after {countdown.length:g}s{why}")
+        return await self._wait(self._engine.service.wait_run, timeout)
 
     async def cancel(self, compensate: bool = True) -> None:
         """Stops the run and, unless told not to, undoes the steps that have a compensator."""
@@ -98,32 +104,21 @@ class RunHandle(_Handle):
     async def reject(
         self, step: str, reason: str | None = None, by: str | None = None, idempotency_key: str | None = None
     ) -> None:
-        if reason is not None and not isinstance(reason, str):
-            raise InvalidInput(f"the reason must be text, not {type(reason).__name__}")
-        reason = reason and error_text(reason, self._engine.limits)
         await self._decide(step, Decision(False, by, "null", reason, idempotency_key))
 
     async def _decide(self, step: str, decision: Decision) -> None:
-        for value, what in ((decision.by, "by"), (decision.idempotency_key, "the idempotency key")):
-            if value is not None:
-                check_name(value, what)
+        decision = decision.checked(self._engine.limits)
         await self._engine.service.decide(self.id, check_name(step, "the step's name"), decision)
 
     async def history(self, after: int = 0) -> list[Event]:
         """Every attempt, decision and change of state so far, oldest first."""
-        events: list[Event] = []
-        after = _event_number(after)
-        while True:
-            page = await self._engine.service.history(self.id, after + len(events), _HISTORY_PAGE)
-            events += page
-            if len(page) < _HISTORY_PAGE:
-                return events
+        return await read_history(self._engine.service, self.id, _event_number(after))
 
     async def events(self, after: int = 0) -> AsyncIterator[Event]:
         """The history and then each event as it is stored, until the run has ended."""
         service, after, ended = self._engine.service, _event_number(after), False
         while True:
-            page = await service.history(self.id, after, _HISTORY_PAGE, wait=0 if ended else _EVENT_WAIT)
+            page = await service.history(self.id, after, HISTORY_PAGE, wait=0 if ended else _EVENT_WAIT)
             for event in page:
                 yield event
             if page:
@@ -159,16 +154,7 @@ class JobHandle(_Handle):
 
     async def wait(self, timeout: Duration | None = None) -> JobView:
         """The job once it has ended, however it ended. Raises TimeoutError, saying what it is waiting for."""
-        countdown = None if timeout is None else _Countdown(timeout)
-        while True:
-            job = await watched(
-                self._engine.service.wait_job, self.id, countdown.left() if countdown else None
-            )
-            if job.ended_at is not None:
-                return job
-            if countdown and not countdown.left():
-                why = f": {job.waiting_for}" if job.waiting_for else ""
-                raise TimeoutError(f"job {self.id} is still {job.state} after {countdown.length:g}s{why}")
+        return await self._wait(self._engine.service.wait_job, timeout)
 
     async def cancel(self) -> None:
         await self._engine.service.cancel_job(self.id)

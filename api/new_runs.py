@@ -8,7 +8,6 @@ from .workflow.definition.builder import Workflow
 from .workflow.definition.definition import Definition
 from .workflow.errors import InvalidInput
 from .workflow.messages import bare, past_limit, show
-from .workflow.options import check_name, check_queue_name
 from .workflow.size_limits import Limits
 from .workflow.values.codec import byte_length, encode_members, encode_object
 
@@ -27,10 +26,10 @@ def new_run(
         workflow.build(),
         {} if context is None else encode_members(context, "the context", limits),
         None if metadata is None else encode_object(metadata, "the metadata", limits),
-        None if queue is None else check_queue_name(queue),
-        None if idempotency_key is None else check_name(idempotency_key, "the idempotency key"),
-    )
-    # Each is stored as one row. From the network they are held to the size of a request.
+        queue,
+        idempotency_key,
+    ).checked()
+    # Each is stored as one row. Over HTTP, the limit on a request's size bounds them instead.
     _check_whole("the workflow", byte_length(run.definition.graph_text), limits)
     members = run.definition.context | run.context
     _check_whole("the context", sum(map(byte_length, chain(members, members.values()))), limits)
@@ -40,7 +39,7 @@ def new_run(
 
 
 def _check_spelling(context: dict[str, str], optional: dict[str, str]) -> None:
-    """A context may hold anything, but a slip here would leave a parameter to its default without a word."""
+    """A context may hold any key, but a misspelt one would silently leave a parameter at its default."""
     for key in context:
         if (meant := optional.get(bare(key), key)) not in context:
             raise InvalidInput(

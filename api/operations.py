@@ -7,7 +7,7 @@ from hashlib import sha256
 from typing import Any, Self, Unpack
 
 from .actors.contract.new_jobs import EnqueueOptions, new_jobs, task_name
-from .actors.contract.requests import DeadLetterFilter, JobFilter, NewJob, Paging, RunFilter
+from .actors.contract.requests import DeadLetterFilter, JobFilter, NewJob, Paging, RunFilter, check_key
 from .actors.contract.service import Service
 from .actors.contract.views import (
     DeadLetterView,
@@ -21,7 +21,7 @@ from .actors.contract.views import (
     WorkerView,
 )
 from .actors.telemetry.tracing import sending
-from .filters import DeadLetterOptions, JobListOptions, PageOptions, RunOptions, make_filter
+from .filters import DeadLetterOptions, JobListOptions, PageOptions, RunListOptions, make_filter
 from .handles import JobHandle, RunHandle
 from .new_runs import new_run
 from .schedules import ScheduleOptions, Target, declarations_of, new_schedule
@@ -64,7 +64,7 @@ class Operations(ABC):
         return datetime.now(UTC)
 
     async def _declare(self, tasks: Sequence[TaskDeclaration]) -> None:
-        """So that a task's options hold even if no worker that has it has ever attached."""
+        """Tells the engine the tasks' options, which then apply even before a worker has attached."""
         known = self._declared
         new = [task for task in tasks if known.get(task.name) is not task]
         if new:
@@ -91,7 +91,7 @@ class Operations(ABC):
     def run(self, run_id: str) -> RunHandle:
         return RunHandle(self, check_name(run_id, "the run's id"))
 
-    async def list_runs(self, **filters: Unpack[RunOptions]) -> Page[RunSummary]:
+    async def list_runs(self, **filters: Unpack[RunListOptions]) -> Page[RunSummary]:
         return await self.service.list_runs(make_filter(RunFilter, filters, state=RunState, status=RunStatus))
 
     async def list_gates(self, **paging: Unpack[PageOptions]) -> Page[GateView]:
@@ -118,8 +118,7 @@ class Operations(ABC):
         A long list is stored in several commits. If a crash comes between them, repeating the call with its
         idempotency key stores the rest.
         """
-        key = options.pop("idempotency_key", None)
-        key = None if key is None else check_name(key, "the idempotency key")
+        key = check_key(options.pop("idempotency_key", None))
         jobs = new_jobs(task, payloads, self.limits, **options)
         if not isinstance(task, str):
             await self._declare((task.declaration,))

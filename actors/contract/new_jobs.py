@@ -11,7 +11,7 @@ from ...workflow.messages import show, suggest
 from ...workflow.options import Duration, Options, check_name, check_options, seconds
 from ...workflow.size_limits import Limits
 from ...workflow.values.codec import decode, encode, encode_object
-from .requests import NewJob
+from .requests import NewJob, check_key
 
 
 class EnqueueOptions(Options, total=False):
@@ -39,18 +39,16 @@ def new_jobs(
             hint = suggest(option, EnqueueOptions.__annotations__)
             raise InvalidInput(f"unknown option {show(option)} (a task's values go in its payload){hint}")
     args, key = options.pop("args", None), options.pop("idempotency_key", None)
-    delay, run_at = options.pop("delay", None), options.pop("run_at", None)
+    delay, due_at = start_time(options.pop("delay", None), options.pop("run_at", None))
     metadata = options.pop("metadata", None)
     if args is not None and not isinstance(args, list | tuple):
         raise InvalidInput(f"args must be a list or a tuple, not {type(args).__name__}")
-    if delay is not None and run_at is not None:
-        raise InvalidInput("give delay or run_at, not both")
     shared = (
         check_options(options) if options else (),
         None if args is None else encode(args, "args", limits),
-        0 if delay is None else seconds(delay, "delay"),
-        None if run_at is None else timestamp(run_at),
-        None if key is None else check_name(key, "the idempotency key"),
+        delay,
+        due_at,
+        check_key(key),
         EMPTY_OBJECT if metadata is None else encode_object(metadata, "the metadata", limits),
     )
     check = None if isinstance(task, str) else task.payload_check(len(args) if args else 0)
@@ -79,7 +77,14 @@ def task_name(task: Declared | str) -> str:
         raise InvalidInput(f"{task!r} is not a task: decorate it with @app.task, or give a name") from None
 
 
-def timestamp(run_at: datetime) -> float:
+def start_time(
+    delay: Duration | None, run_at: datetime | None, what: str = "delay"
+) -> tuple[float, float | None]:
+    """A job's `delay` and `run_at`. `what` is the caller's name for the delay."""
+    if run_at is None:
+        return 0 if delay is None else seconds(delay, what), None
+    if delay is not None:
+        raise InvalidInput(f"give {what} or run_at, not both")
     if not isinstance(run_at, datetime):
         raise InvalidInput(f"run_at must be a datetime, not {type(run_at).__name__}")
     if run_at.utcoffset() is None:
@@ -87,4 +92,4 @@ def timestamp(run_at: datetime) -> float:
     # The first and last years of a datetime do not all survive the trip to a timestamp and back.
     if not MINYEAR < run_at.year < MAXYEAR:
         raise InvalidInput(f"run_at must be in the years {MINYEAR + 1} to {MAXYEAR - 1}, not {run_at.year}")
-    return run_at.timestamp()
+    return 0, run_at.timestamp()

@@ -1,25 +1,50 @@
-"""What callers hand to the service. Values in these are already encoded and checked."""
+"""What callers hand to the service, and the rules that more than one way in applies to it.
+
+Each way in (the Python API, REST and RPC) checks a request once, and the service trusts it.
+"""
 
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Literal
+from typing import Literal, Self
 
 from ...workflow.definition.definition import EMPTY_OBJECT, Definition
 from ...workflow.definition.task_spec import TaskDeclaration
-from ...workflow.options import Overrides
-from ...workflow.values.codec import Json
+from ...workflow.errors import InvalidInput
+from ...workflow.messages import past_limit
+from ...workflow.options import Overrides, check_name, check_queue_name
+from ...workflow.size_limits import Limits
+from ...workflow.values.codec import Json, error_text
+
+
+def optional_name(name: str | None, what: str) -> str | None:
+    return None if name is None else check_name(name, what)
+
+
+def check_key(key: str | None) -> str | None:
+    return None if key is None else check_name(key, "the idempotency key")
+
+
+def check_batch_size(jobs: int, limits: Limits, what: str = "a batch") -> None:
+    if jobs > limits.batch_jobs:
+        raise InvalidInput(f"{what} has {jobs:,} jobs: {past_limit('batch_jobs', limits.batch_jobs, 'jobs')}")
 
 
 @dataclass(slots=True)
 class NewRun:
     definition: Definition
     context: dict[str, Json] = field(default_factory=dict)
-    """Laid over the definition's own."""
+    """Merged into the definition's context, replacing values of the same name."""
     metadata: Json | None = None
     """Replaces the definition's own."""
     queue: str | None = None
     idempotency_key: str | None = None
     trace: str | None = None
+
+    def checked(self) -> Self:
+        """Checks all but the JSON, which is checked as it is encoded."""
+        self.queue = None if self.queue is None else check_queue_name(self.queue)
+        self.idempotency_key = check_key(self.idempotency_key)
+        return self
 
 
 @dataclass(slots=True)
@@ -57,6 +82,14 @@ class Decision:
     data: Json = "null"
     reason: str | None = None
     idempotency_key: str | None = None
+
+    def checked(self, limits: Limits) -> Self:
+        """Checks all but the data, which is checked as it is encoded."""
+        if self.reason is not None and not isinstance(self.reason, str):
+            raise InvalidInput(f"the reason must be text, not {type(self.reason).__name__}")
+        self.reason = self.reason and error_text(self.reason, limits)
+        self.by, self.idempotency_key = optional_name(self.by, "by"), check_key(self.idempotency_key)
+        return self
 
 
 @dataclass(slots=True, kw_only=True)
@@ -128,5 +161,5 @@ class AppProcess:
     versions: str
     """A digest of those. A task that reads a constant, such as the host's name, has many in one release."""
     marks: tuple[str, ...]
-    """What the app's other releases have in common with this one."""
+    """Two releases that share a mark are of the same app."""
     tasks: tuple[TaskDeclaration, ...]

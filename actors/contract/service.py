@@ -1,6 +1,7 @@
 """Every operation of the engine, named once. `Engine`, `Client`, the routes and the command line call these.
 
-A write returns once it is on disk, and a read shows nothing that is not.
+A write returns once it is on disk, and a read shows nothing that is not. Each method declares its `Traits`,
+from which transport/rpc makes its proxy, its route and its checks. Implementations trust their arguments.
 """
 
 from collections.abc import Sequence
@@ -13,34 +14,9 @@ from ...workflow.rules.releases import DeclaredSchedule
 from ...workflow.state.outcome import Outcome
 from ...workflow.values.codec import Json
 from ..service.parcels import Excerpt, Parcel
+from . import requests, views
 from .delivery import Delivery
-from .requests import (
-    AppProcess,
-    DeadLetterFilter,
-    Decision,
-    JobFilter,
-    NewJob,
-    NewRun,
-    NewSchedule,
-    Paging,
-    RunFilter,
-    WorkerProfile,
-)
-from .views import (
-    ActivityView,
-    DeadLetterView,
-    Event,
-    GateView,
-    JobView,
-    Page,
-    QueueView,
-    Replayable,
-    RunSummary,
-    RunView,
-    ScheduleView,
-    Stats,
-    WorkerView,
-)
+from .operation import Traits, claims, reads, writes
 
 DEFAULT_TENANT = "default"
 
@@ -48,92 +24,137 @@ DEFAULT_TENANT = "default"
 class Service(Protocol):
     """What one tenant can do. Another tenant's id is NotFound."""
 
+    @writes
     async def declare_tasks(self, tasks: Sequence[TaskDeclaration]) -> None:
         """Gives this tenant's jobs their tasks' options until a worker declares those tasks."""
 
+    @reads
     async def list_tasks(self, served_here: bool = False) -> list[TaskDeclaration]:
         """By name. `served_here` keeps those that the engine's own processes run."""
 
-    async def submit(self, run: NewRun) -> str: ...
+    @writes
+    async def submit(self, run: requests.NewRun) -> str: ...
 
-    async def get_run(self, run_id: str) -> RunView: ...
+    @reads
+    async def get_run(self, run_id: str) -> views.RunView: ...
 
-    async def wait_run(self, run_id: str, timeout: float | None) -> RunView:
+    @Traits(writes=False, wait="timeout", user_timeout=True)
+    async def wait_run(self, run_id: str, timeout: float | None) -> views.RunView:
         """The run once it has ended, or as it is when the time is up."""
 
+    @reads
     async def get_definition(self, run_id: str) -> Definition: ...
 
-    async def history(self, run_id: str, after: int = 0, limit: int = 10_000, wait: float = 0) -> list[Event]:
+    @Traits(writes=False, wait="wait")
+    async def history(
+        self, run_id: str, after: int = 0, limit: int = 10_000, wait: float = 0
+    ) -> list[views.Event]:
         """Events numbered above `after`. With none yet on a live run, waits up to `wait` for one."""
 
+    @writes
     async def cancel_run(self, run_id: str, compensate: bool = True) -> None: ...
 
+    @writes
     async def pause_run(self, run_id: str) -> None: ...
 
+    @writes
     async def resume_run(self, run_id: str) -> None: ...
 
+    @writes
     async def retry_run(self, run_id: str) -> None: ...
 
-    async def decide(self, run_id: str, step: str, decision: Decision) -> None: ...
+    @writes
+    async def decide(self, run_id: str, step: str, decision: requests.Decision) -> None: ...
 
-    async def list_runs(self, where: RunFilter) -> Page[RunSummary]: ...
+    @reads
+    async def list_runs(self, where: requests.RunFilter) -> views.Page[views.RunSummary]: ...
 
-    async def list_gates(self, paging: Paging) -> Page[GateView]: ...
+    @reads
+    async def list_gates(self, paging: requests.Paging) -> views.Page[views.GateView]: ...
 
-    async def enqueue(self, jobs: Sequence[NewJob], idempotency_key: str | None = None) -> list[str]:
+    @writes
+    async def enqueue(self, jobs: Sequence[requests.NewJob], idempotency_key: str | None = None) -> list[str]:
         """Stores all of the jobs or none. The key is that of the whole batch."""
 
-    async def get_job(self, job_id: str) -> JobView: ...
+    @reads
+    async def get_job(self, job_id: str) -> views.JobView: ...
 
-    async def wait_job(self, job_id: str, timeout: float | None, while_state: str | None = None) -> JobView:
+    @Traits(writes=False, wait="timeout", user_timeout=True)
+    async def wait_job(
+        self, job_id: str, timeout: float | None, while_state: str | None = None
+    ) -> views.JobView:
         """The job once it has ended (or left `while_state`, if given), or as it is when the time is up."""
 
+    @reads
     async def get_job_context(self, job_id: str) -> Json:
         """The context that the job sees, as one object."""
 
+    @writes
     async def cancel_job(self, job_id: str) -> None: ...
 
-    async def cancel_jobs(self, where: JobFilter) -> int:
+    @writes
+    async def cancel_jobs(self, where: requests.JobFilter) -> int:
         """Cancels up to `where.limit` unfinished jobs, oldest first."""
 
-    async def list_jobs(self, where: JobFilter) -> Page[JobView]: ...
+    @reads
+    async def list_jobs(self, where: requests.JobFilter) -> views.Page[views.JobView]: ...
 
-    async def get_dead_letter(self, letter_id: int) -> DeadLetterView: ...
+    @reads
+    async def get_dead_letter(self, letter_id: int) -> views.DeadLetterView: ...
 
-    async def list_dead_letters(self, where: DeadLetterFilter) -> Page[DeadLetterView]: ...
+    @reads
+    async def list_dead_letters(
+        self, where: requests.DeadLetterFilter
+    ) -> views.Page[views.DeadLetterView]: ...
 
-    async def list_replayable(self, where: DeadLetterFilter) -> Replayable:
+    @reads
+    async def list_replayable(self, where: requests.DeadLetterFilter) -> views.Replayable:
         """What a bulk replay works through. Fixed beforehand, so that it never meets its own failures."""
 
+    @writes
     async def replay_dead_letter(self, letter_id: int) -> str:
         """Gives the new job's id. A step's job is replayed detached from its run."""
 
-    async def list_queues(self) -> list[QueueView]: ...
+    @reads
+    async def list_queues(self) -> list[views.QueueView]: ...
 
+    @writes
     async def set_queue_paused(self, queue: str, paused: bool) -> None: ...
 
-    async def list_workers(self) -> list[WorkerView]: ...
+    @reads
+    async def list_workers(self) -> list[views.WorkerView]: ...
 
-    async def stats(self) -> Stats: ...
+    @reads
+    async def stats(self) -> views.Stats: ...
 
-    async def activity(self, seconds: float = 600) -> ActivityView:
+    @reads
+    async def activity(self, seconds: float = 600) -> views.ActivityView:
         """The last ten minutes, hour or day: the shortest that covers `seconds`."""
 
+    @writes
     async def clear_cache(self, task: str | None = None) -> int: ...
 
-    async def create_schedule(self, schedule: NewSchedule, replace: bool = False) -> str:
+    @writes
+    async def create_schedule(self, schedule: requests.NewSchedule, replace: bool = False) -> str:
         """A name that is taken is a Conflict, unless `replace`."""
 
-    async def get_schedule(self, schedule_id: str) -> ScheduleView: ...
+    @reads
+    async def get_schedule(self, schedule_id: str) -> views.ScheduleView: ...
 
-    async def list_schedules(self, paging: Paging) -> Page[ScheduleView]: ...
+    @reads
+    async def list_schedules(self, paging: requests.Paging) -> views.Page[views.ScheduleView]: ...
 
+    @writes
     async def set_schedule_paused(self, schedule_id: str, paused: bool) -> None: ...
 
+    @writes
     async def delete_schedule(self, schedule_id: str) -> None:
         """A Conflict while a live process declares it."""
 
-    async def introduce_app(self, process: AppProcess, schedules: Sequence[DeclaredSchedule]) -> None:
+    @Traits(writes=True, callers="peers")
+    async def introduce_app(
+        self, process: requests.AppProcess, schedules: Sequence[DeclaredSchedule]
+    ) -> None:
         """An engine's `WorkService.join`, which brings its release's schedules. No API key can call it."""
 
 
@@ -154,20 +175,25 @@ class Heartbeat:
 class WorkService(Protocol):
     """What a worker in another process can do, across tenants."""
 
-    async def join(self, process: AppProcess) -> None:
+    @writes
+    async def join(self, process: requests.AppProcess) -> None:
         """Counts its release as live until it leaves, dies or stops renewing. May be repeated."""
 
+    @writes
     async def renew(self, process_id: str) -> bool:
         """False if it has been taken for gone, and must join again."""
 
+    @writes
     async def leave(self, process_id: str) -> None: ...
 
-    async def attach(self, worker: WorkerProfile) -> None:
+    @writes
+    async def attach(self, worker: requests.WorkerProfile) -> None:
         """Stores the worker's declarations of tasks that no live release declares. May be repeated."""
 
+    @Traits(writes=True, wait="wait", takes="jobs", callers="local")
     async def claim(
         self,
-        worker: str | WorkerProfile,
+        worker: str | requests.WorkerProfile,
         max_jobs: int,
         lease: float,
         wait: float,
@@ -179,9 +205,10 @@ class WorkService(Protocol):
         never does. `outcomes` are reported first, in the same commit as the claims that can be made at once.
         """
 
+    @claims
     async def take(
         self,
-        worker: str | WorkerProfile,
+        worker: str | requests.WorkerProfile,
         max_jobs: int,
         lease: float,
         wait: float,
@@ -189,6 +216,7 @@ class WorkService(Protocol):
     ) -> list[Parcel]:
         """`claim`, in the form that crosses a network: bounded in bytes, with large contexts only named."""
 
+    @reads
     async def read_context(
         self,
         job_id: str,
@@ -199,22 +227,33 @@ class WorkService(Protocol):
     ) -> Excerpt | None:
         """Of a parcel's layer: the named values, or what follows `after`. None unless the job is held."""
 
+    @writes
     async def reconcile(self, worker_id: str, holding: Sequence[tuple[str, int]]) -> None:
         """Ends its waiting claims, and takes back at no cost the jobs that it does not list."""
 
+    @Traits(writes=False, wait="wait", takes="news")
     async def wait_revoked(self, worker_id: str, wait: float) -> list[tuple[str, int]]:
         """Its deliveries that were cancelled since it last asked. NotFound unless it has attached."""
 
+    @writes
     async def enqueue_for(
-        self, worker_id: str, tenant: str, jobs: Sequence[NewJob], call_id: str, repeated: bool = False
+        self,
+        worker_id: str,
+        tenant: str,
+        jobs: Sequence[requests.NewJob],
+        call_id: str,
+        repeated: bool = False,
     ) -> list[str]:
         """For a handler. AccessDenied unless the worker holds one of the tenant's jobs."""
 
+    @writes
     async def report(self, outcomes: Sequence[Outcome]) -> list[Standing]: ...
 
+    @writes
     async def heartbeat(self, beats: Sequence[Heartbeat], extend: float) -> list[Standing]:
         """Each lease that is held now ends `extend` seconds from now."""
 
+    @writes
     async def detach(self, worker_id: str, died: bool = False) -> None:
         """Takes back what the worker still holds: as lost deliveries if it died, else at no cost."""
 

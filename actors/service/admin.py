@@ -7,7 +7,6 @@ from ...persistence.journal.journal import Waiter
 from ...persistence.schema import CACHE, DEAD_LETTERS, JOBS, RUNS
 from ...persistence.store import Query, Test
 from ...workflow.definition.task_spec import TaskDeclaration
-from ...workflow.options import check_name, check_queue_name
 from ..contract.views import ActivityView, QueueView, Stats, WorkerView
 from ..queues.queue import Queue
 from .base import write
@@ -51,7 +50,7 @@ class LocalService(RunCalls, JobCalls, ScheduleCalls):
 
     @write
     async def set_queue_paused(self, queue: str, paused: bool) -> None:
-        self._hub.queue(check_queue_name(queue)).tell(Queue.set_paused, self._tenant, paused)
+        self._hub.queue(queue).tell(Queue.set_paused, self._tenant, paused)
 
     async def list_workers(self) -> list[WorkerView]:
         roster = self._hub.roster
@@ -95,7 +94,7 @@ class LocalService(RunCalls, JobCalls, ScheduleCalls):
         hub = self._hub
         where: list[Test] = [("tenant", "=", self._tenant)]
         if task is not None:
-            where.append(("task", "=", check_name(task, "the task's name")))
+            where.append(("task", "=", task))
         await hub.journal.checkpointed()
         entries = await hub.archive.count_rows(Query(CACHE, where))
         deletions.append(hub.journal.delete(Query(CACHE, where)))

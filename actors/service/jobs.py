@@ -25,11 +25,6 @@ class JobCalls(Calls):
     @write
     async def enqueue(self, jobs: Sequence[NewJob], idempotency_key: str | None = None) -> list[str]:
         hub, tenant = self._hub, self._tenant
-        most = hub.world.limits.batch_jobs
-        if len(jobs) > most:
-            raise InvalidInput(
-                f"a batch has {len(jobs):,} jobs, over the limit of {most:,} (Limits.batch_jobs)"
-            )
         receipt_ids = [self._receipt_id_of(job) for job in jobs]
         batch_ids = [] if idempotency_key is None else [self._receipt_id("batch", idempotency_key)]
         wanted = {id for id, job in zip(receipt_ids, jobs, strict=True) if id and self._may_repeat(job)}

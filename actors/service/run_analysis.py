@@ -13,7 +13,7 @@ from ...workflow.state.step import FAILURE
 from ..contract.service import Service
 from ..contract.views import Event, RunView, StepView
 
-_HISTORY_PAGE: Final = 10_000
+HISTORY_PAGE: Final = 5000
 
 
 @dataclass(slots=True)
@@ -41,21 +41,26 @@ class RunAnalysis:
     states: dict[str, str]
 
 
+async def read_history(service: Service, run_id: str, after: int = 0) -> list[Event]:
+    events: list[Event] = []
+    while True:
+        events += (page := await service.history(run_id, after + len(events), HISTORY_PAGE))
+        if len(page) < HISTORY_PAGE:
+            return events
+
+
 async def read_analysis(service: Service, run_id: str, now: datetime) -> RunAnalysis:
     definition, run = await service.get_definition(run_id), await service.get_run(run_id)
     path = _critical_path(definition, run, now)
     history: list[Event] = []
     # A history can be long, so it is read only if the steps' own times do not tell all.
     if run.retry_count or _rolls_back(run) or not all(map(_times_suffice, path)):
-        while page := await service.history(run_id, len(history), _HISTORY_PAGE):
-            history += page
-            if len(page) < _HISTORY_PAGE:
-                break
+        history = await read_history(service, run_id)
     child_waits = {}
     children = _last_children(history)
     for step in path:
         if step.name in children:
-            with suppress(NotFound):  # Retention has just taken it.
+            with suppress(NotFound):  # Retention has just deleted it.
                 child = await read_analysis(service, children[step.name], now)
                 child_waits[step.name] = sum(child.critical_waiting.values())
     return _analyze(definition, run, now, path, history, child_waits)
@@ -123,7 +128,7 @@ def _seconds(start: datetime, end: datetime) -> float:
 def _critical_path(definition: Definition, run: RunView, now: datetime) -> list[StepView]:
     """A step is reached when the last of its ancestors ends, so the path goes back from one to the next."""
     steps = [run.steps[spec.name] for spec in definition.steps]
-    # Of two that end at once, one that was cancelled was the other's victim, and not the cause.
+    # When two steps end at once, a cancelled one ranks lower: the other caused its cancellation.
     rank = {
         index: (step.ended_at or now, step.state != CANCELLED, place)
         for place, index in enumerate(definition.order)

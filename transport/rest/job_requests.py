@@ -5,13 +5,13 @@ from typing import Any
 
 from pydantic import ConfigDict, Field
 
-from ...actors.contract.new_jobs import timestamp
-from ...actors.contract.requests import NewJob
+from ...actors.contract.new_jobs import start_time
+from ...actors.contract.requests import NewJob, check_key
 from ...workflow.definition.definition import EMPTY_OBJECT
 from ...workflow.errors import InvalidInput
 from ...workflow.formats.parse import Integer, WireConfig, WireModel
 from ...workflow.formats.serialize import CONFIG_KEYS
-from ...workflow.options import Overrides, check_name, check_options, seconds
+from ...workflow.options import Overrides, check_name, check_options
 from ...workflow.size_limits import Limits
 from ...workflow.values.codec import encode
 from ..http.queries import Time, clamp
@@ -53,16 +53,10 @@ class CreateJob(JobInputs):
     delay_secs: float | None = Field(None, description="In place of run_at.")
     idempotency_key: str | None = Field(None, description="As the Idempotency-Key header of a single job.")
 
-    def new_job(self, limits: Limits) -> NewJob:
+    def new_job(self, limits: Limits, key: str | None) -> NewJob:
         job = self.job(self.task_name, limits)
-        if self.run_at is not None:
-            if self.delay_secs is not None:
-                raise InvalidInput("give delay_secs or run_at, not both")
-            job.run_at = timestamp(self.run_at)
-        elif self.delay_secs is not None:
-            job.delay = seconds(self.delay_secs, "delay_secs")
-        if self.idempotency_key is not None:
-            job.idempotency_key = check_name(self.idempotency_key, "the idempotency key")
+        job.delay, job.run_at = start_time(self.delay_secs, self.run_at, "delay_secs")
+        job.idempotency_key = check_key(key)
         return job
 
 

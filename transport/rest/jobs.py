@@ -6,12 +6,11 @@ from typing import Annotated, Any
 from orjson import Fragment
 from pydantic import ConfigDict, Field
 
-from ...actors.contract.requests import JobFilter, NewJob
+from ...actors.contract.requests import JobFilter, NewJob, check_batch_size, check_key
 from ...actors.contract.views import JobView, Page
 from ...workflow.definition.definition import EMPTY_OBJECT
 from ...workflow.errors import InvalidInput, NotFound
 from ...workflow.formats.parse import WireModel
-from ...workflow.messages import past_limit
 from ...workflow.state.states import JobState
 from ..http.call import IDEMPOTENCY_HEADER, ApiCall, validate
 from ..http.queries import JobListQuery, WaitQuery
@@ -19,7 +18,7 @@ from ..http.routing import Routes
 from ..http.sse import EVENT_STREAM, LONGEST_STREAM, Messages, message, send_events
 from . import queueflow_views
 from .job_requests import BulkFilter, CreateJob
-from .queueflow_shapes import Closed, Job, JobCreated, Paged
+from .queueflow_shapes import Closed, JobCreated, Paged, QueueFlowJob
 
 routes = Routes("jobs")
 
@@ -35,8 +34,10 @@ routes = Routes("jobs")
 )
 async def create_job(call: ApiCall) -> object:
     """Enqueue a job. A repeated idempotency key gives the first job's id."""
-    job = call.body(CreateJob).new_job(call.limits)
-    job.idempotency_key, job.trace = call.idempotency_key(job.idempotency_key), call.trace
+    body = call.body(CreateJob)
+    job = body.new_job(call.limits, call.idempotency_key(body.idempotency_key))
+    job.trace = call.trace
+    del body  # Freed before the wait for the disk.
     return {"job_id": (await call.service.enqueue([job]))[0]}
 
 
@@ -68,24 +69,23 @@ async def create_batch_jobs(call: ApiCall) -> object:
 
 
 def _batch(call: ApiCall) -> tuple[list[NewJob], str | None]:
-    """Apart from its handler, so that the decoded body is freed before the wait for the disk."""
+    """A function of its own, so that the decoded body is freed before the wait for the disk."""
     data, limits = call.json(), call.limits
-    listed = data.get("jobs") if isinstance(data, dict) else None
-    if isinstance(listed, list) and len(listed) > limits.batch_jobs:
-        limit = past_limit("batch_jobs", limits.batch_jobs, "jobs")
-        raise InvalidInput(f"the batch has {len(listed):,} jobs: {limit}")
+    # Counted first, so that no time is spent on checking the jobs of a batch that is too long.
+    if isinstance(data, dict) and isinstance(data.get("jobs"), list):
+        check_batch_size(len(data["jobs"]), limits, "the batch")
     batch, jobs = validate(CreateBatch, data), list[NewJob]()
     if not batch.jobs:
         raise InvalidInput("jobs must not be empty")
     try:
         for job in batch.jobs:
-            jobs.append(job.new_job(limits))
+            jobs.append(job.new_job(limits, job.idempotency_key))
     except InvalidInput as error:
         raise type(error)(f"jobs[{len(jobs)}]: {error}") from None
     if (trace := call.trace) is not None:
         for new in jobs:
             new.trace = trace
-    return jobs, call.idempotency_key(batch.idempotency_key)
+    return jobs, check_key(call.idempotency_key(batch.idempotency_key))
 
 
 class CancelJobs(BulkFilter):
@@ -112,7 +112,7 @@ async def cancel_jobs(call: ApiCall) -> object:
 
 
 class JobPage(Paged):
-    jobs: list[Job]
+    jobs: list[QueueFlowJob]
 
 
 @routes.on("GET", "/jobs", query=JobListQuery, reply=JobPage, full=Page[JobView])
@@ -141,7 +141,7 @@ async def _shown(call: ApiCall, job: JobView) -> object:
         return job
     context = EMPTY_OBJECT
     if job.run_id is not None or "replayed_from_job" in job.metadata:
-        with suppress(NotFound):  # Retention has taken its run.
+        with suppress(NotFound):  # Retention has deleted its run.
             context = await call.service.get_job_context(job.id)
     return queueflow_views.job(
         job, context if len(context) <= call.limits.remote_context_bytes else EMPTY_OBJECT
@@ -152,7 +152,7 @@ class JobQuery(WaitQuery):
     while_state: JobState | None = Field(None, description="Wait only until the job leaves this state.")
 
 
-@routes.on("GET", "/jobs/{id}", query=JobQuery, reply=Job, full=JobView)
+@routes.on("GET", "/jobs/{id}", query=JobQuery, reply=QueueFlowJob, full=JobView)
 async def get_job(call: ApiCall) -> object:
     """Read a job. With `wait`, the reply comes when it ends or the time is up."""
     query, job = call.query(JobQuery), None
@@ -174,7 +174,7 @@ async def cancel_job(call: ApiCall) -> None:
     await call.service.cancel_job(call.id)
 
 
-@routes.on("GET", "/jobs/{id}/events", reply=Job, full=JobView, media_type=EVENT_STREAM)
+@routes.on("GET", "/jobs/{id}/events", reply=QueueFlowJob, full=JobView, media_type=EVENT_STREAM)
 async def stream_job_events(call: ApiCall) -> object:
     """Follow a job until it ends: a `status` event now, and one whenever its state has changed."""
     return await send_events(call, _snapshots(call))

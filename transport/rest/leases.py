@@ -31,7 +31,7 @@ from ..http.replies import JSON_TYPE, dumps
 from ..http.routing import Routes
 from ..rpc.protocol import LONGEST_LEASE
 from . import queueflow_views
-from .queueflow_shapes import Closed, Job
+from .queueflow_shapes import Closed, QueueFlowJob
 
 routes = Routes("worker", "worker")
 
@@ -48,14 +48,8 @@ def lease_token(job_id: str, token: int) -> str:
 def _delivery_token(job_id: str, text: str) -> int:
     """Any text that was not made for this job is just a token that no delivery has."""
     number = text.rpartition(".")[2]
-    if (
-        number.isascii()
-        and number.isdigit()
-        and len(number) < 19
-        and text == lease_token(job_id, int(number))
-    ):
-        return int(number)
-    return _NO_DELIVERY
+    is_ours = re.fullmatch(r"[0-9]{1,18}", number) and text == lease_token(job_id, int(number))
+    return int(number) if is_ours else _NO_DELIVERY
 
 
 class LeaseJobs(WireModel):
@@ -65,7 +59,7 @@ class LeaseJobs(WireModel):
 
 
 class LeasedJob(Closed):
-    job: Job
+    job: QueueFlowJob
     lease_token: str
 
 
@@ -104,7 +98,7 @@ async def lease_jobs_by_name(call: ApiCall) -> object:
 
 async def _lease(call: ApiCall, body: LeaseJobs, queue: str) -> object:
     queue = check_queue_name(queue)
-    # Such a worker has no name of its own.
+    # QueueFlow's workers send no id, so one is made from the queue and the address.
     worker = WorkerProfile(f"queueflow:{queue}@{call.request.remote}", (queue,), host=call.request.remote)
     lease = clamp(30 if body.lease_secs is None else body.lease_secs, 1, LONGEST_LEASE)
     work, deliveries = call.host.work, list[Delivery]()
@@ -197,7 +191,7 @@ async def _report(call: ApiCall, outcome: Outcome) -> None:
 
 
 async def _end_attempt(call: ApiCall, ending: Ending, error: str) -> None:
-    """For a report that is refused. Left to its lease, the job would run again and again to the same end."""
+    """For a refused report. If the lease merely ran out, the job would rerun and be refused forever."""
     # The body may be cut short, or not JSON at all.
     for match in _TOKEN_MEMBER.finditer(call.data):
         if (token := _delivery_token(call.id, match[1].decode())) != _NO_DELIVERY:

@@ -1,7 +1,8 @@
 """QueueFlow's replies. Its clients refuse any other key, and a null in place of a key that is left out."""
 
+from collections.abc import Callable
 from datetime import datetime
-from typing import Any, Literal, NotRequired
+from typing import Any, Literal, NotRequired, TypeVar
 
 from pydantic import ConfigDict, with_config
 from typing_extensions import TypedDict
@@ -10,6 +11,18 @@ from ...workflow.definition.definition import Policy
 from ...workflow.definition.predicate import Op
 from ...workflow.options import Backoff
 from ...workflow.state.states import JobState, RunStatus, StepStatus
+
+C = TypeVar("C", bound=type)
+
+
+def schema_name(name: str) -> Callable[[C], C]:
+    """Names a class in the OpenAPI document, where the engine has a different class of that name."""
+
+    def rename(shape: C) -> C:
+        shape.__name__ = shape.__qualname__ = name
+        return shape
+
+    return rename
 
 
 @with_config(ConfigDict(extra="forbid"))
@@ -32,7 +45,8 @@ class JobConfig(Closed):
     jitter_factor: float
 
 
-class Job(Closed):
+@schema_name("Job")
+class QueueFlowJob(Closed):
     id: str
     queue_name: str
     task_name: str
@@ -98,7 +112,8 @@ class DeclaredWorkflow(Closed):
     timeout_secs: NotRequired[int]
 
 
-class Workflow(DeclaredWorkflow):
+@schema_name("Workflow")
+class QueueFlowWorkflow(DeclaredWorkflow):
     id: str
     status: RunStatus
     created_at: datetime

@@ -2,10 +2,10 @@
 
 from contextlib import suppress
 from datetime import UTC, datetime
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from orjson import Fragment
-from pydantic import ConfigDict, Field, field_validator
+from pydantic import AfterValidator, ConfigDict, Field
 
 from ...actors.contract.requests import Decision, NewRun, Paging, RunFilter
 from ...actors.contract.views import Event, GateView, Page, RunSummary, RunView, StepView
@@ -13,15 +13,15 @@ from ...actors.service.run_analysis import RunAnalysis, read_analysis
 from ...workflow.errors import InvalidInput, NotFound
 from ...workflow.formats.parse import WireModel, WireWorkflow, envelope_depth, from_wire
 from ...workflow.messages import show
-from ...workflow.options import check_name, check_queue_name
+from ...workflow.options import check_name
 from ...workflow.state.states import RunState
-from ...workflow.values.codec import encode, error_text
+from ...workflow.values.codec import encode
 from ..http.call import IDEMPOTENCY_HEADER, ApiCall, validate
 from ..http.queries import LARGEST_INTEGER, PageQuery, QueryString, RunListQuery, WaitQuery, clamp
 from ..http.routing import Routes
 from ..http.sse import EVENT_STREAM, run_history, run_snapshots, send_events
 from . import queueflow_views
-from .queueflow_shapes import Closed, Paged, Workflow, WorkflowEvent, WorkflowStepState
+from .queueflow_shapes import Closed, Paged, QueueFlowWorkflow, WorkflowEvent, WorkflowStepState
 
 routes = Routes("workflows")
 
@@ -58,20 +58,16 @@ class WorkflowCreated(Closed):
 async def create_workflow(call: ApiCall) -> object:
     """Start a run. A repeated idempotency key gives the first run's id."""
     data = call.json(envelope_depth(call.limits))
-    # The rest stays plain data, by which `from_wire` knows a graph that it has compiled before.
+    # The graph stays plain data, so that `from_wire` can recognise one that it has compiled before.
     own = {key: data.pop(key) for key in RunExtras.model_fields if isinstance(data, dict) and key in data}
     extras = validate(RunExtras, own)
-    run = NewRun(
-        from_wire(data, call.limits),
-        queue=None if extras.queue is None else check_queue_name(extras.queue),
-        idempotency_key=call.idempotency_key(extras.idempotency_key),
-        trace=call.trace,
-    )
-    return {"workflow_id": await call.service.submit(run)}
+    definition, key = from_wire(data, call.limits), call.idempotency_key(extras.idempotency_key)
+    run = NewRun(definition, queue=extras.queue, idempotency_key=key, trace=call.trace)
+    return {"workflow_id": await call.service.submit(run.checked())}
 
 
 class WorkflowPage(Paged):
-    workflows: list[Workflow]
+    workflows: list[QueueFlowWorkflow]
 
 
 @routes.on("GET", "/workflows", query=RunListQuery, reply=WorkflowPage, full=Page[RunSummary])
@@ -93,7 +89,7 @@ async def list_workflows(call: ApiCall) -> object:
         return page
     workflows = []
     for summary in page.items:
-        with suppress(NotFound):  # Retention has just taken it.
+        with suppress(NotFound):  # Retention has just deleted it.
             workflows.append(await _workflow(call, await call.service.get_run(summary.id)))
     return query.queueflow_page("workflows", workflows, page, call.limits)
 
@@ -102,7 +98,7 @@ async def _workflow(call: ApiCall, run: RunView) -> object:
     return queueflow_views.workflow(run, await call.service.get_definition(run.id))
 
 
-@routes.on("GET", "/workflows/{id}", query=WaitQuery, reply=Workflow, full=RunView)
+@routes.on("GET", "/workflows/{id}", query=WaitQuery, reply=QueueFlowWorkflow, full=RunView)
 async def get_workflow(call: ApiCall) -> object:
     """Read a run. With `wait`, the reply comes when it ends or the time is up."""
     run = None
@@ -159,12 +155,9 @@ async def analyze_workflow(call: ApiCall) -> object:
 
 
 class AfterQuery(QueryString):
-    after: int = Field(0, description="The number of the last event that the caller has.")
-
-    @field_validator("after")
-    @classmethod
-    def _in_range(cls, after: int) -> int:
-        return min(max(after, 0), LARGEST_INTEGER)
+    after: Annotated[int, AfterValidator(lambda after: clamp(after, 0, LARGEST_INTEGER))] = Field(
+        0, description="The number of the last event that the caller has."
+    )
 
 
 class HistoryQuery(AfterQuery, WaitQuery):
@@ -251,14 +244,12 @@ class GateDecision(WireModel):
 
 
 async def _decide(call: ApiCall, approved: bool) -> None:
-    body, limits = call.body(GateDecision), call.limits
-    decision = Decision(
-        approved,
-        None if body.by is None else check_name(body.by, "by"),
-        encode(body.data, "the decision's data", limits),
-        None if body.reason is None else error_text(body.reason, limits),
+    body = call.body(GateDecision)
+    data, key = (
+        encode(body.data, "the decision's data", call.limits),
         call.idempotency_key(body.idempotency_key),
     )
+    decision = Decision(approved, body.by, data, body.reason, key).checked(call.limits)
     await call.service.decide(call.id, check_name(body.step, "the step's name"), decision)
 
 

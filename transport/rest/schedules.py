@@ -8,7 +8,7 @@ from ...actors.contract.requests import NewJob, NewRun, NewSchedule, Paging
 from ...actors.contract.views import Page, ScheduleView
 from ...workflow.errors import InvalidInput
 from ...workflow.formats.parse import WireWorkflow, envelope_depth, from_wire
-from ...workflow.options import check_name, check_options, check_queue_name
+from ...workflow.options import check_name, check_options
 from ...workflow.size_limits import Limits
 from ..http.call import ApiCall, validate
 from ..http.queries import ListQuery
@@ -73,8 +73,7 @@ async def create_cron(call: ApiCall) -> object:
         for key in ("task_name", *JobInputs.model_fields):
             if getattr(body, key):
                 raise InvalidInput(f"a schedule that starts a workflow takes no {key}")
-        queue = None if body.queue is None else check_queue_name(body.queue)
-        schedule.run = NewRun(from_wire(graph, limits), queue=queue)
+        schedule.run = NewRun(from_wire(graph, limits), queue=body.queue).checked()
     return {"cron_id": await call.service.create_schedule(schedule, bool(body.replace))}
 
 

@@ -5,9 +5,11 @@ from typing import Literal
 
 from pydantic import Field
 
+from ...actors.contract.requests import optional_name
 from ...actors.contract.views import ActivityView, QueueView, Stats, WorkerView
 from ...workflow.definition.task_spec import TaskDeclaration
 from ...workflow.formats.parse import WireModel
+from ...workflow.options import check_queue_name
 from ..http.call import ApiCall
 from ..http.queries import QueryString, clamp
 from ..http.routing import Routes
@@ -34,7 +36,7 @@ async def list_queues(call: ApiCall) -> object:
 
 
 async def _set_paused(call: ApiCall, name: str, paused: bool) -> object:
-    await call.service.set_queue_paused(name, paused)
+    await call.service.set_queue_paused(check_queue_name(name), paused)
     found = (queue for queue in await call.service.list_queues() if queue.name == name)
     queue = next(found, QueueView(name, paused, 0, 0, 0, None))
     return queue if call.full else queueflow_views.queue_control(queue)
@@ -131,7 +133,8 @@ class CacheCleared(Closed):
 @routes.on("POST", "/cache/clear", body=ClearCache, body_optional=True, reply=CacheCleared)
 async def clear_cache(call: ApiCall) -> object:
     """Forget this tenant's cached results."""
-    return {"cleared": await call.service.clear_cache(call.body(ClearCache).task_name)}
+    task = optional_name(call.body(ClearCache).task_name, "the task's name")
+    return {"cleared": await call.service.clear_cache(task)}
 
 
 class Identity(Closed):

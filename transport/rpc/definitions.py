@@ -1,6 +1,6 @@
 """The definitions that callers have sent, so that they can name them by digest afterwards."""
 
-from typing import Final
+from cachetools import LRUCache
 
 from ...workflow.definition.compile import digest_of
 from ...workflow.definition.definition import EMPTY_OBJECT, Definition
@@ -10,27 +10,24 @@ from ...workflow.size_limits import MIB, Limits
 from ...workflow.values.codec import Json
 from .protocol import UNKNOWN_DEFINITION
 
-_MOST_TEXT: Final = 8 * MIB
+_MOST_TEXT = 8 * MIB
 
 
 class KnownDefinitions:
-    """Kept by tenant: a digest that only another has sent is as unknown as one that nobody has."""
+    """Kept by tenant, so that one tenant can neither use nor detect another's definitions."""
 
     def __init__(self) -> None:
-        self._known: dict[tuple[str, str], Definition] = {}
-        self._text = 0
+        # One that is larger than the whole cache is kept too, by itself.
+        self._known = LRUCache[tuple[str, str], Definition](
+            _MOST_TEXT, lambda definition: min(len(definition.graph_text), _MOST_TEXT)
+        )
 
     def find(
         self, tenant: str, digest: str, sent: dict[str, Json | WorkflowError], limits: Limits
     ) -> Definition:
-        """`sent` is the request's own. A graph that is refused gives way there to its error."""
-        definition = self._known.pop((tenant, digest), None)
-        if definition is None:
-            definition = _compile(digest, sent, limits)
-            self._text += len(definition.graph_text)
-            while self._text > _MOST_TEXT and self._known:
-                self._text -= len(self._known.pop(next(iter(self._known))).graph_text)
-        self._known[tenant, digest] = definition
+        """`sent` has the request's graphs. A bad one is replaced by its error, so it is compiled once."""
+        if (definition := self._known.get((tenant, digest))) is None:
+            definition = self._known[tenant, digest] = _compile(digest, sent, limits)
         return definition
 
 

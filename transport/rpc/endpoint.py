@@ -31,7 +31,7 @@ _LONGEST_SHORT_REPLY: Final = 65_536
 @dataclass(frozen=True, slots=True)
 class Endpoint:
     url: str
-    """Up to the API's own paths."""
+    """The server's base URL, without /api/v1."""
     token: str = field(repr=False)
     role: Role = "tenant"
     tls: ssl.SSLContext | bool = True
@@ -107,7 +107,7 @@ class Endpoint:
             if isinstance(error, AccessDenied):
                 return AccessDenied(f"{self.name} refused the token: {error}")
             return Unavailable(str(error)) if reply.status == 408 else error
-        # Something stands between us and the server, and may say anything while that restarts.
+        # The reply is a proxy's, which may give any status while the server restarts.
         message = f"something other than Callboard is at {self.name}: {_answered(reply, body)}"
         if reply.status in (401, 403):
             return AccessDenied(message)

@@ -11,6 +11,7 @@ from typing import Annotated, Any, Final, Literal, TypeAlias, get_type_hints
 
 from pydantic import AfterValidator, TypeAdapter
 
+from ...actors.contract.operation import Traits
 from ...actors.contract.requests import NewJob, NewRun, NewSchedule
 from ...actors.contract.service import Service, WorkService
 from ...workflow import errors
@@ -35,19 +36,6 @@ Role: TypeAlias = Literal["tenant", "worker", "peer"]
 """A peer is another process of the same engine: it calls both services, for any tenant."""
 PATHS: Final[dict[Role, str]] = {"tenant": "/calls", "worker": "/worker/calls", "peer": "/peer/calls"}
 
-# A call that is not known to be a read counts as a write.
-_READS: Final = ("get_", "list_", "wait_", "read_", "history", "stats", "activity")
-_WAITS: Final = {
-    "wait_run": "timeout",
-    "wait_job": "timeout",
-    "history": "wait",
-    "claim": "wait",
-    "take": "wait",
-    "collect": "wait",
-    "wait_revoked": "wait",
-}
-CLAIMS: Final = frozenset({"claim", "take", "collect"})
-
 
 class Regrouped(Unavailable):
     """A wait was broken off, so that it can be made again at once, on one connection with others."""
@@ -58,9 +46,7 @@ class Operation:
     name: str
     function: Callable[..., Any]
     for_workers: bool
-    writes: bool
-    wait: str | None
-    """The parameter that says for how long the call may wait."""
+    traits: Traits
 
     @cached_property
     def parameters(self) -> dict[str, inspect.Parameter]:
@@ -79,25 +65,27 @@ class Operation:
     def read_reply(self) -> Callable[[Any], Any]:
         return TypeAdapter(self.reply_type).validator.validate_python
 
-    def bind(self, values: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:
-        return dict(zip(self.parameters, values, strict=False), **keywords)
-
     def waits_for(self, arguments: dict[str, Any]) -> float | None:
         """Seconds, or None for as long as it takes."""
-        return 0 if self.wait is None else arguments.get(self.wait, 0)
+        return 0 if self.traits.wait is None else arguments.get(self.traits.wait, 0)
 
 
-def _operations(service: type) -> dict[str, Operation]:
-    return {
-        name: Operation(name, function, service is not Service, not name.startswith(_READS), _WAITS.get(name))
-        for name, function in vars(service).items()
-        if inspect.iscoroutinefunction(function)
-    }
+def operations_of(service: type) -> dict[str, Operation]:
+    operations = {}
+    for name, function in vars(service).items():
+        if inspect.iscoroutinefunction(function):
+            traits = vars(function).get("traits")
+            if traits is None:
+                raise TypeError(f"{service.__name__}.{name} must declare `@reads`, `@writes` or other Traits")
+            operation = operations[name] = Operation(name, function, service is not Service, traits)
+            if traits.wait is not None and traits.wait not in operation.parameters:
+                raise TypeError(f"{service.__name__}.{name} has no parameter {traits.wait!r} to wait by")
+    return operations
 
 
-SERVICE: Final = _operations(Service)
-WORK: Final = _operations(WorkService)
-COURIER: Final = _operations(Courier)
+SERVICE: Final = operations_of(Service)
+WORK: Final = operations_of(WorkService)
+COURIER: Final = operations_of(Courier)
 
 
 def with_methods(operations: dict[str, Operation]) -> Callable[[type], Any]:
@@ -105,7 +93,7 @@ def with_methods(operations: dict[str, Operation]) -> Callable[[type], Any]:
 
     def method_for(operation: Operation) -> Callable[..., Any]:
         def method(self: Any, /, *values: Any, **keywords: Any) -> Any:
-            return self._call(operation, operation.bind(values, keywords))
+            return self._call(operation, dict(zip(operation.parameters, values, strict=False), **keywords))
 
         return method
 
@@ -182,9 +170,8 @@ def sent_error(error: CallboardError) -> CallError:
 
 
 def received_error(sent: CallError) -> CallboardError:
-    kind = getattr(errors, sent.kind, None)
+    kind: Any = getattr(errors, sent.kind, None)
     if kind is Conflict:
         return Conflict(sent.message, sent.reason or "conflict")
     known = isinstance(kind, type) and issubclass(kind, CallboardError)
-    error: CallboardError = kind(sent.message) if kind and known else CallboardError(sent.message)
-    return error
+    return (kind if known else CallboardError)(sent.message)

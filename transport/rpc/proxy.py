@@ -16,21 +16,21 @@ from .protocol import COURIER, SERVICE, WORK, Operation, with_methods
 
 @with_methods(SERVICE)
 class _RemoteService:
-    __slots__ = ("_connection", "_marks")
+    __slots__ = ("_connection", "_envelope")
 
-    def __init__(self, connection: Connection, marks: dict[str, Any]) -> None:
+    def __init__(self, connection: Connection, envelope: dict[str, Any]) -> None:
         self._connection = connection
-        self._marks = marks
+        self._envelope = envelope
 
     def _call(self, operation: Operation, arguments: dict[str, Any]) -> Awaitable[Any]:
-        return self._connection.call(operation, arguments, self._marks)
+        return self._connection.call(operation, arguments, self._envelope)
 
 
 @with_methods(WORK | COURIER)
 class _RemoteWork:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
-        self._mirror = ContextCache(cast(WorkService, self))
+        self._contexts = ContextCache(cast(WorkService, self))
 
     def _call(self, operation: Operation, arguments: dict[str, Any]) -> Awaitable[Any]:
         return self._connection.call(operation, arguments, {})
@@ -44,18 +44,18 @@ class _RemoteWork:
         outcomes: Sequence[Outcome] = (),
     ) -> list[Delivery]:
         try:
-            copies = self._mirror.latest_copies()
+            copies = self._contexts.latest_copies()
             haul = await cast(Courier, self).collect(worker, max_jobs, lease, wait, outcomes, copies)
-            self._mirror.catch_up(copies, haul.changes)
-            return await self._mirror.unpack(haul.parcels)
+            self._contexts.catch_up(copies, haul.changes)
+            return await self._contexts.unpack(haul.parcels)
         except Unavailable:
             # The server may come back from a backup, in which the same runs went another way.
-            self._mirror.forget()
+            self._contexts.forget()
             raise
 
 
 class RemoteHost:
-    """Implements `Host`, with one try for each call. Use it through `RepeatingHost`, which waits depend on.
+    """Implements `Host`, with one try for each call. Wrap it in `RepeatingHost`, which resumes waits.
 
     Unless the connection is a peer's, its token decides the tenant.
     """
@@ -67,10 +67,10 @@ class RemoteHost:
     def service(
         self, tenant: str = DEFAULT_TENANT, call_id: str | None = None, repeated: bool = False
     ) -> Service:
-        marks: dict[str, Any] = {} if call_id is None else {"id": call_id, "repeated": repeated}
+        envelope: dict[str, Any] = {} if call_id is None else {"id": call_id, "repeated": repeated}
         if self.connection.endpoint.role == "peer":
-            marks["tenant"] = tenant
-        return cast(Service, _RemoteService(self.connection, marks))
+            envelope["tenant"] = tenant
+        return cast(Service, _RemoteService(self.connection, envelope))
 
     def problem(self) -> str | None:
         return self.connection.problem()

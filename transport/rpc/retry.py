@@ -13,7 +13,7 @@ from typing import Any, Final, cast
 from ...actors.contract.service import DEFAULT_TENANT, Host, Service, WorkService
 from ...actors.service.base import CALL_REMEMBERED_FOR
 from ...workflow.errors import AccessDenied, OutcomeUnknown, Unavailable
-from .protocol import CLAIMS, SERVICE, WORK, Operation, Regrouped, with_methods
+from .protocol import SERVICE, WORK, Operation, Regrouped, with_methods
 
 log = logging.getLogger("callboard.client")
 
@@ -101,8 +101,7 @@ class RepeatingHost:
         length = operation.waits_for(arguments)
         ends_at = inf if length is None else time.monotonic() + length
         gives_up_at, repeated = None, in_doubt
-        # Only these waits have a time that a user set, and so must end by it.
-        timed = operation.wait == "timeout" and length != 0
+        timed = operation.traits.user_timeout and length != 0
         while True:
             try:
                 reply = getattr(service_of(self._current(), repeated), operation.name)(**arguments)
@@ -115,7 +114,7 @@ class RepeatingHost:
                 raise
             except Unavailable as error:
                 now, repeated = time.monotonic(), True
-                in_doubt |= operation.writes and isinstance(error, OutcomeUnknown)
+                in_doubt |= operation.traits.writes and isinstance(error, OutcomeUnknown)
                 if gives_up_at is None:
                     gives_up_at = ends_at if timed else max(ends_at, now + self._patience)
                 if now < gives_up_at and not self._closed:
@@ -126,8 +125,8 @@ class RepeatingHost:
                     raise WaitTimedOut(f"the wait ended after {length:.3g}s with no news: {error}") from None
                 else:
                     raise Unavailable(str(error)) from None
-            if length and operation.wait is not None:
-                arguments[operation.wait] = max(ends_at - time.monotonic(), 0)
+            if length and operation.traits.wait is not None:
+                arguments[operation.traits.wait] = max(ends_at - time.monotonic(), 0)
             if repeated and "call_id" in arguments:
                 arguments["repeated"] = True
 
@@ -142,7 +141,7 @@ async def _in_time(reply: Awaitable[Any], ends_at: float) -> Any:
 
 def _unknown(error: Exception) -> OutcomeUnknown:
     preface = "the call may or may not have been stored: "
-    # That the last try stored nothing says nothing of the one in doubt.
+    # The last try may say that it stored nothing, but an earlier one could have.
     return OutcomeUnknown(preface + str(error).removeprefix(preface).removeprefix("nothing was stored: "))
 
 
@@ -157,13 +156,13 @@ class _RepeatingService:
         self._repeated = repeated
 
     def _call(self, operation: Operation, arguments: dict[str, Any]) -> Awaitable[Any]:
-        # Random each time, where a counter would be shared with a forked process.
-        call_id = (self._call_id or secrets.token_hex(12)) if operation.writes else None
+        # Random, because a forked process would repeat a counter's values.
+        call_id = (self._call_id or secrets.token_hex(12)) if operation.traits.writes else None
         return self._host._repeat(
             operation,
             arguments,
             lambda host, repeated: host.service(self._tenant, call_id, repeated),
-            self._repeated and operation.writes,
+            self._repeated and operation.traits.writes,
         )
 
 
@@ -173,6 +172,6 @@ class _RepeatingWork:
         self._host = host
 
     async def _call(self, operation: Operation, arguments: dict[str, Any]) -> Any:
-        if operation.name in CLAIMS and isinstance(arguments["worker"], str):
+        if operation.traits.takes == "jobs" and isinstance(arguments["worker"], str):
             return await getattr(self._host._current().work, operation.name)(**arguments)
         return await self._host._repeat(operation, arguments, lambda host, _: host.work)

@@ -12,26 +12,16 @@ from ...workflow.values.codec import Json
 from ..http.call import ApiCall, validate
 from ..http.openapi import version
 from ..http.routing import Routes
-from .protocol import (
-    ANSWERS_TYPE,
-    COURIER,
-    MOST_CALLS,
-    PATHS,
-    SERVICE,
-    VERSION,
-    WORK,
-    CallError,
-    Greeting,
-    Operation,
-)
+from . import protocol
+from .protocol import ANSWERS_TYPE, MOST_CALLS, PATHS, CallError, Greeting, Operation
 from .server import CallBatch
 from .validation import arguments_model, title
 
-# A claim crosses the network as `take` or `collect`.
-_WORK: Final = {name: operation for name, operation in WORK.items() if name != "claim"} | COURIER
-# Only an engine that is opening speaks for an app.
-_TENANTS: Final = {name: operation for name, operation in SERVICE.items() if name != "introduce_app"}
-_EVERYTHING: Final = SERVICE | _WORK
+_ALL: Final = protocol.SERVICE | protocol.WORK | protocol.COURIER
+_PEERS: Final = {name: each for name, each in _ALL.items() if each.traits.callers != "local"}
+_PUBLIC: Final = {name: each for name, each in _ALL.items() if each.traits.callers == "anyone"}
+_TENANTS: Final = {name: each for name, each in _PUBLIC.items() if not each.for_workers}
+_WORK: Final = {name: each for name, each in _PUBLIC.items() if each.for_workers}
 
 
 class _AnyCall(WireModel):
@@ -93,7 +83,7 @@ async def _answer(
 
 
 def _greeting(call: ApiCall) -> Greeting:
-    return Greeting(VERSION, version(), call.limits)
+    return Greeting(protocol.VERSION, version(), call.limits)
 
 
 _for_tenants, _for_workers, _for_peers = Routes("calls"), Routes("calls", "worker"), Routes("calls", "worker")
@@ -111,6 +101,7 @@ async def call_service(call: ApiCall) -> object:
     return await _answer(call, _TENANTS)
 
 
+@_for_peers.on("GET", PATHS["peer"], reply=Greeting)
 @_for_workers.on("GET", PATHS["worker"], reply=Greeting)
 async def greet_worker(call: ApiCall) -> object:
     """Check the worker token, and learn the server's limits."""
@@ -123,16 +114,11 @@ async def call_work_service(call: ApiCall) -> object:
     return await _answer(call, _WORK)
 
 
-@_for_peers.on("GET", PATHS["peer"], reply=Greeting)
-async def greet_peer(call: ApiCall) -> object:
-    return _greeting(call)
-
-
 @_for_peers.on("POST", PATHS["peer"], body=_PeerRequest, reply=Any, media_type=ANSWERS_TYPE)
 async def call_host(call: ApiCall) -> object:
-    return await _answer(call, _EVERYTHING, _PeerRequest)
+    return await _answer(call, _PEERS, _PeerRequest)
 
 
 routes: Final = (*_for_tenants, *_for_workers)
 PEER_ROUTES: Final = tuple(_for_peers)
-"""With these the worker token acts for every tenant, so no public application has them."""
+"""These let the worker token act for every tenant, so only the listener for peers serves them."""

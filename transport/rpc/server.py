@@ -22,7 +22,7 @@ from ..http.errors import log
 from ..http.sse import LONGEST_STREAM
 from ..http.tenancy import visible_workers
 from ..worker.courier import Courier, Haul
-from .protocol import ANSWERS_TYPE, CLAIMS, COURIER, KEEP_ALIVE_EVERY, Operation, sent_error
+from .protocol import ANSWERS_TYPE, COURIER, KEEP_ALIVE_EVERY, Operation, sent_error
 from .validation import Checker
 
 _WRITTEN_AT_ONCE: Final = 256 * KIB
@@ -31,7 +31,7 @@ _HEADERS: Final = {"Content-Type": ANSWERS_TYPE, "Cache-Control": "no-store", "X
 
 
 class CallBatch:
-    """A write is always seen through. A wait ends when its client leaves or the server begins to stop."""
+    """A write always runs to its end. A wait ends when its client leaves or the server begins to stop."""
 
     def __init__(self, call: ApiCall, operations: dict[str, Operation], definitions: dict[str, Any]) -> None:
         self._call = call
@@ -42,7 +42,7 @@ class CallBatch:
         self._waits: set[asyncio.Task[Any]] = set()
         self._claims: list[asyncio.Task[Any]] = []
         self._answers: list[tuple[int, str, object]] = []
-        self._stirred = asyncio.Event()
+        self._wake = asyncio.Event()
 
     async def answer(self, calls: list[dict[str, Any]]) -> web.StreamResponse:
         for number, sent in enumerate(calls):
@@ -69,20 +69,20 @@ class CallBatch:
         operation = self._operations.get(name)
         if operation is None:
             raise InvalidInput(f"there is no call {show(name)} here{suggest(name, self._operations)}")
-        if operation.writes and call.caller.read_only:
+        if operation.traits.writes and call.caller.read_only:
             raise AccessDenied("access denied: the token is read-only")
         tenant = call.caller.tenant or check_name(sent.get("tenant", DEFAULT_TENANT), "the tenant")
         find = partial(call.api.definitions.find, tenant, sent=self._sent, limits=call.limits)
         arguments = Checker(call.limits, find).arguments(operation, sent.get("args", {}))
-        waits = operation.waits_for(arguments) != 0
-        if waits or name in CLAIMS:
+        waits, claims = operation.waits_for(arguments) != 0, operation.traits.takes == "jobs"
+        if waits or claims:
             call.api.refuse_if_stopping()
         task = asyncio.create_task(self._method(operation, tenant, sent)(**arguments))
         task.add_done_callback(self._ended)
         self._running[task] = number
         if waits:
             self._waits.add(task)
-        if name in CLAIMS:
+        if claims:
             self._claims.append(task)
 
     def _method(self, operation: Operation, tenant: str, sent: dict[str, Any]) -> Any:
@@ -91,10 +91,10 @@ class CallBatch:
             return getattr(Courier(host.work) if name in COURIER else host.work, name)
         if name == "list_workers" and from_tenant:
             return partial(visible_workers, self._call)
-        if not operation.writes or (call_id := sent.get("id")) is None:
+        if not operation.traits.writes or (call_id := sent.get("id")) is None:
             return getattr(host.service(tenant), name)
-        # With the method in it, an id that is used twice cannot bring back another kind of reply.
-        # A peer's is left alone, because that peer may next repeat the call on itself.
+        # The method's name is added, so that an id used twice cannot replay another method's reply.
+        # A peer's id stays as it is: that peer may become the leader and repeat the call locally.
         if from_tenant:
             call_id = f"calls.{name}:{check_name(call_id, 'the id of a call')}"
         return getattr(host.service(tenant, call_id, sent.get("repeated", False)), name)
@@ -110,7 +110,7 @@ class CallBatch:
         else:
             value = task.result()
             self._answers.append((number, "value", value.graph_text if type(value) is Definition else value))
-        self._stirred.set()
+        self._wake.set()
 
     def _failed(self, number: int, fault: BaseException) -> None:
         if not isinstance(fault, CallboardError):
@@ -129,10 +129,10 @@ class CallBatch:
         with suppress(ConnectionError):
             while self._running or self._answers or not reply.prepared:
                 if self._running and not self._answers:
-                    keep_alive = asyncio.get_running_loop().call_later(KEEP_ALIVE_EVERY, self._stirred.set)
-                    await self._stirred.wait()
+                    keep_alive = asyncio.get_running_loop().call_later(KEEP_ALIVE_EVERY, self._wake.set)
+                    await self._wake.wait()
                     keep_alive.cancel()
-                self._stirred.clear()
+                self._wake.clear()
                 if call.client_gone:
                     break
                 for piece, is_last in self._pieces():
@@ -159,7 +159,7 @@ class CallBatch:
         yield bytes(piece), not self._running and not self._answers
 
     async def _hand_back(self) -> None:
-        """Jobs that were claimed just as their worker left."""
+        """Releases the jobs that were claimed just as their worker disconnected."""
         unsent = {id(value) for _, _, value in self._answers}
         for claim in self._claims:
             if not claim.cancelled() and not claim.exception() and id(claimed := claim.result()) in unsent:

@@ -9,27 +9,17 @@ from typing import Any, Final, TypeAlias
 import orjson
 from pydantic import BaseModel, ValidationError, create_model
 
-from ...actors.contract.new_jobs import timestamp
-from ...actors.contract.requests import (
-    AppProcess,
-    DeadLetterFilter,
-    Decision,
-    JobFilter,
-    NewJob,
-    NewRun,
-    NewSchedule,
-    Paging,
-    RunFilter,
-    WorkerProfile,
-)
+from ...actors.contract import requests
+from ...actors.contract.new_jobs import start_time
+from ...actors.contract.requests import AppProcess, NewJob, NewRun, NewSchedule, WorkerProfile, optional_name
 from ...actors.contract.service import Heartbeat
 from ...actors.telemetry.tracing import checked
 from ...workflow.definition.definition import EMPTY_OBJECT, Definition
 from ...workflow.definition.task_spec import Limit, TaskDeclaration
 from ...workflow.errors import EncodingError, InvalidInput
 from ...workflow.formats.parse import WireModel
-from ...workflow.messages import past_limit, show, show_path
-from ...workflow.options import Overrides, check_integer, check_name, check_options, check_queue_name, seconds
+from ...workflow.messages import show, show_path
+from ...workflow.options import check_integer, check_name, check_options, check_queue_name, seconds
 from ...workflow.rules.releases import DeclaredSchedule
 from ...workflow.size_limits import Limits
 from ...workflow.state.outcome import Outcome
@@ -66,7 +56,7 @@ class Checker:
     def text(self, text: Json, what: str, opening: str = "") -> Json:
         limits, data = self.limits, text.encode()
         try:
-            # Text that is written back unchanged lost nothing in the reading, as none of our client's does.
+            # The fast path: text that encodes back to itself, as our client's does, was read exactly.
             exact = len(data) <= limits.value_bytes and orjson.dumps(decode(data)) == data
         except (orjson.JSONDecodeError, orjson.JSONEncodeError):
             exact = False
@@ -83,23 +73,22 @@ class Checker:
         check_name(job.task, "the task's name")
         job.payload = self.object_text(job.payload, "the payload")
         job.metadata = self.object_text(job.metadata, "the metadata")
-        job.options = job.options and _options(job.options)
+        job.options = job.options and check_options(dict(job.options))
         job.delay = seconds(job.delay, "delay") if job.delay else 0
         if job.args is not None:
             job.args = self.text(job.args, "args", "[")
         if job.run_at is not None:
             try:
-                timestamp(datetime.fromtimestamp(job.run_at, UTC))
+                start_time(None, datetime.fromtimestamp(job.run_at, UTC))
             except (ValueError, OverflowError, OSError):
                 raise InvalidInput(f"run_at must be in the years 2 to 9998, not {job.run_at:g}") from None
-        _optional_name(job.idempotency_key, "the idempotency key")
-        _optional_name(job.call_key, "the call's key")
+        requests.check_key(job.idempotency_key)
+        optional_name(job.call_key, "the call's key")
         job.trace = job.trace and checked(job.trace)
         return job
 
     def jobs(self, jobs: Sequence[NewJob], _: str) -> list[NewJob]:
-        if len(jobs) > (most := self.limits.batch_jobs):
-            raise InvalidInput(f"a batch has {len(jobs):,} jobs: {past_limit('batch_jobs', most, 'jobs')}")
+        requests.check_batch_size(len(jobs), self.limits)
         return [self.job(job) for job in jobs]
 
     def run(self, run: SentRun, _: str) -> NewRun:
@@ -107,26 +96,21 @@ class Checker:
             self.definition(run.definition),
             {name: self.text(text, f"the context, at {show(name)},") for name, text in run.context.items()},
             self.object_text(run.metadata, "the metadata"),
-            None if run.queue is None else check_queue_name(run.queue),
-            _optional_name(run.idempotency_key, "the idempotency key"),
+            run.queue,
+            run.idempotency_key,
             checked(run.trace),
-        )
+        ).checked()
 
     def schedule(self, plan: SentSchedule, what: str) -> NewSchedule:
         job = None if plan.job is None else self.job(plan.job)
         run = None if plan.run is None else self.run(plan.run, what)
         return NewSchedule(plan.name, plan.cron, plan.timezone, plan.overlap, job, run)
 
-    def decision(self, decision: Decision, _: str) -> Decision:
-        return Decision(
-            decision.approved,
-            _optional_name(decision.by, "by"),
-            self.text(decision.data, "the decision's data"),
-            decision.reason and error_text(decision.reason, self.limits),
-            _optional_name(decision.idempotency_key, "the idempotency key"),
-        )
+    def decision(self, decision: requests.Decision, _: str) -> requests.Decision:
+        decision.data = self.text(decision.data, "the decision's data")
+        return decision.checked(self.limits)
 
-    def paging(self, paging: Paging, _: str) -> Paging:
+    def paging(self, paging: requests.Paging, _: str) -> requests.Paging:
         for moment in (paging.created_after, paging.created_before):
             if moment is not None and moment.utcoffset() is None:
                 raise InvalidInput(f"the time {moment} has no time zone")
@@ -135,11 +119,11 @@ class Checker:
     def tasks(self, tasks: Sequence[TaskDeclaration], _: str) -> tuple[TaskDeclaration, ...]:
         for task in tasks:
             check_name(task.name, "a task's name")
-            _optional_name(task.version, "a task's version")
+            optional_name(task.version, "a task's version")
             for parameter in task.parameters or ():
                 check_name(parameter.name, "a parameter's name")
         return tuple(
-            replace(task, options=_options(task.options), limits=tuple(map(_limit, task.limits)))
+            replace(task, options=check_options(dict(task.options)), limits=tuple(map(_limit, task.limits)))
             for task in tasks
         )
 
@@ -151,7 +135,7 @@ class Checker:
             worker.queues and tuple(map(check_queue_name, worker.queues)),
             worker.tasks and self.tasks(worker.tasks, what),
             worker.concurrency and check_integer(worker.concurrency, "concurrency", 0, _LARGEST_COUNT),
-            _optional_name(worker.host, "the worker's host"),
+            optional_name(worker.host, "the worker's host"),
             worker.pid and check_integer(worker.pid, "the worker's pid", 0, _LARGEST),
             process_tasks=tuple(check_name(name, "a task's name") for name in worker.process_tasks),
             processes=check_integer(worker.processes, "the worker's processes", 0, _LARGEST_COUNT),
@@ -168,10 +152,7 @@ class Checker:
             self.tasks(process.tasks, what),
         )
 
-    def outcomes(self, outcomes: Sequence[Outcome], _: str) -> list[Outcome]:
-        return [self._outcome(outcome) for outcome in outcomes]
-
-    def _outcome(self, outcome: Outcome) -> Outcome:
+    def outcome(self, outcome: Outcome) -> Outcome:
         """One bad outcome fails its own job, and does not hold up those that came with it."""
         try:
             if outcome.ending == "completed":
@@ -191,17 +172,9 @@ class Checker:
         return beats
 
 
-def _optional_name(name: str | None, what: str) -> str | None:
-    return None if name is None else check_name(name, what)
-
-
-def _options(options: Overrides) -> Overrides:
-    return check_options(dict(options))
-
-
 def _limit(limit: Limit) -> Limit:
     what = f"limit {show(check_name(limit.name, 'the name of a limit'))}"
-    _optional_name(limit.key, f"{what}: key")
+    optional_name(limit.key, f"{what}: key")
     if limit.concurrent is None and limit.rate is None:
         raise InvalidInput(f"{what} limits nothing")
     if limit.concurrent is not None:
@@ -222,6 +195,7 @@ def _shape_is_enough(_: Checker, value: object, __: str) -> object:
 _BY_NAME: Final[dict[str, _Check]] = {
     "max_jobs": lambda _, count, what: check_integer(count, what, 0, MOST_JOBS),
     "depth": lambda _, depth, what: check_integer(depth, what, 0, _LARGEST),
+    "queue": lambda _, name, what: check_queue_name(check_name(name, what)),
     "after": lambda _, position, __: max(position, 0),
     **dict.fromkeys(
         ("lease", "extend"), lambda _, length, what: seconds(length, what, positive=True, most=LONGEST_LEASE)
@@ -235,17 +209,17 @@ _BY_TYPE: Final[dict[Any, _Check]] = {
     **dict.fromkeys((str, str | None), lambda _, name, what: check_name(name, what)),
     **dict.fromkeys((float, float | None), lambda _, length, what: seconds(length, what)),
     **dict.fromkeys((bool, int, Sequence[str] | None, Sequence[tuple[str, int]]), _shape_is_enough),
-    **dict.fromkeys((Paging, RunFilter, JobFilter, DeadLetterFilter), Checker.paging),
+    **dict.fromkeys((requests.Paging, *requests.Paging.__subclasses__()), Checker.paging),
     **dict.fromkeys((WorkerProfile, str | WorkerProfile), Checker.worker),
     Sequence[str]: _shape_is_enough,
     Sequence[DeclaredSchedule]: _shape_is_enough,  # Only the store's own engines send these.
     AppProcess: Checker.process,
     NewRun: Checker.run,
     NewSchedule: Checker.schedule,
-    Decision: Checker.decision,
+    requests.Decision: Checker.decision,
     Sequence[NewJob]: Checker.jobs,
     Sequence[TaskDeclaration]: Checker.tasks,
-    Sequence[Outcome]: Checker.outcomes,
+    Sequence[Outcome]: lambda checker, outcomes, _: list(map(checker.outcome, outcomes)),
     Sequence[Heartbeat]: Checker.beats,
 }
 

@@ -1,0 +1,37 @@
+"""What operations declare about themselves."""
+
+import pytest
+from callboard.actors.contract.operation import Traits, writes
+from callboard.actors.service.admin import LocalService
+from callboard.transport.rpc.protocol import SERVICE, operations_of
+
+
+def test_a_name_does_not_decide_whether_an_operation_writes():
+    class Service:
+        @writes
+        async def wait_and_delete(self): ...
+
+    assert operations_of(Service)["wait_and_delete"].traits.writes
+
+
+def test_an_operation_that_declares_nothing_is_refused():
+    class Service:
+        async def get_thing(self): ...
+
+    with pytest.raises(TypeError, match=r"Service\.get_thing must declare"):
+        operations_of(Service)
+
+
+def test_a_wait_must_name_a_parameter():
+    class Service:
+        @Traits(writes=False, wait="timeout")
+        async def wait_thing(self, seconds): ...
+
+    with pytest.raises(TypeError, match="no parameter 'timeout'"):
+        operations_of(Service)
+
+
+def test_whatever_the_leader_runs_as_a_write_is_declared_as_one():
+    wrapped = [name for name in SERVICE if hasattr(getattr(LocalService, name), "__wrapped__")]
+    assert "submit" in wrapped
+    assert [name for name in wrapped if not SERVICE[name].traits.writes] == []
