@@ -1,125 +1,163 @@
-"""The tables, described once for every store.
+"""The tables, declared once for every store. Each table's columns are the fields of its record.
 
-A row is a list: its key, then the columns that change, then those that are written once. Putting a row
-whose key exists replaces only the columns that change.
+A record lists its key, then the columns that change, then those that are written once. Putting a row whose
+key exists replaces only the columns that change. The order of the fields is part of the stored format.
 """
 
-from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from collections.abc import Sequence
+from typing import Any, Generic, Literal, NamedTuple, TypeAlias, get_args
 
-Row: TypeAlias = list[Any]
+from typing_extensions import TypeVar
+
+Row: TypeAlias = Sequence[Any]
+"""Values in the order of their columns, as a store gives them."""
+
+R = TypeVar("R", bound=tuple[Any, ...], default=Any, covariant=True)
+"""A table's record."""
+
+Json: TypeAlias = Any
+"""A nested list or object that no query looks inside."""
 
 ColumnType: TypeAlias = Literal["text", "integer", "real", "json"]
-"""A `json` column holds a nested list or object that no query looks inside."""
+_COLUMN_TYPES: dict[object, ColumnType] = {str: "text", int: "integer", float: "real", Json: "json"}
 
 
-@dataclass(frozen=True, eq=False)
-class Table:
-    name: str
-    key_type: ColumnType
-    changing: dict[str, ColumnType]
-    fixed: dict[str, ColumnType]
+class Table(Generic[R]):
+    def __init__(self, name: str, record: type[R], *, fixed_from: str | None = None) -> None:
+        """`fixed_from` is the first column that is written only once."""
+        self.name = name
+        self.record = record
+        self.columns = {
+            column: _COLUMN_TYPES[(*get_args(hint), hint)[0]]  # `str | None` is stored as `str` is.
+            for column, hint in record.__annotations__.items()
+        }
+        self.key_type = self.columns["id"]
+        names = list(self.columns)
+        split = names.index(fixed_from) if fixed_from else len(names)
+        self.changing, self.fixed = names[1:split], names[split:]
 
-    @property
-    def columns(self) -> dict[str, ColumnType]:
-        return {"id": self.key_type, **self.changing, **self.fixed}
+    def records(self, rows: list[Row]) -> list[R]:
+        return [tuple.__new__(self.record, row) for row in rows]
 
 
 # The ids of jobs, runs and dead letters sort in order of creation, so lists page by id.
-JOBS = Table(
-    "jobs",
-    "text",
-    changing={"state": "text", "retries": "integer", "ended_at": "real", "progress": "json"},
-    fixed={
-        "tenant": "text",
-        "queue": "text",
-        "task": "text",
-        "run_id": "text",
-        "idempotency_key": "text",
-        "created_at": "real",
-        "spec": "json",
-    },
-)
+class JobRow(NamedTuple):
+    id: str
+    state: str
+    retries: int
+    ended_at: float | None
+    progress: Json
+    tenant: str
+    queue: str
+    task: str
+    run_id: str | None
+    idempotency_key: str | None
+    created_at: float
+    spec: Json
 
-ATTEMPTS = Table("attempts", "text", changing={}, fixed={"attempt": "json"})
-"""Attempts that did not complete. The id is `<job id>:<the delivery's number, padded>`."""
 
-RUNS = Table(
-    "runs",
-    "text",
-    changing={"state": "text", "status": "text", "ended_at": "real", "error": "text"},
-    fixed={
-        "tenant": "text",
-        "name": "text",
-        "version": "integer",
-        "parent_id": "text",
-        "root_id": "text",
-        "idempotency_key": "text",
-        "created_at": "real",
-        "definition": "text",
-        "spec": "json",
-    },
-)
-"""`parent_id` and `root_id` are null for a run with no parent."""
+class AttemptRow(NamedTuple):
+    """An attempt that did not complete. The id is `<job id>:<the delivery's number, padded>`."""
 
-RUN_FACTS = Table("run_facts", "text", changing={"facts": "json"}, fixed={})
-"""A stretch of what happened to a run. The id is `<run id>:<first fact's number, padded>`."""
+    id: str
+    attempt: Json
 
-DEFINITIONS = Table("definitions", "text", changing={}, fixed={"graph": "text"})
 
-DEAD_LETTERS = Table(
-    "dead_letters",
-    "integer",
-    changing={"replayed_at": "real", "replay_job_id": "text"},
-    fixed={
-        "tenant": "text",
-        "job_id": "text",
-        "queue": "text",
-        "task": "text",
-        "reason": "text",
-        "error": "text",
-        "created_at": "real",
-    },
-)
+class RunRow(NamedTuple):
+    """`parent_id` and `root_id` are null for a run with no parent. `definition` is a digest."""
 
-RECEIPTS = Table(
-    "receipts", "text", changing={"reply": "json", "subject": "text", "expires_at": "real"}, fixed={}
-)
-"""The reply to a call that must take effect once. `subject` is the run or job that it lasts as long as."""
+    id: str
+    state: str
+    status: str
+    ended_at: float | None
+    error: str | None
+    tenant: str
+    name: str
+    version: int
+    parent_id: str | None
+    root_id: str | None
+    idempotency_key: str | None
+    created_at: float
+    definition: str
+    spec: Json
 
-CACHE = Table(
-    "cache",
-    "text",
-    changing={"result": "text", "stored_at": "real", "expires_at": "real"},
-    fixed={"tenant": "text", "task": "text"},
-)
 
-RATE_STARTS = Table("rate_starts", "text", changing={}, fixed={"expires_at": "real", "start": "json"})
-"""Attempts that still count against a rate limit, so that a restart grants no extra burst."""
+class FactsRow(NamedTuple):
+    """A piece of a run's history. The id is `<run id>:<first fact's number, padded>`."""
 
-SCHEDULES = Table(
-    "schedules",
-    "text",
-    changing={"schedule": "json"},
-    fixed={"tenant": "text", "name": "text", "created_at": "real"},
-)
+    id: str
+    facts: Json
 
-SETTINGS = Table("settings", "text", changing={"value": "json"}, fixed={})
-"""Small facts that a leader loads whole: task declarations, queues and pauses, the dead letters' counter."""
 
-TABLES = {
-    table.name: table
-    for table in (
-        JOBS,
-        ATTEMPTS,
-        RUNS,
-        RUN_FACTS,
-        DEFINITIONS,
-        DEAD_LETTERS,
-        RECEIPTS,
-        CACHE,
-        RATE_STARTS,
-        SCHEDULES,
-        SETTINGS,
-    )
-}
+class DefinitionRow(NamedTuple):
+    id: str
+    graph: str
+
+
+class DeadLetterRow(NamedTuple):
+    id: int
+    replayed_at: float | None
+    replay_job_id: str | None
+    tenant: str
+    job_id: str
+    queue: str
+    task: str
+    reason: str
+    error: str | None
+    created_at: float
+
+
+class ReceiptRow(NamedTuple):
+    """The reply to a call that must take effect once. It is kept as long as `subject`, a run or job."""
+
+    id: str
+    reply: Json
+    subject: str | None
+    expires_at: float | None
+
+
+class CacheRow(NamedTuple):
+    id: str
+    result: str
+    stored_at: float
+    expires_at: float | None
+    tenant: str
+    task: str
+
+
+class RateStartRow(NamedTuple):
+    """An attempt that still counts against a rate limit, so that a restart grants no extra burst."""
+
+    id: str
+    expires_at: float
+    start: Json
+
+
+class ScheduleRow(NamedTuple):
+    id: str
+    schedule: Json
+    tenant: str
+    name: str
+    created_at: float
+
+
+class SettingRow(NamedTuple):
+    """Small state that a leader loads whole: task declarations, queues and pauses, counters."""
+
+    id: str
+    value: Json
+
+
+JOBS = Table("jobs", JobRow, fixed_from="tenant")
+ATTEMPTS = Table("attempts", AttemptRow, fixed_from="attempt")
+RUNS = Table("runs", RunRow, fixed_from="tenant")
+RUN_FACTS = Table("run_facts", FactsRow)
+DEFINITIONS = Table("definitions", DefinitionRow, fixed_from="graph")
+DEAD_LETTERS = Table("dead_letters", DeadLetterRow, fixed_from="tenant")
+RECEIPTS = Table("receipts", ReceiptRow)
+CACHE = Table("cache", CacheRow, fixed_from="tenant")
+RATE_STARTS = Table("rate_starts", RateStartRow, fixed_from="expires_at")
+SCHEDULES = Table("schedules", ScheduleRow, fixed_from="tenant")
+SETTINGS = Table("settings", SettingRow)
+
+TABLES: dict[str, Table] = {each.name: each for each in list(globals().values()) if isinstance(each, Table)}

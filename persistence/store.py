@@ -2,10 +2,10 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol, TypeAlias
+from typing import Any, Generic, Literal, Protocol, TypeAlias
 
 from ..workflow.errors import StoreError
-from .schema import Row, Table
+from .schema import R, Row, Table
 
 Password: TypeAlias = str | Callable[[], str | Awaitable[str]]
 """For PostgreSQL. A function is asked for each new connection."""
@@ -23,10 +23,10 @@ none of those columns has the value. `bytes <=` tests the stored size of text or
 
 
 @dataclass(frozen=True, slots=True)
-class Query:
+class Query(Generic[R]):
     """The rows of a table that pass every test, in order of id."""
 
-    table: Table
+    table: Table[R]
     where: Sequence[Test] = ()
     descending: bool = False
     limit: int | None = None

@@ -20,11 +20,11 @@ from ..records.rows import (
     run_changes,
     run_row,
 )
-from ..schema import JOBS, RUN_FACTS, RUNS, TABLES, Row, Table
+from ..schema import JOBS, RUN_FACTS, RUNS, TABLES, Table
 from ..store import Put
 from .compression import entry_text
 
-Rows: TypeAlias = dict[Table, dict[Any, Row]]
+Rows: TypeAlias = dict[Table, dict[Any, Any]]
 
 PART_BYTES: Final = 64 * MIB
 """Both databases refuse a value of a gigabyte, and one turn can copy a result any number of times."""
@@ -54,10 +54,8 @@ def journal_entry(rows: Rows, jobs: list[Job], runs: list[Run], journal_bytes: i
             run.row_changed = False
         pieces.append((piece_id(run.id, run.journaled), run.log[run.journaled - run.log_start :]))
         run.journaled = run.log_start + len(run.log)
-    tables: dict[str, Any] = {JOBS.name: job_rows, RUNS.name: run_rows, RUN_FACTS.name: pieces}
-    for table, by_key in rows.items():
-        tables[table.name] = list(by_key.values())
-    entry = orjson.dumps(tables)
+    tables: dict[Table, list[Any]] = {JOBS: job_rows, RUNS: run_rows, RUN_FACTS: pieces, **_listed(rows)}
+    entry = orjson.dumps({table.name: listed for table, listed in tables.items()})
     return entry if journal_bytes + len(entry) <= PART_BYTES else None
 
 
@@ -80,7 +78,8 @@ def table_puts(rows: Rows, jobs: list[Job], runs: dict[Run, bool]) -> tuple[Put,
 
 
 def _listed(rows: Rows) -> dict[Table, list[Any]]:
-    return {table: list(by_key.values()) for table, by_key in rows.items()}
+    """As plain tuples, because orjson refuses named ones."""
+    return {table: list(map(tuple, by_key.values())) for table, by_key in rows.items()}
 
 
 def _puts(tables: dict[Table, list[Any]]) -> tuple[Put, ...]:

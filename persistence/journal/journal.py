@@ -1,4 +1,4 @@
-"""The store's only writer: group commit, who waits for which commit, and when memory may forget one.
+"""The store's only writer: group commit, and who waits for which commit.
 
 Changes join the open batch. As soon as the last commit returns, that batch is sealed and committed, and
 only then is anyone who waits on it released.
@@ -6,40 +6,31 @@ only then is anyone who waits on it released.
 
 import asyncio
 import logging
-from collections import Counter, deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Final, TypeAlias
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Final
 
 import anyio
 
 from ...workflow.errors import OutcomeUnknown, Unavailable
-from ...workflow.size_limits import MIB
 from ...workflow.state.job import Job
 from ...workflow.state.run import Run
-from ..schema import Row, Table
+from ..schema import R, Row, Table
 from ..store import Batch, Checkpoint, Put, Query, Store, StoreUnavailable
+from .backpressure import BATCH_BYTES as BATCH_BYTES
+from .backpressure import BATCH_RECORDS, Backpressure
+from .backpressure import Waiter as Waiter
+from .backpressure import release as release
 from .checkpoints import CHECKPOINT_ROWS, CheckpointPolicy
 from .dirty_set import Covered, DirtySet
 from .encoding import Rows, fold
+from .row_cache import Evictor, RowCache
 from .stall import StallAlarm
 
 log = logging.getLogger("callboard.journal")
 
-# Past either of these, new writes wait for the next batch.
-BATCH_RECORDS: Final = 2048
-BATCH_BYTES: Final = 8 * MIB
-
-_ADMITTED_PER_BATCH: Final = 1024
 _FIRST_RETRY_DELAY: Final = 0.02
 _LONGEST_RETRY_DELAY: Final = 1.0
-
-Waiter: TypeAlias = "asyncio.Future[None]"
-
-
-def release(waiter: Waiter) -> None:
-    if not waiter.done():
-        waiter.set_result(None)
 
 
 class Journal:
@@ -58,14 +49,11 @@ class Journal:
         self._epoch = epoch
         self._before_seal = before_seal
         self._after_commit = after_commit
-        self._evict = evict
         self._loop = asyncio.get_running_loop()
 
         self.number = 1
         """The open batch's."""
         self.committed = 0
-        self.weight = 0
-        """Bytes of users' values in the open batch. It starts above 0 when the journal is short of room."""
         self.problem: str | None = None
         """Why nothing can be committed."""
         self.stopped = False
@@ -83,25 +71,19 @@ class Journal:
         self._waiters: list[Waiter] = []
         self._sealed_waiters: list[Waiter] = []
         self._waiting_for_tables: list[Waiter] = []
-        self._waiting_for_room: deque[Waiter] = deque()
         self._asleep: Waiter | None = None
         self._wanted = False
 
         self._changes = DirtySet()
         self._policy = CheckpointPolicy(self._changes)
-        self._kept: deque[tuple[Covered, int]] = deque()
-        """Checkpoints, committed or about to be, whose contents memory still has."""
-        self._checkpointed = 0
-        """The batch of the last checkpoint, full or partial, that was committed."""
         self._emptied = 0
         """The batch of the last full checkpoint that was sealed."""
         self._last_tidied = 0
-        """What `_checkpointed` was at the last `tidy`."""
-        self._evictable = 0
-        """The batch of the last checkpoint that memory may forget, if no read has pinned it."""
-        self._pins: Counter[int] = Counter()
-        """Reads in flight, by what `_checkpointed` was when each began."""
-        self._waiting_for_eviction: list[tuple[int, Waiter]] = []
+        """The batch of the last checkpoint when `tidy` was last called."""
+
+        self.backpressure = Backpressure(self._jobs, self._runs)
+        self.evictor = Evictor(evict)
+        self.cache = RowCache(self._changes, self.evictor)
 
     async def recover(self) -> None:
         """Brings the tables up to date with what the last leader journaled."""
@@ -134,6 +116,7 @@ class Journal:
             self._runs.append(run)
 
     def put(self, table: Table, row: Row) -> None:
+        row = table.record(*row)
         self._rows.setdefault(table, {})[row[0]] = row
         self._changes.next.rows.setdefault(table, {})[row[0]] = row
 
@@ -142,21 +125,18 @@ class Journal:
         self._deletions += queries
         self._policy.full_wanted = True
         waiter = self._new_waiter()
-        self._waiting_for_eviction.append((self.number, waiter))
+        self.evictor.waiting.append((self.number, waiter))
         self.wake()
         return waiter
 
-    @property
-    def full(self) -> bool:
-        return self.weight >= BATCH_BYTES or len(self._jobs) + len(self._runs) >= BATCH_RECORDS
-
     async def admit(self) -> None:
-        """Waits for room in the open batch, so callers cannot outrun the disk. Refuses if it is down."""
-        join = self._waiting_for_room.append
-        while self.problem is None and self.full:
+        """Waits for room in the open batch. Refuses if the store is down."""
+        line = self.backpressure.waiting
+        join = line.append
+        while self.problem is None and self.backpressure.full:
             waiter = self._new_waiter()
             join(waiter)
-            join = self._waiting_for_room.appendleft
+            join = line.appendleft  # A caller who must wait again keeps its place.
             self.wake()
             await waiter
         if self.problem is not None:
@@ -208,10 +188,10 @@ class Journal:
 
     def tidy(self) -> None:
         """Frees what it can, and has the rest checkpointed unless partial checkpoints are coming anyway."""
-        self.evict_all()
-        if self._checkpointed <= max(self._emptied, self._last_tidied):
+        self.evictor.evict_all()
+        if self.evictor.checkpointed <= max(self._emptied, self._last_tidied):
             self._policy.full_wanted |= self._tables_lag
-        self._last_tidied = self._checkpointed
+        self._last_tidied = self.evictor.checkpointed
         self.wake()
 
     @property
@@ -229,40 +209,30 @@ class Journal:
     @property
     def holds_anything(self) -> bool:
         """Whether a checkpoint and an eviction would free memory."""
-        return bool(self._kept) or self._tables_lag
+        return bool(self.evictor.kept) or self._tables_lag
 
-    # Reading what the tables may not have yet
+    # Old forms
 
-    def recent(self, table: Table, key: object) -> Row | None:
-        for covered in (self._changes.next, *[kept for kept, _ in reversed(self._kept)]):
-            rows = covered.rows.get(table)
-            if rows is not None and key in rows:
-                return rows[key]
-        return None
+    @property
+    def weight(self) -> int:
+        return self.backpressure._bytes
 
-    @contextmanager
-    def pinned(self) -> Iterator[None]:
-        """Around a read of the tables: whatever that read might miss stays in memory, to be checked after."""
-        pin = self._checkpointed
-        self._pins[pin] += 1
-        try:
-            yield
-        finally:
-            self._pins[pin] -= 1
-            if not self._pins[pin]:
-                del self._pins[pin]
-                self._evict_what_may_go()
+    @weight.setter
+    def weight(self, value: int) -> None:
+        self.backpressure._bytes = value
+
+    @property
+    def full(self) -> bool:
+        return self.backpressure.full or len(self._jobs) + len(self._runs) >= BATCH_RECORDS
+
+    def recent(self, table: Table[R], key: object) -> R | None:
+        return self.cache.get(table, key)
+
+    def pinned(self) -> AbstractContextManager[None]:
+        return self.cache.pinned()
 
     def evict_all(self) -> None:
-        self._evictable = self._checkpointed
-        self._evict_what_may_go()
-
-    def _evict_what_may_go(self) -> None:
-        last = min(self._evictable, min(self._pins, default=self._evictable))
-        while self._kept and self._kept[0][1] <= last:
-            self._evict(*self._kept.popleft())
-        while self._waiting_for_eviction and self._waiting_for_eviction[0][0] <= last:
-            release(self._waiting_for_eviction.pop(0)[1])
+        self.evictor.evict_all()
 
     # Committing
 
@@ -285,11 +255,8 @@ class Journal:
         callbacks, self._callbacks = self._callbacks, []
         self._sealed_waiters, self._waiters = self._waiters, []
         batch = self._seal() if self._dirty else None
-        self._wanted = self._policy.full_wanted
-        self.weight = max(BATCH_BYTES - self._policy.room, 0)
-        for _ in range(min(len(self._waiting_for_room), _ADMITTED_PER_BATCH)):
-            release(self._waiting_for_room.popleft())
-            self._wanted = True
+        self._wanted = self._policy.full_wanted or bool(self.backpressure.waiting)
+        self.backpressure.open_batch(self._policy.room)
         if batch is None:
             await asyncio.sleep(0)
         else:
@@ -308,13 +275,15 @@ class Journal:
             self._jobs, self._runs, self._rows, self._deletions, self.checkpoint_rows
         )
         if isinstance(content, Checkpoint):
-            self._kept.append((changes.next, self.number))
+            self.evictor.kept.append((changes.next, self.number))
             changes.next = Covered()
             if content.entry is None:
                 self._emptied, self._deletions = self.number, []
                 self._sealed_waiters += self._waiting_for_tables
                 self._waiting_for_tables = []
-        self._jobs, self._runs, self._rows = [], [], {}
+        self._jobs.clear()
+        self._runs.clear()
+        self._rows = {}
         self.number += 1
         return Batch(self._epoch, self.number - 1, content, changes.next.puts)
 
@@ -329,8 +298,7 @@ class Journal:
                 if self.problem is None:
                     log.error("Cannot commit, and will keep trying: %s", error)
                 self.problem = str(error)
-                while self._waiting_for_room:
-                    release(self._waiting_for_room.popleft())
+                self.backpressure.release_all()
             await anyio.sleep(delay)
             delay = min(2 * delay, _LONGEST_RETRY_DELAY)
         self._alarm.commit_ended()
@@ -341,11 +309,8 @@ class Journal:
         if self.on_commit is not None:
             self.on_commit(self._loop.time() - began)
         if isinstance(batch.content, Checkpoint):
-            self._kept[-1][0].drop_facts()
-            # Work that has just finished is the likeliest to be read, so it stays for one more checkpoint.
-            self._evictable = batch.number if batch.content.deletions else self._checkpointed
-            self._checkpointed = batch.number
-            self._evict_what_may_go()
+            self.evictor.kept[-1][0].drop_facts()
+            self.evictor.committed(batch.number, at_once=bool(batch.content.deletions))
 
     def _stalled(self, problem: str) -> None:
         """The batch is not given up: memory already holds its changes."""
@@ -365,11 +330,10 @@ class Journal:
         self.stopped = True
         self.problem = why
         self._alarm.stop()
-        self._turn_away(*[waiter for _, waiter in self._waiting_for_eviction])
+        self._turn_away(*[waiter for _, waiter in self.evictor.waiting])
 
     def _turn_away(self, *others: Waiter) -> None:
-        while self._waiting_for_room:
-            release(self._waiting_for_room.popleft())
+        self.backpressure.release_all()
         for waiter in (*self._sealed_waiters, *self._waiters, *self._waiting_for_tables, *others):
             if not waiter.done():
                 waiter.set_exception(self.unknown_outcome())

@@ -8,7 +8,7 @@ import asyncpg  # type: ignore[import-untyped,unused-ignore]
 from ...workflow.errors import StoreError
 from ..store import Password, StoreUnavailable
 from .password import NoPassword, Passwords
-from .url import Host, Location
+from .url import Location, Server
 
 Connection = Any
 
@@ -46,7 +46,7 @@ class Hosts:
 
     async def connect(self) -> tuple[Connection, bool]:
         """Also says whether the connection goes through a pooler."""
-        faults: dict[Host, Exception] = {}
+        faults: dict[Server, Exception] = {}
         for host in list(self._order):
             try:
                 return await self._connect_to(host, must_write=True)
@@ -57,7 +57,7 @@ class Hosts:
                 return await self._connect_to(host, must_write=False)
         raise self._explain(faults) from None
 
-    async def _connect_to(self, host: Host, *, must_write: bool) -> tuple[Connection, bool]:
+    async def _connect_to(self, host: Server, *, must_write: bool) -> tuple[Connection, bool]:
         try:
             connection = await self._log_in(host, must_write)
             connection = connection or await self._log_in(host, must_write)
@@ -69,7 +69,7 @@ class Hosts:
         self._has_connected = True
         return connection, host in self._pooled
 
-    async def _log_in(self, host: Host, must_write: bool) -> Connection | None:
+    async def _log_in(self, host: Server, must_write: bool) -> Connection | None:
         """None if the host has turned out to be a pooler, for which the driver must be set up differently."""
         pooled = host in self._pooled
         async with self._passwords.for_one_log_in() as password:
@@ -98,7 +98,7 @@ class Hosts:
         connection.terminate()
         return None
 
-    def _explain(self, faults: dict[Host, Exception]) -> StoreError:
+    def _explain(self, faults: dict[Server, Exception]) -> StoreError:
         location = self.location
         causes = []
         for host, fault in faults.items():

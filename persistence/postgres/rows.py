@@ -136,7 +136,7 @@ def encode(table: Table, record: Iterable[Any]) -> bytes:
     return orjson.dumps([orjson.Fragment(cell) if cell and kind == "json" else cell for kind, cell in cells])
 
 
-def _decode(table: Table, columns: Iterable[str], records: Iterable[Iterable[Any]]) -> list[Row]:
+def _decode(table: Table, columns: Iterable[str], records: Iterable[Iterable[Any]]) -> list[Any]:
     rows = [list(record) for record in records]
     for index, name in enumerate(columns):
         if table.columns[name] == "json":
@@ -154,7 +154,7 @@ async def select(connection: Connection, query: Query) -> list[Row]:
         return _decode(query.table, s.selected, records)
 
 
-async def count(connection: Connection, query: Query, by: Sequence[str], total: str | None) -> list[Row]:
+async def count(connection: Connection, query: Query, by: Sequence[str], total: str | None) -> list[Any]:
     s = _Statement(query)
     rows = [list(record) for record in await connection.fetch(s.totals(s.source(), by, total), *s.parameters)]
     if total and query.table.columns[total] == "integer":

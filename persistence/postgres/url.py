@@ -30,7 +30,7 @@ _MAY_HOLD_AN_AT = re.compile(r"(?<=[?&])(user|password|dbname|host|options|passf
 
 
 @dataclass(frozen=True, slots=True)
-class Host:
+class Server:
     name: str
     dsn: str = field(repr=False)
     """A URL for the driver, with this host alone."""
@@ -38,7 +38,7 @@ class Host:
 
 @dataclass(frozen=True, slots=True)
 class Location:
-    hosts: tuple[Host, ...]
+    hosts: tuple[Server, ...]
     schema: str
     lease: float
     name: str
@@ -104,7 +104,7 @@ def parse(url: str) -> Location:
     written = parts.password or ""
     passwords = {written, unquote(written), parameters.get("password"), parameters.get("sslpassword")}
     return Location(
-        hosts=tuple(Host(name, dsn(host, its_own)) for name, host, its_own in places),
+        hosts=tuple(Server(name, dsn(host, its_own)) for name, host, its_own in places),
         schema=schema,
         lease=lease,
         name=f"PostgreSQL at {hosts or 'the default host'}{parts.path} (schema {schema})",

@@ -13,8 +13,8 @@ _SMALL_BYTES: Final = 16 * 1024
 
 
 class Prefetcher:
-    def __init__(self, archive: Reader) -> None:
-        self._archive = archive
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
         self.jobs: dict[str, Job] = {}
         """A job that has ended never changes, so these are good until one may have been deleted."""
         self._last_id = ""
@@ -35,18 +35,18 @@ class Prefetcher:
             if self._width > 1 and (job := await self._with_neighbours(job_id)) is not None:
                 return job
         # Callers who ask at once share one query by key.
-        rows = list((await self._archive.find(JOBS, [job_id])).values())
-        return next(iter(await self._archive.jobs(rows)), None)
+        rows = list((await self._reader.find(JOBS, [job_id])).values())
+        return next(iter(await self._reader.jobs(rows)), None)
 
     async def _with_neighbours(self, job_id: str) -> Job | None:
-        archive = self._archive
+        reader = self._reader
         self._reading, kept = True, self.jobs
         try:
-            ids = await archive.select(Query(JOBS, [("id", ">=", job_id)], limit=self._width, columns=["id"]))
+            ids = await reader.select(Query(JOBS, [("id", ">=", job_id)], limit=self._width, columns=["id"]))
             self._last_id = ids[-1][0] if ids else job_id
             where: list[Test] = [("id", ">=", job_id), ("id", "<=", self._last_id)]
             where += [(column, "bytes <=", _SMALL_BYTES) for column in ("spec", "progress")]
-            jobs = await archive.jobs(await archive.select(Query(JOBS, where)))
+            jobs = await reader.jobs(await reader.records(Query(JOBS, where)))
         finally:
             self._reading = False
         kept.clear()

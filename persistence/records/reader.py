@@ -5,7 +5,7 @@ from bisect import insort
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, overload
 from weakref import WeakValueDictionary
 
 from ...workflow.definition.definition import EMPTY_OBJECT, Definition
@@ -18,11 +18,23 @@ from ...workflow.state.run import Fact, Run
 from ...workflow.state.states import COMPLETED, LIVE_JOB, LIVE_RUN, RUNNING
 from ..corruption import damaged, reading
 from ..journal.journal import Journal
-from ..schema import ATTEMPTS, DEFINITIONS, JOBS, RUN_FACTS, RUNS, Row, Table
+from ..schema import (
+    ATTEMPTS,
+    DEFINITIONS,
+    JOBS,
+    RUN_FACTS,
+    RUNS,
+    DeadLetterRow,
+    DefinitionRow,
+    FactsRow,
+    R,
+    Row,
+    Table,
+)
 from ..store import Query, StoreUnavailable
 from .rows import StoredRun, owned_by, piece_id, piece_owner, piece_start, restore_job
 
-Answer: TypeAlias = Callable[[Row | Exception | None], None]
+Answer: TypeAlias = Callable[[R | Exception | None], None]
 
 _PAGE_ROWS = 20_000
 _PAGE_RUNS = 1_000
@@ -37,11 +49,16 @@ class Reader:
         self._definitions: WeakValueDictionary[str, Definition] = WeakValueDictionary()
         self.stored_digests: set[str] = set()
         """Spares putting a definition with every run. Clear it before deleting any."""
-        self._questions: dict[Table, list[tuple[Any, Answer]]] = {}
+        self._questions: dict[Table, list[tuple[Any, Answer[Any]]]] = {}
         self._asked = asyncio.Event()
         self.idle = True
 
+    async def records(self, query: Query[R]) -> list[R]:
+        """Whole rows."""
+        return query.table.records(await self.select(query))
+
     async def select(self, query: Query) -> list[Row]:
+        """The values of `query.columns`."""
         self._check_open()
         try:
             return await self._journal.store.select(query)
@@ -64,25 +81,32 @@ class Reader:
 
     # Rows by key. Those asked for together are read in one query.
 
-    def ask(self, table: Table, key: object, answer: Answer) -> None:
+    def ask(self, table: Table, key: object, answer: Callable[[Any], None]) -> None:
+        self.look_up(table, key, lambda row: answer(list(row) if isinstance(row, tuple) else row))
+
+    def look_up(self, table: Table[R], key: object, answer: Answer[R]) -> None:
         self._questions.setdefault(table, []).append((key, answer))
         self.idle = False
         self._asked.set()
 
-    async def find(self, table: Table, keys: Sequence[Any]) -> dict[Any, Row]:
+    @overload
+    async def find(self, table: Table[DeadLetterRow], keys: Sequence[Any]) -> dict[Any, DeadLetterRow]: ...
+    @overload
+    async def find(self, table: Table, keys: Sequence[Any]) -> dict[Any, Any]: ...
+    async def find(self, table: Table[R], keys: Sequence[Any]) -> dict[Any, Any]:
         """The rows as they are at the instant that this returns, so the caller's turn can rely on them."""
         self._check_open()
-        journal, loop = self._journal, asyncio.get_running_loop()
-        with journal.pinned():
-            reads = {key: loop.create_future() for key in keys if journal.recent(table, key) is None}
-            kept = {key: journal.recent(table, key) for key in keys if key not in reads}
+        cache, loop = self._journal.cache, asyncio.get_running_loop()
+        with cache.pinned():
+            reads = {key: loop.create_future() for key in keys if cache.get(table, key) is None}
+            kept = {key: cache.get(table, key) for key in keys if key not in reads}
             for key, read in reads.items():
-                self.ask(table, key, _into(read))
+                self.look_up(table, key, _into(read))
             for key, read in reads.items():
                 row = kept[key] = await read
                 if isinstance(row, Exception):
                     raise row
-            found = {key: journal.recent(table, key) or row for key, row in kept.items()}
+            found = {key: cache.get(table, key) or row for key, row in kept.items()}
         return {key: row for key, row in found.items() if row is not None}
 
     async def answer_questions(self) -> None:
@@ -102,15 +126,15 @@ class Reader:
         # They stay listed until they are answered, so that closing can answer them.
         questions = self._questions[table]
         asked = len(questions)
-        with self._journal.pinned():
+        with self._journal.cache.pinned():
             failure, rows = None, {}
             try:
                 keys = list({key for key, _ in questions})
-                rows = {row[0]: row for row in await self.select(Query(table, [("id", "in", keys)]))}
+                rows = {row.id: row for row in await self.records(Query(table, [("id", "in", keys)]))}
             except (Unavailable, StoreError) as error:
                 failure = error
             for key, answer in questions[:asked]:
-                answer(failure or self._journal.recent(table, key) or rows.get(key))
+                answer(failure or self._journal.cache.get(table, key) or rows.get(key))
         del questions[:asked]
         if not questions:
             del self._questions[table]
@@ -124,8 +148,8 @@ class Reader:
             if len(self.stored_digests) >= _MOST_KNOWN_DIGESTS:
                 self.stored_digests.clear()
             self.stored_digests.add(digest)
-            self._journal.put(DEFINITIONS, [digest, definition.graph_text])
-            self._journal.weight += len(definition.graph_text)
+            self._journal.put(DEFINITIONS, DefinitionRow(digest, definition.graph_text))
+            self._journal.backpressure.charge(len(definition.graph_text))
         shared = self._definitions.get(digest)
         if shared is None:
             # The context and metadata are one run's, and other runs may be other tenants'.
@@ -138,14 +162,14 @@ class Reader:
         found = {digest: known for digest in digests if (known := self._definitions.get(digest))}
         for digest, row in (await self.find(DEFINITIONS, list(digests - found.keys()))).items():
             with reading(f"definition {digest}"):
-                found[digest] = self._definitions.setdefault(digest, from_graph(row[1]))
+                found[digest] = self._definitions.setdefault(digest, from_graph(row.graph))
         if missing := digests - found.keys():
             raise damaged(f"definition {min(missing)} is missing")
         return found
 
     # Jobs
 
-    async def jobs(self, rows: list[Row]) -> list[Job]:
+    async def jobs(self, rows: Sequence[Row]) -> list[Job]:
         """Leaves out any that retention has deleted, attempts and all, since its row was read."""
         options: dict[tuple[object, ...], JobOptions] = {}
         with reading("a job"):
@@ -153,10 +177,10 @@ class Reader:
             with_failures = {
                 job.id: job for job in jobs if job.deliveries > (job.state in (RUNNING, COMPLETED))
             }
-        attempts = await self.select(Query(ATTEMPTS, [owned_by(with_failures)])) if with_failures else []
+        attempts = await self.records(Query(ATTEMPTS, [owned_by(with_failures)])) if with_failures else []
         for piece in attempts:
-            with reading(f"attempt {piece[0]}"):
-                job, attempt = with_failures[piece_owner(piece)], Attempt(*piece[1])
+            with reading(f"attempt {piece.id}"):
+                job, attempt = with_failures[piece_owner(piece)], Attempt(*piece.attempt)
             # A live job may have gone on since its row was read.
             if attempt.delivery <= job.deliveries - (job.state == RUNNING):
                 job.failures = job.failures or []
@@ -172,11 +196,11 @@ class Reader:
         jobs: list[Job] = []
         for state in sorted(LIVE_JOB):
             after = ""
-            while rows := await self.select(
+            while rows := await self.records(
                 Query(JOBS, [("state", "=", state), ("id", ">", after)], limit=_PAGE_ROWS)
             ):
                 jobs += await self.jobs(rows)
-                after = rows[-1][0]
+                after = rows[-1].id
         return jobs
 
     # Runs
@@ -187,21 +211,21 @@ class Reader:
         holder = Query(RUN_FACTS, [("id", ">=", first), ("id", "<=", start)], True, limit=1, columns=["id"])
         for (first,) in await self.select(holder):
             last = end if before is None else piece_id(run_id, before)
-            pieces = await self.select(Query(RUN_FACTS, [("id", ">=", first), ("id", "<", last)]))
-            return [fact for piece in pieces for fact in piece[1]][after - int(first[-10:]) :]
+            pieces = await self.records(Query(RUN_FACTS, [("id", ">=", first), ("id", "<", last)]))
+            return [fact for piece in pieces for fact in piece.facts][after - int(first[-10:]) :]
         return []
 
-    async def _fact_pieces(self, run_ids: list[str]) -> AsyncIterator[Row]:
+    async def _fact_pieces(self, run_ids: list[str]) -> AsyncIterator[FactsRow]:
         """A page at a time: a large fan-out has very many facts, and others need the loop meanwhile."""
         owned, after, limit = owned_by(run_ids), "", _FIRST_PIECES_PER_RUN * len(run_ids)
         while True:
-            pieces = await self.select(Query(RUN_FACTS, [owned, ("id", ">", after)], limit=limit))
+            pieces = await self.records(Query(RUN_FACTS, [owned, ("id", ">", after)], limit=limit))
             for piece in pieces:
                 yield piece
             if len(pieces) < limit:
                 return
-            facts = sum(len(piece[1]) for piece in pieces)
-            after, limit = pieces[-1][0], min(max(limit * _PAGE_FACTS // (facts + 1), 1), 8 * limit)
+            facts = sum(len(piece.facts) for piece in pieces)
+            after, limit = pieces[-1].id, min(max(limit * _PAGE_FACTS // (facts + 1), 1), 8 * limit)
 
     async def runs(self, stored: list[StoredRun], parents: dict[str, Run]) -> list[Run]:
         """Replays the runs. Each one's parent must be among them or in `parents`."""
@@ -242,9 +266,9 @@ class Reader:
                 if piece_start(piece) != run.log_start:
                     raise _lost_facts(run)
                 with reading(f"the history of run {run.id}"):
-                    run.replay(piece[1])
+                    run.replay(piece.facts)
                     if not run.live or any(
-                        fact[0] == "moved" and fact[2] not in LIVE_RUN for fact in piece[1]
+                        fact[0] == "moved" and fact[2] not in LIVE_RUN for fact in piece.facts
                     ):
                         ended.add(run.id)
         for row in ready:
@@ -256,8 +280,8 @@ class Reader:
 
     async def families(self, root_ids: list[str]) -> list[Run]:
         """The top-level runs and all their descendants, each after its parent."""
-        rows = await self.select(Query(RUNS, [("id", "in", root_ids)]))
-        rows += await self.select(Query(RUNS, [("root_id", "in", root_ids)]))
+        rows = await self.records(Query(RUNS, [("id", "in", root_ids)]))
+        rows += await self.records(Query(RUNS, [("root_id", "in", root_ids)]))
         return await self.runs([StoredRun(row) for row in rows], {})
 
     async def live_families(self) -> AsyncIterator[list[Run]]:
@@ -273,5 +297,5 @@ def _lost_facts(run: Run) -> StoreError:
     return damaged(f"run {run.id} has lost the facts after its first {run.log_start}")
 
 
-def _into(read: "asyncio.Future[Row | Exception | None]") -> Answer:
+def _into(read: "asyncio.Future[R | Exception | None]") -> Answer[R]:
     return lambda answer: None if read.done() else read.set_result(answer)

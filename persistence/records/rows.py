@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import astuple
-from typing import Final
+from typing import Any, Final
 
 from ...workflow.definition.definition import Definition
 from ...workflow.options import JobOptions
@@ -12,7 +12,7 @@ from ...workflow.state.run import Parentage, Run
 from ...workflow.state.states import run_status
 from ...workflow.state.step import CANCEL
 from ..corruption import reading
-from ..schema import Row
+from ..schema import AttemptRow, Row
 from ..store import Test
 
 # `stored`, of a job or a run, says how far its fixed columns have got. It starts at 0.
@@ -20,7 +20,7 @@ JOURNALED: Final = 1
 TABLED: Final = 2
 
 
-def job_changes(job: Job) -> Row:
+def job_changes(job: Job) -> list[Any]:
     progress: tuple[object, ...] = (
         job.due_at,
         job.deliveries,
@@ -40,7 +40,7 @@ def job_changes(job: Job) -> Row:
     return [job.id, job.state, job.retries, job.ended_at, progress]
 
 
-def job_row(job: Job) -> Row:
+def job_row(job: Job) -> list[Any]:
     row, o = job_changes(job), job.options
     spec = (
         (o.priority, o.timeout, o.max_retries, o.retry_delay, o.retry_max_delay, o.backoff, o.jitter),
@@ -112,15 +112,15 @@ def piece_start(piece: Row) -> int:
     return int(piece[0][-10:])
 
 
-def attempt_row(job: Job, attempt: Attempt) -> Row:
-    return [piece_id(job.id, attempt.delivery), astuple(attempt)]
+def attempt_row(job: Job, attempt: Attempt) -> AttemptRow:
+    return AttemptRow(piece_id(job.id, attempt.delivery), astuple(attempt))
 
 
-def run_changes(run: Run) -> Row:
+def run_changes(run: Run) -> list[Any]:
     return [run.id, run.state, run_status(run.state, run.cause == CANCEL), run.ended_at, run.error]
 
 
-def run_row(run: Run) -> Row:
+def run_row(run: Run) -> list[Any]:
     definition, parent = run.definition, run.parent
     return [
         *run_changes(run),

@@ -19,8 +19,8 @@ def column_of(table: Table, name: str) -> str:
 
 def create_table(table: Table, types: dict[ColumnType, str]) -> str:
     # JSON goes last, so that reading another column never means stepping over a large value.
-    columns = sorted({**table.changing, **table.fixed}.items(), key=lambda column: column[1] == "json")
-    others = ", ".join(f"{name} {types[kind]}" for name, kind in columns)
+    columns = sorted(table.columns.items(), key=lambda column: column[1] == "json")
+    others = ", ".join(f"{name} {types[kind]}" for name, kind in columns[1:])
     return f"CREATE TABLE {table.name} (id {types[table.key_type]} NOT NULL PRIMARY KEY, {others})"
 
 

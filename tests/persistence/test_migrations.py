@@ -1,4 +1,5 @@
 from contextlib import closing
+from typing import NamedTuple
 
 import apsw
 import pytest
@@ -14,7 +15,7 @@ from tests.persistence.stores import Leader, job, take_over
 THIS = migrations.current_format()
 
 # A made-up next format, with a new table that is indexed and filled from the jobs.
-TAGS = Table("tags", "text", changing={"tag": "text"}, fixed={})
+TAGS = Table("tags", NamedTuple("TagRow", [("id", str), ("tag", str)]))
 _THEN = [
     "CREATE INDEX tags_by_tag ON tags (tag) WHERE tag IS NOT NULL",
     "INSERT INTO tags SELECT id, task FROM jobs",
