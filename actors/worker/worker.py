@@ -212,7 +212,9 @@ class Worker:
                 return  # The whole loop is being shut down, which is not the job's failure.
             outcome = raised(delivery, error, self._limits)
         attempt.runner = None
-        if attempt.cancelled and (calls := self._executor_calls.running.get((delivery.job_id, delivery.token))):
+        if attempt.cancelled and (
+            calls := self._executor_calls.running.get((delivery.job_id, delivery.token))
+        ):
             # The coroutine has ended, but the threads that it was awaiting have not.
             attempt.in_thread = True
             self._abandoned.add(attempt)
