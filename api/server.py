@@ -1,7 +1,6 @@
 """Serves an engine's HTTP API: inside your own aiohttp application, or on a port of its own."""
 
 import logging
-import os
 import socket
 import ssl
 from collections.abc import AsyncIterator, Iterable
@@ -13,6 +12,7 @@ from .engine import Engine
 from .transport.http.app import API_STATE, add_api, create_app
 from .transport.http.auth import ApiKey, Credentials
 from .transport.peers.address import BACKLOG, is_loopback, listen_on
+from .transport.tls import tls_context
 from .workflow.errors import InvalidInput, Unavailable
 from .workflow.messages import show
 from .workflow.options import check_integer
@@ -20,7 +20,7 @@ from .workflow.options import check_integer
 __all__ = ["ApiKey", "Credentials", "Server", "mount", "tls_context"]
 
 _LAST_REPLIES_TIMEOUT: Final = 2.5
-"""aiohttp spends this twice on a request that will not end."""
+"""How long closing waits for open requests. aiohttp waits this long twice: before and after cancelling."""
 
 
 def mount(
@@ -162,29 +162,3 @@ def listen(host: str, port: int) -> socket.socket:
         return listen_on(host, port)
     except (OSError, UnicodeError) as error:
         raise Unavailable(f"cannot listen on {host} port {port}: {error}") from None
-
-
-def tls_context(
-    certificate: str | os.PathLike[str],
-    key: str | os.PathLike[str] | None = None,
-    client_ca: str | os.PathLike[str] | None = None,
-) -> ssl.SSLContext:
-    """From PEM files. The key may be in the certificate's. With `client_ca`, clients need one too."""
-
-    def no_password() -> str:
-        raise InvalidInput("the TLS key is encrypted: give one that needs no password")
-
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    try:
-        context.load_cert_chain(certificate, key, no_password)
-    except OSError as error:
-        raise InvalidInput(
-            f"cannot use {certificate} and {key or certificate} as a PEM certificate and its key: {error}"
-        ) from None
-    if client_ca is not None:
-        try:
-            context.load_verify_locations(client_ca)
-        except OSError as error:
-            raise InvalidInput(f"cannot use {client_ca} as PEM certificates: {error}") from None
-        context.verify_mode = ssl.CERT_REQUIRED
-    return context

@@ -6,19 +6,17 @@ import gc
 import os
 import sys
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from ..actors.runtime.gc_tuning import relaxed_collector
 from ..workflow.errors import CallboardError
+from ..workflow.messages import show, suggest
 from .exits import Exit, Failure, failure_from
 
-if TYPE_CHECKING:
-    from click.shell_completion import CompletionItem
-
-# Each command is the attribute of its own name in the module of its own name, or in one of _MODULES. The
-# summaries stand here so that `--help` and completion import none of them.
+# Each command is in commands/NAME.py, unless _MODULES says otherwise. The summaries are kept here so that
+# `--help` and completion need not import the commands.
 COMMANDS = {
     "demo": "Run an example order, with live progress.",
     "run": "Run a JSON or YAML workflow to its end.",
@@ -41,8 +39,8 @@ _MODULES = dict.fromkeys(("workers", "tasks", "stats", "cache"), "overview")
 
 class _Commands(click.Group):
     def __call__(self, *args: Any, **keywords: Any) -> Any:
-        """As a whole process. Most of a short command's time goes on importing, which leaves no garbage."""
-        # Python would walk every object once more as it exits. `load_app` takes this back.
+        """The entry point. A short command mostly imports, which makes no garbage worth collecting."""
+        # This skips the collection that Python runs at exit. `load_app` undoes it.
         atexit.register(gc.freeze)
         with relaxed_collector():
             return super().__call__(*args, **keywords)
@@ -50,28 +48,20 @@ class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 
-    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in COMMANDS:
-            from ..workflow.messages import show, suggest
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
+        """A placeholder, which is enough to list the command."""
+        return click.Command(cmd_name, short_help=COMMANDS[cmd_name])
 
-            if ctx.resilient_parsing:
-                return None
-            ctx.fail(f"there is no command {show(cmd_name)}{suggest(cmd_name, COMMANDS)}")
-        module = import_module(f".commands.{_MODULES.get(cmd_name, cmd_name)}", __name__)
-        command: click.Command = getattr(module, cmd_name)
-        return command
-
-    def shell_complete(self, ctx: click.Context, incomplete: str) -> list["CompletionItem"]:
-        from click.shell_completion import CompletionItem
-
-        names = [
-            CompletionItem(name, help=COMMANDS[name]) for name in COMMANDS if name.startswith(incomplete)
-        ]
-        return names + click.Command.shell_complete(self, ctx, incomplete)
-
-    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        with formatter.section("Commands"):
-            formatter.write_dl(list(COMMANDS.items()))
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        name = args[0]
+        if name in COMMANDS:
+            module = import_module(f".commands.{_MODULES.get(name, name)}", __name__)
+            return name, getattr(module, name), args[1:]
+        if not ctx.resilient_parsing:
+            ctx.fail(f"there is no command {show(name)}{suggest(name, COMMANDS)}")
+        return None, None, args[1:]
 
     def make_context(self, *args: Any, **keywords: Any) -> click.Context:
         _open_missing_streams()
@@ -106,7 +96,7 @@ class _Commands(click.Group):
 
 
 def _open_missing_streams() -> None:
-    """Started with one closed, the process would give its number to a socket, and print into that."""
+    """If a standard stream is closed at startup, a socket could take its descriptor and get our output."""
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:
             descriptor = os.open(os.devnull, os.O_RDWR)
@@ -115,7 +105,7 @@ def _open_missing_streams() -> None:
 
 
 def _discard_output() -> None:
-    """Python flushes once more as it exits, and would complain of the same thing."""
+    """Python flushes stdout again at exit, which would raise the same error."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 

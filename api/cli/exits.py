@@ -32,7 +32,7 @@ class Failure(click.ClickException):
     """Ends the command with one line on standard error."""
 
     def __init__(self, message: str, code: Exit = Exit.BAD_INPUT) -> None:
-        # A URL typed in the wrong place is quoted back by whatever refuses it.
+        # Errors quote bad arguments, and one of those may be a database URL with its password.
         super().__init__(_PASSWORD.sub(r"\1\2***", message))
         self.exit_code = int(code)  # type: ignore[misc]
 

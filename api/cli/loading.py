@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 def load_app(address: str) -> "App":
-    """From MODULE:APP. MODULE may be written as a file's path, and APP left out if it has only one."""
+    """Imports MODULE:APP. MODULE may be written as a file's path, and APP left out if it has only one."""
     from ..actors.worker import process_import
     from ..app import App
 
@@ -100,7 +100,7 @@ def _where(error: BaseException) -> str:
 
 
 def missing_task(definition: Definition, app: "App") -> str | None:
-    """In words, the first task that a run may need and the app lacks."""
+    """A message about the first task that the workflow needs and the app lacks, if any."""
     missing = {task: step for task, step in _tasks(definition) if task not in app.tasks}
     if not missing:
         return None

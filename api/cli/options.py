@@ -13,17 +13,21 @@ from ..workflow.errors import InvalidInput
 F = TypeVar("F", bound=Callable[..., Any])
 
 FILE = click.Path(readable=False)
-"""Completed as a path. Whatever opens it says what is wrong with it."""
+"""The shell completes it as a path. It is not checked here: opening it gives a better error."""
+PEM_FILE = click.Path(exists=True, dir_okay=False)
+PORT = click.IntRange(0, 65_535)
 
 _OFTEN_SET = {"--url", "--db", "--token", "--api-keys", "--jwt-secret", "--worker-token", "--metrics-token"}
-"""Help names the variables of these. Beside every option, they would crowd out the meanings."""
+"""Help shows the environment variable only for these, to stay readable."""
 _UNITS = {"ms": 0.001, "": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 def option(flag: str, *names: str, **settings: Any) -> Callable[[F], F]:
-    """`click.option`, where `--api-port` is read from CALLBOARD_API_PORT too, in whichever command."""
+    """`click.option` with a variable (CALLBOARD_API_PORT for `--api-port`). Help shows its default."""
     variable = "CALLBOARD_" + flag.partition("/")[0].lstrip("-").replace("-", "_").upper()
-    return click.option(flag, *names, **{"envvar": variable, "show_envvar": flag in _OFTEN_SET, **settings})
+    settings.setdefault("envvar", variable)
+    settings.setdefault("show_default", bool(settings.get("default")))
+    return click.option(flag, *names, show_envvar=flag in _OFTEN_SET, **settings)
 
 
 def duration(text: str | float) -> float:
@@ -50,21 +54,19 @@ def json_value(text: str) -> Any:
 
 
 def json_array(text: str) -> list[Any]:
-    value = json_value(text)
-    if not isinstance(value, list):
+    if not isinstance(value := json_value(text), list):
         raise click.BadParameter("it must be a JSON array, in square brackets")
     return value
 
 
 def json_object(text: str) -> dict[str, Any]:
-    value = json_value(text)
-    if not isinstance(value, dict):
+    if not isinstance(value := json_value(text), dict):
         raise click.BadParameter('it must be a JSON object, such as {"order_id": 123}')
     return value
 
 
 def queue_names(text: str) -> list[str]:
-    """An option's type. None at all is most likely an unset shell variable, and must not mean every queue."""
+    """An option's type. An empty list is probably an unset shell variable, so it is refused."""
     names = [name.strip() for name in text.split(",") if name.strip()]
     if not names:
         raise click.BadParameter("name at least one queue, or leave the option out for all of them")
@@ -72,18 +74,18 @@ def queue_names(text: str) -> list[str]:
 
 
 def was_typed(parameter: str) -> bool:
-    """As opposed to set by a variable, which may be meant for other commands."""
+    """Whether it was on the command line. An environment variable may be meant for other commands."""
     return click.get_current_context().get_parameter_source(parameter) is ParameterSource.COMMANDLINE
 
 
 def check_timeout_is_used(waits: bool, otherwise: str = "") -> None:
-    """Beside a command that starts work, --timeout is easily taken for a limit on that work."""
+    """On a command that starts work, --timeout is easily mistaken for a limit on that work."""
     if was_typed("timeout") and not waits:
         raise click.UsageError(f"--timeout only says how long to wait: add --wait{otherwise}")
 
 
-def words(choices: Iterable[str]) -> dict[str, Any]:
-    """The settings of a filter whose choices are too many to stand beside its name."""
+def one_of(choices: Iterable[str]) -> dict[str, Any]:
+    """Settings for an option with many choices, which are listed in its help instead of its metavar."""
     listed = [str(choice) for choice in choices]
     return {"type": click.Choice(listed), "metavar": "WORD", "help": f"One of {', '.join(listed)}."}
 
@@ -99,14 +101,10 @@ def together(*options: Callable[[Any], Any]) -> Callable[[F], F]:
     return decorate
 
 
+_LEVELS = click.Choice(["debug", "info", "warning", "error"], case_sensitive=False)
 log_options = together(
-    option(
-        "--log-level",
-        type=click.Choice(["debug", "info", "warning", "error"], case_sensitive=False),
-        default="info",
-        show_default=True,
-    ),
-    option("--log-format", type=click.Choice(["text", "json"]), default="text", show_default=True),
+    option("--log-level", type=_LEVELS, default="info"),
+    option("--log-format", type=click.Choice(["text", "json"]), default="text"),
 )
 timeout_option = option(
     "--timeout", type=duration, metavar="TIME", help="Stop waiting, such as after 90 or 5m."
@@ -115,7 +113,11 @@ drain_timeout_option = option(
     "--drain-timeout",
     type=duration,
     default="30",
-    show_default=True,
-    help="How long running tasks get to finish after a signal.",
+    help="How long running tasks get to end after a signal.",
 )
 json_option = option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+context_option = option(
+    "--context", type=json_object, metavar="JSON", help="Values laid over the file's own context."
+)
+key_option = option("--idempotency-key", metavar="KEY", help="Makes the command safe to repeat.")
+wait_option = option("--wait", is_flag=True, help="Wait for the end, and exit as `wait` does.")

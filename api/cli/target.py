@@ -10,7 +10,7 @@ import click
 
 from ..workflow.errors import Conflict, InvalidInput, NotFound, StoreError
 from .exits import Exit, Failure, failure_from
-from .options import FILE, json_option, option, together, was_typed
+from .options import FILE, PEM_FILE, json_option, option, together, was_typed
 from .output.terminal import say
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ _options = together(
     json_option,
     option("--url", metavar="URL", help="A server, such as http://localhost:8000."),
     option("--token", metavar="TOKEN", help="Its API key, or a JWT."),
-    option("--tls-ca", type=click.Path(exists=True, dir_okay=False), help="PEM certificates to trust."),
+    option("--tls-ca", type=PEM_FILE, help="PEM certificates to trust."),
     db_option,
     option("--tenant", metavar="NAME", help="Whose work to see in --db."),
 )
@@ -42,22 +42,22 @@ class Target(NamedTuple):
     def __repr__(self) -> str:
         return "<Target>"
 
-    def _settled(self) -> "Target":
-        """An option overrides the other kind's variable."""
+    def _resolved(self) -> "Target":
+        """Chooses between the server and the store. A typed option wins over an environment variable."""
         typed = set(filter(was_typed, self._fields))
         if self.url is not None and self.db is not None:
             if ("url" in typed) == ("db" in typed):
                 both = "--url and --db" if "url" in typed else "CALLBOARD_URL and CALLBOARD_DB"
                 raise Failure(f"{both} are both set: choose one with --url or --db")
-            return self._replace(**{"db" if "url" in typed else "url": None})._settled()
+            return self._replace(**{"db" if "url" in typed else "url": None})._resolved()
         if self.url is not None and "tenant" in typed:
             raise Failure("--tenant is for --db: on a server, the token decides the tenant")
         return self
 
     @asynccontextmanager
     async def open(self, *, create: bool = False) -> AsyncIterator["Operations"]:
-        """`create` is for a command that adds work, and so has a use for a new store."""
-        url, token, tls_ca, db, tenant = self._settled()
+        """With `create`, which commands that add work pass, a missing store is made."""
+        url, token, tls_ca, db, tenant = self._resolved()
         if url is not None:
             from ..client import Client
 
@@ -82,16 +82,16 @@ class Target(NamedTuple):
 
     @asynccontextmanager
     async def open_for(self, file: str) -> AsyncIterator[tuple["Operations", "Definition"]]:
-        """A server's own limits apply to the file, and a bad file makes no store."""
+        """Also reads a workflow file: under a server's limits, or before a new store would be made."""
         from .loading import read_workflow
 
-        definition = read_workflow(file) if self._settled().url is None else None
+        definition = read_workflow(file) if self._resolved().url is None else None
         async with self.open(create=True) as engine:
             yield engine, definition or read_workflow(file, engine.limits)
 
 
 async def why_no_store(store: str) -> StoreError | None:
-    """None if there is one. Looking makes none."""
+    """The error for a store that does not exist, or None if it does. Creates nothing."""
     from ..persistence.open import is_file, open_durable
 
     if is_file(store):
@@ -108,14 +108,14 @@ async def why_no_store(store: str) -> StoreError | None:
 
 
 def store_name(store: str) -> str:
-    """Never any part of a URL, which has several places for a password."""
+    """A name that is safe to print. A URL can hold a password in several places, so none is shown."""
     from ..persistence.open import is_file
 
     return store if is_file(store) else "the PostgreSQL database"
 
 
 def with_target(command: Callable[..., Coroutine[Any, Any, None]]) -> Callable[..., None]:
-    """Gives an async command the options that name a Target, that Target first, and `as_json`."""
+    """Adds the options that name a Target, and --json. The async command's first argument is the Target."""
 
     @wraps(command)
     def run(**values: Any) -> None:
@@ -137,8 +137,14 @@ def with_engine(command: Callable[..., Coroutine[Any, Any, None]]) -> Callable[.
     return with_target(opened)
 
 
+def mention_if_alone(engine: "Operations") -> None:
+    # A command's engine is passive, so it leads the store only if no other engine has it open.
+    if getattr(engine, "role", None) == "leader":
+        say("No engine is running on this store. The work goes on once one starts.")
+
+
 async def for_each(things: Iterable[T], act: Callable[[T], Awaitable[None]]) -> None:
-    """One that is refused does not stop the rest. The first refusal gives the exit code."""
+    """Carries on after an error, and then exits with the code of the first one."""
     code = int(Exit.OK)
     for thing in dict.fromkeys(things):
         try:

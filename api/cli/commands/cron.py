@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ..options import FILE, json_object, option
+from ..options import FILE, context_option, option
 from ..output.listing import Columns, paging_options, show_pages
 from ..output.terminal import show, show_json
 from ..target import Target, with_engine, with_target
@@ -28,7 +28,7 @@ def _starts(schedule: "ScheduleView") -> str:
 
 
 def _show(schedule: "ScheduleView", as_json: bool) -> None:
-    from ..output.tables import moment, show_facts, value_text
+    from ..output.tables import show_facts, value_text
 
     if as_json:
         return show_json(schedule)
@@ -42,8 +42,8 @@ def _show(schedule: "ScheduleView", as_json: bool) -> None:
             "Overlap": schedule.overlap,
             "Payload" if schedule.workflow is None else "Context": value_text(schedule.payload),
             "Options": value_text(schedule.options),
-            "Next": moment(schedule.next_run_at) if schedule.enabled else None,
-            "Last": moment(schedule.last_fired_at),
+            "Next": schedule.next_run_at if schedule.enabled else None,
+            "Last": schedule.last_fired_at,
             "Started": schedule.last_started_id,
         }
     )
@@ -59,7 +59,7 @@ def cron() -> None:
 @click.argument("expression", metavar="CRON")
 @option("--task", metavar="NAME", help="Start a job of this task.")
 @option("--file", "-f", type=FILE, help="Or a run of this JSON or YAML workflow.")
-@option("--context", type=json_object, metavar="JSON", help="Values laid over the file's own context.")
+@context_option
 @option("--timezone", metavar="ZONE", help="Such as Europe/Paris. UTC by default.")
 @option("--overlap", type=click.Choice(["allow", "skip"]), help="While the last one has not ended.")
 @option("--replace", is_flag=True, help="Replace a schedule of this name.")
@@ -94,16 +94,14 @@ async def create(
 @with_engine
 async def list_schedules(engine: "Operations", **options: Any) -> None:
     """List schedules."""
-    from ..output.tables import when
-
     columns: Columns[ScheduleView] = {
         "Name": lambda it: it.name,
         "Cron": lambda it: it.cron,
         "Zone": lambda it: it.timezone,
         "Starts": lambda it: it.workflow or it.task,
         "State": _state,
-        "Next": lambda it: when(it.next_run_at) if it.enabled else None,
-        "Last": lambda it: when(it.last_fired_at),
+        "Next": lambda it: it.next_run_at if it.enabled else None,
+        "Last": lambda it: it.last_fired_at,
     }
     await show_pages("schedules", engine.list_schedules, columns, **options)
 

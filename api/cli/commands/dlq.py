@@ -7,7 +7,7 @@ import click
 from ..options import option
 from ..output.listing import Columns, paging_options, show_pages, window_options
 from ..output.terminal import say, show, show_json
-from ..target import for_each, with_engine
+from ..target import for_each, mention_if_alone, with_engine
 from .job import all_option, check_selection, task_filters
 
 if TYPE_CHECKING:
@@ -30,13 +30,11 @@ def dlq() -> None:
 @with_engine
 async def list_letters(engine: "Operations", **options: Any) -> None:
     """List dead letters, with their errors."""
-    from ..output.tables import when
-
     columns: Columns[DeadLetterView] = {
         "ID": lambda letter: str(letter.id),
         "Task": lambda letter: letter.task,
         "Queue": lambda letter: letter.queue,
-        "Failed": lambda letter: when(letter.created_at),
+        "Failed": lambda letter: letter.created_at,
         "Replayed as": lambda letter: letter.replay_job_id or (letter.replayed_at and "run retried"),
         "Error": lambda letter: letter.error,
     }
@@ -54,7 +52,7 @@ async def get(engine: "Operations", letter_id: int, as_json: bool) -> None:
     letter = await engine.get_dead_letter(letter_id)
     if as_json:
         return show_json(letter)
-    facts = {"Letter": str(letter.id), "Reason": letter.reason, "Failed": moment(letter.created_at)}
+    facts = {"Letter": str(letter.id), "Reason": letter.reason, "Failed": letter.created_at}
     how = f"as job {letter.replay_job_id}" if letter.replay_job_id else f"by a retry of run {letter.run_id}"
     replay = letter.replayed_at and f"{how}, {moment(letter.replayed_at)}"
     show_facts({**facts, "Replayed": replay})
@@ -78,7 +76,6 @@ async def replay(
     """
     from ...actors.contract.requests import DeadLetterFilter
     from ...filters import make_filter
-    from ..runners.wait import mention_if_alone
 
     check_selection(letter_ids, everything, filters)
     if everything:

@@ -11,15 +11,17 @@ from ..options import (
     duration,
     json_array,
     json_object,
+    key_option,
+    one_of,
     option,
     timeout_option,
     together,
+    wait_option,
     was_typed,
-    words,
 )
 from ..output.listing import Columns, instant, paging_options, show_pages, window_options
-from ..output.terminal import show, show_json
-from ..target import Target, for_each, with_engine, with_target
+from ..output.terminal import plural, show, show_json
+from ..target import Target, for_each, mention_if_alone, with_engine, with_target
 
 if TYPE_CHECKING:
     from ...actors.contract.views import JobView
@@ -44,10 +46,10 @@ task_filters = together(
 )
 _filters = together(
     task_filters,
-    option("--state", **words(JobState)),
+    option("--state", **one_of(JobState)),
     option("--run", "run_id", metavar="RUN_ID", help="Only this run's."),
 )
-# No variable, since one that was set for lists must not turn a slip into a change to everything.
+# It ignores CALLBOARD_ALL, which may be set for lists and must not turn a typo into a bulk change.
 all_option = click.option("--all", "everything", is_flag=True, help="All that the filters match.")
 
 
@@ -67,8 +69,8 @@ def job() -> None:
 @option("--payloads", type=json_array, metavar="JSON", help="An array, or @FILE: a job for each object.")
 @option("--delay", type=duration, metavar="TIME", help="Start no sooner than this from now.")
 @option("--run-at", type=lambda text: instant(text, +1), metavar="WHEN", help="Or than this ISO time.")
-@option("--idempotency-key", metavar="KEY", help="Makes the command safe to repeat.")
-@option("--wait", is_flag=True, help="Wait for the end, and exit as `wait` does.")
+@key_option
+@wait_option
 @timeout_option
 @with_target
 async def enqueue(
@@ -82,7 +84,7 @@ async def enqueue(
     **options: Any,
 ) -> None:
     """Enqueue a job, and print its id."""
-    from ..runners.wait import attend_job, mention_if_alone
+    from ..runners.wait import wait_for_job
 
     if payloads is not None and (payload is not None or wait):
         raise click.UsageError("--payloads makes many jobs, and takes neither --payload nor --wait")
@@ -96,7 +98,7 @@ async def enqueue(
         for handle in () if as_json else handles:
             show(handle.id)
         if wait:
-            return await attend_job(engine, handles[0], timeout, as_json)
+            return await wait_for_job(engine, handles[0], timeout, as_json)
         if as_json:
             show_json(await handles[0].get() if payloads is None else [handle.id for handle in handles])
         mention_if_alone(engine)
@@ -109,15 +111,13 @@ async def enqueue(
 @with_engine
 async def list_jobs(engine: "Operations", **options: Any) -> None:
     """List jobs, with why they failed or wait."""
-    from ..output.tables import when
-
     columns: Columns[JobView] = {
         "ID": lambda job: job.id,
         "Task": lambda job: job.task,
         "Queue": lambda job: job.queue,
         "State": lambda job: job.state,
         "Tries": lambda job: job.delivery_count,
-        "Created": lambda job: when(job.created_at),
+        "Created": lambda job: job.created_at,
         "Detail": lambda job: job.waiting_for or (None if job.state == "completed" else job.error),
     }
     await show_pages("jobs", engine.list_jobs, columns, **options)
@@ -142,9 +142,9 @@ async def wait(engine: "Operations", job_id: str, timeout: float | None, as_json
 
     Exits with 0 if it completed, 1 if it ended another way, and 6 at the timeout.
     """
-    from ..runners.wait import attend_job
+    from ..runners.wait import wait_for_job
 
-    await attend_job(engine, engine.job(job_id), timeout, as_json)
+    await wait_for_job(engine, engine.job(job_id), timeout, as_json)
 
 
 @job.command()
@@ -171,4 +171,4 @@ async def cancel(
         filters["created_before"] = newest.created_at + timedelta(microseconds=1)
         while cancelled := await engine.cancel_jobs(limit=engine.limits.batch_jobs, **filters):
             count += cancelled
-    show_json({"cancelled": count}) if as_json else show(f"Cancelled {count:,} job{'s' * (count != 1)}")
+    show_json({"cancelled": count}) if as_json else show(f"Cancelled {plural(count, 'job')}")

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import click
 
 from ..output.listing import Columns, show_list
-from ..output.terminal import show, show_json
+from ..output.terminal import plural, show, show_json
 from ..target import with_engine
 
 if TYPE_CHECKING:
@@ -18,8 +18,6 @@ if TYPE_CHECKING:
 @with_engine
 async def workers(engine: "Operations", as_json: bool) -> None:
     """List the workers that are attached."""
-    from ..output.tables import when
-
     columns: Columns[WorkerView] = {
         "ID": lambda it: it.id,
         "Host": lambda it: it.host,
@@ -28,7 +26,7 @@ async def workers(engine: "Operations", as_json: bool) -> None:
         "Slots": lambda it: it.concurrency,
         "Tasks": lambda it: None if it.tasks is None else len(it.tasks),
         "Queues": lambda it: "all" if it.queues is None else ", ".join(it.queues),
-        "Seen": lambda it: when(it.last_seen_at),
+        "Seen": lambda it: it.last_seen_at,
     }
     show_list("workers", await engine.list_workers(), columns, as_json)
 
@@ -79,4 +77,4 @@ async def clear(engine: "Operations", task: str | None, everything: bool, as_jso
     if (task is not None) == everything:
         raise click.UsageError("give either a TASK or --all")
     count = await engine.clear_cache(task)
-    show_json({"cleared": count}) if as_json else show(f"Cleared {count:,} cached result{'s' * (count != 1)}")
+    show_json({"cleared": count}) if as_json else show(f"Cleared {plural(count, 'cached result')}")

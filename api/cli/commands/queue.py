@@ -26,15 +26,13 @@ def queue() -> None:
 @with_engine
 async def list_queues(engine: "Operations", as_json: bool) -> None:
     """List queues, with their backlogs."""
-    from ..output.tables import when
-
     columns: Columns[QueueView] = {
         "Queue": lambda it: it.name,
         "State": lambda it: "paused" if it.paused else "active",
         "Pending": lambda it: it.pending,
         "Scheduled": lambda it: it.scheduled,
         "Running": lambda it: it.running,
-        "Oldest": lambda it: when(it.oldest_pending_at),
+        "Oldest": lambda it: it.oldest_pending_at,
     }
     show_list("queues", await engine.list_queues(), columns, as_json)
 

@@ -4,19 +4,19 @@ from typing import Any
 
 import click
 
-from ..options import FILE, json_object, json_option, option, timeout_option
+from ..options import FILE, context_option, json_option, option, timeout_option
 
 
 @click.command()
 @click.argument("file", type=FILE, required=False)
 @option("--app", metavar="MODULE:APP", help="The tasks, found from the current directory.")
-@option("--db", metavar="STORE", default=":memory:", help="A file or a postgresql:// URL. Default: none.")
-@option("--context", type=json_object, metavar="JSON", help="Values laid over the file's own context.")
+@option("--db", metavar="STORE", default=":memory:", help="A file or a postgresql:// URL.")
+@context_option
 @option("--approve", metavar="GATE", multiple=True, help="Approve this gate when it is reached. Repeatable.")
 @option("--resume", metavar="RUN_ID", help="Carry on with a run in --db, and start none.")
 @option("--idempotency-key", metavar="KEY", help="Carry on with the run that has this key, if there is one.")
 @timeout_option
-@option("--concurrency", type=click.IntRange(0), default=100, help="Handlers at once. Default: 100.")
+@option("--concurrency", type=click.IntRange(0), default=100, help="Handlers at once.")
 @json_option
 def run(**options: Any) -> None:
     """Run the JSON or YAML workflow in FILE ("-" for standard input) to its end.
@@ -27,6 +27,6 @@ def run(**options: Any) -> None:
       1  it ended another way      6  it had not ended
       2  bad input, 3 not found    130, 143  SIGINT, SIGTERM
     """
-    from ..runners.run import RunOptions, run_workflow
+    from ..runners.run import RunArguments, run_workflow
 
-    run_workflow(RunOptions(**options))
+    run_workflow(RunArguments(**options))

@@ -4,13 +4,11 @@ from typing import Any
 
 import click
 
-from ..options import drain_timeout_option, duration, log_options, option, queue_names
+from ..options import PEM_FILE, PORT, drain_timeout_option, duration, log_options, option, queue_names
 from ..output.terminal import say
 
-_FILE = click.Path(exists=True, dir_okay=False)
-
-# They tune machinery that Callboard does not have. Taking them lets a QueueFlow command line run as it is.
-_IDLE_FLAGS = (
+# QueueFlow's tuning flags. They mean nothing here, but accepting them lets its command lines run unchanged.
+_IGNORED_FLAGS = (
     *("claim-batch", "janitor-batch", "janitor-interval-secs", "lease-grace-secs", "lease-secs"),
     *("max-db-connections", "reclaim-lease-secs", "retention-interval-secs", "worker-poll-secs"),
 )
@@ -23,27 +21,18 @@ def _limit(text: str) -> tuple[str, int]:
     return name.strip(), int(number)
 
 
-@click.command(params=[click.Option([f"--{flag}"], hidden=True) for flag in _IDLE_FLAGS])
+@click.command(params=[click.Option([f"--{flag}"], hidden=True) for flag in _IGNORED_FLAGS])
 @option(
     "--db",
     "--database-url",
     "store",
     metavar="STORE",
     default="callboard.db",
-    show_default=True,
     help="A file, a postgresql:// URL or :memory:.",
 )
 @option("--app", metavar="MODULE:APP", help="Run this app's tasks and schedules in the server.")
-@option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
-@option(
-    "--api-port",
-    "--port",
-    "port",
-    type=click.IntRange(0, 65_535),
-    default=8000,
-    show_default=True,
-    help="0 takes any free port.",
-)
+@option("--host", default="127.0.0.1", help="The address to listen on.")
+@option("--api-port", "--port", "port", type=PORT, default=8000, help="0 takes any free port.")
 @option("--api-keys", metavar="KEYS", help="token:tenant or token:tenant:ro, separated by commas.")
 @option("--jwt-secret", metavar="SECRET", help="Accept HS256 tokens, whose `sub` is the tenant.")
 @option("--worker-token", metavar="TOKEN", help="The token of remote workers.")
@@ -51,22 +40,21 @@ def _limit(text: str) -> tuple[str, int]:
 @option(
     "--cors-origins", metavar="ORIGINS", default="", help="Sites whose pages may call, separated by commas."
 )
-@option("--tls-cert", type=_FILE, help="Serve HTTPS with this PEM certificate chain.")
-@option("--tls-key", type=_FILE, help="Its private key, if that is in another file.")
-@option("--tls-client-ca", type=_FILE, help="Require client certificates that these authorities signed.")
+@option("--tls-cert", type=PEM_FILE, help="Serve HTTPS with this PEM certificate chain.")
+@option("--tls-key", type=PEM_FILE, help="Its private key, if that is in another file.")
+@option("--tls-client-ca", type=PEM_FILE, help="Require client certificates that these authorities signed.")
 @option("--peer-listen", metavar="HOST:PORT", help="On PostgreSQL, where this node listens while it leads.")
 @option("--peer-advertise", metavar="HOST:PORT", help="What the other nodes connect to, if that differs.")
-@option("--peer-tls-cert", type=_FILE, help="A PEM certificate for calls between nodes, if not a new one.")
-@option("--peer-tls-key", type=_FILE, help="Its private key, if that is in another file.")
+@option("--peer-tls-cert", type=PEM_FILE, help="A PEM certificate for calls between nodes, if not a new one.")
+@option("--peer-tls-key", type=PEM_FILE, help="Its private key, if that is in another file.")
 @option("--peer-lease", type=duration, help="How long a silent node keeps its jobs; 5 s on PostgreSQL.")
 @option(
     "--mode",
     type=click.Choice(["all", "api", "worker"]),
     default="all",
-    show_default=True,
     help="api runs no tasks; worker serves no HTTP.",
 )
-@option("--default-queue", default="default", show_default=True, help="The queue of jobs that name none.")
+@option("--default-queue", default="default", help="The queue of jobs that name none.")
 @option(
     "--queues",
     type=queue_names,
@@ -79,7 +67,6 @@ def _limit(text: str) -> tuple[str, int]:
     "concurrency",
     type=click.IntRange(0),
     default=100,
-    show_default=True,
     help="How many of the app's tasks run at once.",
 )
 @drain_timeout_option
@@ -91,8 +78,8 @@ def _limit(text: str) -> tuple[str, int]:
 )
 @option("--max-batch", type=click.IntRange(1), help="The most jobs in one batch; 1,000 by default.")
 @option("--limits", type=_limit, multiple=True, metavar="NAME=NUMBER", help="Change one of callboard.Limits.")
-@option("--metrics-port", type=click.IntRange(0, 65_535), help="Serve Prometheus metrics at /metrics here.")
-@option("--metrics-host", default="127.0.0.1", show_default=True, help="They cover every tenant.")
+@option("--metrics-port", type=PORT, help="Serve Prometheus metrics at /metrics here.")
+@option("--metrics-host", default="127.0.0.1", help="They cover every tenant.")
 @option("--metrics-token", metavar="TOKEN", help="A bearer token that scrapes must carry.")
 @option("--access-log", is_flag=True, help="Log every request.")
 @log_options
@@ -102,9 +89,9 @@ def serve(**options: Any) -> None:
     With no API keys, JWT secret or --dev, the server makes tokens of its own and shows them. SIGINT or
     SIGTERM lets running tasks finish, and a second signal stops them.
     """
-    from ..runners.serve import ServeOptions, run_server
+    from ..runners.serve import ServeArguments, run_server
 
-    for flag in _IDLE_FLAGS:
+    for flag in _IGNORED_FLAGS:
         if options.pop(flag.replace("-", "_")) is not None:
             say(f"--{flag} has no effect in Callboard.")
-    run_server(ServeOptions(**options))
+    run_server(ServeArguments(**options))

@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 def _on_existing(db: str | None, work: Callable[[str], Awaitable[T]]) -> tuple[str, T]:
-    """Gives the store's name, and the result of the work."""
+    """Runs `work` on a store that must exist. Returns the store's name and the result."""
     import asyncio
 
     location = DEFAULT_STORE if db is None else db

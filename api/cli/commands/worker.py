@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from ..options import drain_timeout_option, duration, log_options, option, queue_names
+from ..options import PEM_FILE, drain_timeout_option, duration, log_options, option, queue_names
 
 
 @click.command()
@@ -18,29 +18,17 @@ from ..options import drain_timeout_option, duration, log_options, option, queue
 )
 @option("--queues", type=queue_names, metavar="NAMES", help="Take jobs only from these, separated by commas.")
 @option(
-    "--concurrency",
-    type=click.IntRange(1),
-    default=100,
-    show_default=True,
-    help="How many tasks each process runs at once.",
+    "--concurrency", type=click.IntRange(1), default=100, help="How many tasks each process runs at once."
 )
 @option("--processes", type=click.IntRange(1, 1024), help="Run this many workers, and restart any that dies.")
 @drain_timeout_option
 @option(
-    "--lease",
-    type=duration,
-    default="30",
-    show_default=True,
-    help="How long after this worker goes silent its jobs run again.",
+    "--lease", type=duration, default="30", help="How long after this worker goes silent its jobs run again."
 )
-@option(
-    "--tls-ca",
-    type=click.Path(exists=True, dir_okay=False),
-    help="Trust these PEM certificates in place of the system's.",
-)
+@option("--tls-ca", type=PEM_FILE, help="Trust these PEM certificates in place of the system's.")
 @option(
     "--tls-client-cert",
-    type=click.Path(exists=True, dir_okay=False),
+    type=PEM_FILE,
     help="Show the server this PEM certificate, with its key in the same file.",
 )
 @log_options
@@ -50,6 +38,6 @@ def worker(**options: Any) -> None:
     It waits for a server that is down. SIGINT or SIGTERM lets running tasks finish, and a second signal
     hands them back.
     """
-    from ..runners.worker import WorkerOptions, run_worker
+    from ..runners.worker import WorkerArguments, run_worker
 
-    run_worker(WorkerOptions(**options))
+    run_worker(WorkerArguments(**options))

@@ -9,10 +9,21 @@ import click
 
 from ...workflow.errors import Conflict
 from ...workflow.state.states import RunState, RunStatus, StepState
-from ..options import FILE, check_timeout_is_used, json_object, json_value, option, timeout_option, words
+from ..options import (
+    FILE,
+    check_timeout_is_used,
+    context_option,
+    json_object,
+    json_value,
+    key_option,
+    one_of,
+    option,
+    timeout_option,
+    wait_option,
+)
 from ..output.listing import Columns, paging_options, show_list, show_pages
 from ..output.terminal import show, show_json
-from ..target import Target, for_each, with_engine, with_target
+from ..target import Target, for_each, mention_if_alone, with_engine, with_target
 from .workflow_graphs import analyze, definition, diagram, validate
 
 if TYPE_CHECKING:
@@ -23,8 +34,6 @@ if TYPE_CHECKING:
 _run_id = click.argument("run_id")
 _run_ids = click.argument("run_ids", metavar="RUN_ID...", nargs=-1, required=True)
 _by = option("--by", metavar="NAME", help="Who decided. Your login name by default.")
-_key = option("--idempotency-key", metavar="KEY", help="Makes the command safe to repeat.")
-_wait = option("--wait", is_flag=True, help="Wait for the end, and exit as `wait` does.")
 _watch = option("--watch", is_flag=True, help="As --wait, with live progress.")
 
 
@@ -41,11 +50,11 @@ def workflow() -> None:
 
 @workflow.command()
 @option("--file", "-f", type=FILE, required=True, help='JSON or YAML; "-" is standard input.')
-@option("--context", type=json_object, metavar="JSON", help="Values laid over the file's own context.")
+@context_option
 @option("--metadata", type=json_object, metavar="JSON", help="Replaces the file's own.")
 @option("--queue", metavar="NAME", help="For the steps that set none.")
-@_key
-@_wait
+@key_option
+@wait_option
 @_watch
 @timeout_option
 @with_target
@@ -53,7 +62,7 @@ async def create(
     target: Target, file: str, wait: bool, watch: bool, timeout: float | None, as_json: bool, **options: Any
 ) -> None:
     """Start a run from a file, and print its id."""
-    from ..runners.wait import attend_run, mention_if_alone
+    from ..runners.wait import wait_for_run
 
     check_timeout_is_used(wait or watch, ", or give the run a deadline with timeout_secs in its file")
     async with target.open_for(file) as (engine, read):
@@ -61,7 +70,7 @@ async def create(
         if not as_json:
             show(run.id)
         if wait or watch:
-            return await attend_run(engine, run, timeout, as_json, watch)
+            return await wait_for_run(engine, run, timeout, as_json, watch)
         if as_json:
             show_json(await run.get())
         mention_if_alone(engine)
@@ -70,8 +79,8 @@ async def create(
 @workflow.command("list")
 @option("--name", metavar="WORKFLOW", help="Only runs of this workflow.")
 @option("--failed", is_flag=True, help="Only runs that failed, rolled back or not.")
-@option("--state", **words(RunState))
-@option("--status", **words(RunStatus))
+@option("--state", **one_of(RunState))
+@option("--status", **one_of(RunStatus))
 @option("--parent", "parent_id", metavar="RUN_ID", help="Only this run's children.")
 @option("--children", is_flag=True, help="List child runs too.")
 @option("--idempotency-key", metavar="KEY", help="Only the run with this key.")
@@ -79,7 +88,7 @@ async def create(
 @with_engine
 async def list_runs(engine: "Operations", failed: bool, children: bool, **options: Any) -> None:
     """List runs, with the errors of those that failed."""
-    from ..output.tables import took, when
+    from ..output.tables import took
 
     if failed:
         if options["status"] not in (None, "failed"):
@@ -89,7 +98,7 @@ async def list_runs(engine: "Operations", failed: bool, children: bool, **option
         "ID": lambda run: run.id,
         "Workflow": lambda run: run.name,
         "State": lambda run: run.state,
-        "Created": lambda run: when(run.created_at),
+        "Created": lambda run: run.created_at,
         "Took": lambda run: took(run.created_at, run.ended_at),
         "Error": lambda run: run.error,
     }
@@ -112,7 +121,7 @@ async def get(engine: "Operations", run_id: str, as_json: bool) -> None:
 
 @workflow.command()
 @_run_id
-@option("--state", **words(StepState))
+@option("--state", **one_of(StepState))
 @with_engine
 async def steps(engine: "Operations", run_id: str, state: str | None, as_json: bool) -> None:
     """List a run's steps, with their jobs."""
@@ -133,9 +142,9 @@ async def wait(engine: "Operations", run_id: str, timeout: float | None, as_json
 
     Exits with 0 if it completed, 1 if it ended another way, and 6 at the timeout.
     """
-    from ..runners.wait import attend_run
+    from ..runners.wait import wait_for_run
 
-    await attend_run(engine, engine.run(run_id), timeout, as_json, watch=False)
+    await wait_for_run(engine, engine.run(run_id), timeout, as_json, watch=False)
 
 
 @workflow.command()
@@ -147,9 +156,9 @@ async def watch(engine: "Operations", run_id: str, timeout: float | None, as_jso
 
     Exits as `wait` does, and Ctrl-C leaves the run alone. --json prints a line for each event.
     """
-    from ..runners.wait import attend_run
+    from ..runners.wait import wait_for_run
 
-    await attend_run(engine, engine.run(run_id), timeout, as_json, watch=True)
+    await wait_for_run(engine, engine.run(run_id), timeout, as_json, watch=True)
 
 
 async def _steer(
@@ -158,8 +167,6 @@ async def _steer(
     act: Callable[["RunHandle"], Awaitable[None]],
     as_json: bool,
 ) -> None:
-    from ..runners.wait import mention_if_alone
-
     unfinished = False
 
     async def steer(run_id: str) -> None:
@@ -176,7 +183,7 @@ async def _steer(
 
 @workflow.command()
 @_run_ids
-@option("--compensate/--no-compensate", default=True, help="Undo completed steps, as by default.")
+@option("--compensate/--no-compensate", default=True, help="Undo completed steps.")
 @with_engine
 async def cancel(engine: "Operations", run_ids: tuple[str, ...], compensate: bool, as_json: bool) -> None:
     """Stop runs, and undo the steps that can be undone."""
@@ -210,20 +217,15 @@ async def resume(engine: "Operations", run_ids: tuple[str, ...], as_json: bool) 
 
 @workflow.command()
 @_run_ids
-@_wait
+@wait_option
 @_watch
 @timeout_option
 @with_target
 async def retry(
-    target: Target,
-    run_ids: tuple[str, ...],
-    wait: bool,
-    watch: bool,
-    timeout: float | None,
-    as_json: bool,
+    target: Target, run_ids: tuple[str, ...], wait: bool, watch: bool, timeout: float | None, as_json: bool
 ) -> None:
     """Resume failed or cancelled runs where they stopped."""
-    from ..runners.wait import attend_run
+    from ..runners.wait import wait_for_run
 
     check_timeout_is_used(wait or watch)
     if (wait or watch) and len(run_ids) > 1:
@@ -232,7 +234,7 @@ async def retry(
         if not (wait or watch):
             return await _steer(engine, run_ids, lambda run: run.retry(), as_json)
         await (run := engine.run(run_ids[0])).retry()
-        await attend_run(engine, run, timeout, as_json, watch)
+        await wait_for_run(engine, run, timeout, as_json, watch)
 
 
 @workflow.command()
@@ -246,7 +248,7 @@ async def gates(engine: "Operations", **options: Any) -> None:
         "Run": lambda gate: gate.run_id,
         "Workflow": lambda gate: gate.workflow,
         "Step": lambda gate: gate.step,
-        "Reached": lambda gate: when(gate.reached_at),
+        "Reached": lambda gate: gate.reached_at,
         "Timeout": lambda gate: gate.due_at and f"{gate.on_timeout}s {when(gate.due_at)}",
         "Message": lambda gate: gate.message,
     }
@@ -254,15 +256,12 @@ async def gates(engine: "Operations", **options: Any) -> None:
 
 
 def _login_name() -> str | None:
-    # A container's user may have no name.
-    with suppress(KeyError, OSError):
+    with suppress(KeyError, OSError):  # A container's user may have no name.
         return getpass.getuser()
     return None
 
 
 async def _decided(engine: "Operations", run_id: str, step: str, verdict: str, as_json: bool) -> None:
-    from ..runners.wait import mention_if_alone
-
     run = await engine.run(run_id).get()
     early = ", which takes effect when the gate is reached" if run.steps[step].state == "pending" else ""
     show_json(run) if as_json else show(f"{verdict} {step} of run {run.id}{early}")
@@ -275,7 +274,7 @@ async def _decided(engine: "Operations", run_id: str, step: str, verdict: str, a
 @click.argument("step")
 @option("--data", type=json_value, metavar="JSON", help="Later steps read it in the gate's result.")
 @_by
-@_key
+@key_option
 @with_engine
 async def approve(
     engine: "Operations", run_id: str, step: str, by: str | None, as_json: bool, **options: Any
@@ -290,7 +289,7 @@ async def approve(
 @click.argument("step")
 @option("--reason", metavar="TEXT", help="It becomes part of the step's error.")
 @_by
-@_key
+@key_option
 @with_engine
 async def reject(
     engine: "Operations", run_id: str, step: str, by: str | None, as_json: bool, **options: Any

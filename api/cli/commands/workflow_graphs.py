@@ -10,7 +10,7 @@ import click
 from ...workflow.errors import InvalidInput
 from ..exits import Exit, Failure
 from ..options import FILE, json_option, option
-from ..output.terminal import say, show, show_json
+from ..output.terminal import plural, say, show, show_json
 from ..target import Target, with_engine, with_target
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ async def analyze(target: Target, source: str, as_json: bool) -> None:
 
 @click.command()
 @_run_or_file
-@option("--format", type=click.Choice(["mermaid", "dot"]), default="mermaid", show_default=True)
+@option("--format", type=click.Choice(["mermaid", "dot"]), default="mermaid")
 @with_target
 async def diagram(target: Target, source: str, format: Any, as_json: bool) -> None:
     """Print a file's graph, or a run's with its states."""
@@ -92,10 +92,9 @@ def validate(files: tuple[str, ...], app: str | None, as_json: bool) -> None:
             if as_json:
                 show_json({"file": file, "valid": False, "error": str(error)})
         else:
-            count = f"{found.size.steps:,} step{'s' * (found.size.steps != 1)}"
             if as_json:
                 show_json({"file": file, "valid": True, "workflow": found.to_wire()})
             else:
-                show(f"{file} is valid: workflow {found.name}, {count}")
+                show(f"{file} is valid: workflow {found.name}, {plural(found.size.steps, 'step')}")
     if refused:
         raise click.exceptions.Exit(Exit.BAD_INPUT)

@@ -1,6 +1,6 @@
 """The options and the output that every list shares."""
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
@@ -15,9 +15,9 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 Columns: TypeAlias = Mapping[str, Callable[[T], object]]
-"""By heading. The first one identifies the row."""
+"""How to get each column's value, by heading. The first column identifies the row."""
 
-_ASKED_AT_ONCE = 1000
+_PAGE_SIZE = 1000
 
 
 def instant(text: str, direction: int = -1) -> datetime:
@@ -40,7 +40,7 @@ window_options = together(
 )
 paging_options = together(
     window_options,
-    option("--limit", "-n", type=click.IntRange(1), default=20, metavar="N", help="20 by default."),
+    option("--limit", "-n", type=click.IntRange(1), default=20, metavar="N", help="How many to list."),
     option("--all", "everything", is_flag=True, help="List every page."),
     option("--cursor", metavar="CURSOR", help="Go on from where a list ended."),
     option("--oldest-first", is_flag=True, help="The default is newest first."),
@@ -53,26 +53,25 @@ async def gather(
     fetch: Callable[..., Awaitable["Page[T]"]], limit: int | None = None, **filters: Any
 ) -> "Page[T]":
     """As many pages as `limit` takes, joined into one."""
-    page = await fetch(limit=min(limit or _ASKED_AT_ONCE, _ASKED_AT_ONCE), **filters)
+    page = await fetch(limit=min(limit or _PAGE_SIZE, _PAGE_SIZE), **filters)
     while page.next_cursor is not None and (limit is None or len(page.items) < limit):
         filters |= {"cursor": page.next_cursor, "include_total": False}
-        wanted = _ASKED_AT_ONCE if limit is None else min(limit - len(page.items), _ASKED_AT_ONCE)
+        wanted = _PAGE_SIZE if limit is None else min(limit - len(page.items), _PAGE_SIZE)
         more = await fetch(limit=wanted, **filters)
         page.items += more.items
         page.next_cursor = more.next_cursor
     return page
 
 
-async def find(
-    fetch: Callable[..., Awaitable["Page[T]"]], wanted: Callable[[T], bool], **filters: Any
-) -> T | None:
-    """The newest one that is wanted, on whichever page it is."""
-    cursor = None
+async def every(fetch: Callable[..., Awaitable["Page[T]"]], **filters: Any) -> AsyncIterator[T]:
+    """The items of every page, fetched as they are needed."""
     while True:
-        page = await fetch(limit=_ASKED_AT_ONCE, cursor=cursor, **filters)
-        found, cursor = next(filter(wanted, page.items), None), page.next_cursor
-        if found is not None or cursor is None:
-            return found
+        page = await fetch(limit=_PAGE_SIZE, **filters)
+        for item in page.items:
+            yield item
+        if page.next_cursor is None:
+            return
+        filters["cursor"] = page.next_cursor
 
 
 async def show_pages(
@@ -93,14 +92,14 @@ async def show_pages(
     elif as_json:
         return show_json(page)
     else:
-        show_list(what, page.items, columns, as_json=False)
+        show_list(what, page.items, columns)
     if page.total is not None:
         say(f"{len(page.items):,} of {page.total:,} {what}.")
     if page.next_cursor is not None:
         say(f"There are more: add --all, or --cursor {page.next_cursor}")
 
 
-def show_list(what: str, items: Sequence[T], columns: Columns[T], as_json: bool) -> None:
+def show_list(what: str, items: Sequence[T], columns: Columns[T], as_json: bool = False) -> None:
     from .tables import show_table
 
     if as_json:

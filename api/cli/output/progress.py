@@ -9,12 +9,12 @@ import anyio
 from ...actors.contract.views import Event, RunView, StepView
 from ...handles import RunHandle
 from ...operations import Operations
-from .terminal import STYLES, cell, show, terminal
+from .terminal import STYLES, encodable, show, terminal
 
 if TYPE_CHECKING:
     from rich.console import Console, RenderableType
 
-_CHILDREN_ASKED = 3
+_CHILDREN_EXPLAINED = 3
 
 
 async def follow(engine: Operations, run: RunHandle) -> RunView:
@@ -32,28 +32,32 @@ def outcome(run: RunView) -> str:
     return f"{run.name} {run.state}{took}{error}"
 
 
-async def waits(engine: Operations, run: RunView) -> list[str]:
-    """What holds up the run, or the first few of its children, other than handlers at work."""
+async def wait_reasons(engine: Operations, run: RunView) -> list[str]:
+    """Why the run and its first few children are waiting. Running handlers do not count."""
     reasons = [reason for reason in run.waiting_for if not reason.endswith(" is running")]
     if any(step.status == "running" and (step.child_id or step.fan_out) for step in run.steps.values()):
         children = await engine.list_runs(
-            parent_id=run.id, status="running", limit=_CHILDREN_ASKED, oldest_first=True
+            parent_id=run.id, status="running", limit=_CHILDREN_EXPLAINED, oldest_first=True
         )
         for child in children.items:
-            theirs = await waits(engine, await engine.run(child.id).get())
+            theirs = await wait_reasons(engine, await engine.run(child.id).get())
             reasons += [f"in child run {child.id}, {reason}" for reason in theirs]
     return reasons
 
 
+async def why_unfinished(engine: Operations, run: RunView) -> str:
+    return "; ".join((await wait_reasons(engine, run) or run.waiting_for)[:5])
+
+
 async def samples(run: RunHandle, interval: float) -> AsyncIterator[RunView]:
-    """The run every so often, and at its end."""
+    """Yields the run every `interval` seconds, and once more when it ends."""
     while True:
         began = time.monotonic()
         view = await run.get()
         yield view
         if view.done:
             return
-        # Looking at a huge run is slow, and must leave the engine most of the time.
+        # Reading a huge run is slow, so it is held to a tenth of the engine's time.
         with anyio.move_on_after(max(interval, 10 * (time.monotonic() - began))):
             await run.wait()
 
@@ -66,7 +70,7 @@ async def _list(engine: Operations, run: RunHandle) -> None:
         told: list[str] = []
         await anyio.sleep(0.5)
         async for view in samples(run, 1):
-            reasons = await waits(engine, view)
+            reasons = await wait_reasons(engine, view)
             for reason in reasons:
                 if reason not in told:
                     show(f"{'waiting':>9}  {reason}")
@@ -98,13 +102,17 @@ async def _draw(engine: Operations, run: RunHandle, screen: "Console") -> None:
 
     with Live(console=screen, auto_refresh=False) as live:
         async for view in samples(run, 0.1):
-            reasons = (await waits(engine, view))[:5]
+            reasons = (await wait_reasons(engine, view))[:5]
             live.update(step_table(view, reasons, max(screen.height - len(reasons) - 4, 3)), refresh=True)
 
 
 def step_table(run: RunView, reasons: list[str], most_rows: int) -> "RenderableType":
     from rich.console import Group
     from rich.table import Table
+    from rich.text import Text
+
+    def cell(text: str, style: str = "") -> Text:
+        return Text(encodable(text), style)
 
     steps = most_urgent(list(run.steps.values()), most_rows)
     table = Table(box=None, pad_edge=False, header_style="bold")
@@ -115,14 +123,12 @@ def step_table(run: RunView, reasons: list[str], most_rows: int) -> "RenderableT
     table.add_column()
     for step in steps:
         state = step_state(step)
-        took = (
-            (step.ended_at - step.started_at).total_seconds() if step.ended_at and step.started_at else None
-        )
+        began, ended = step.started_at, step.ended_at
         table.add_row(
             cell(step.name),
             cell(state, STYLES.get(state, "")),
             str(step.attempts or ""),
-            "" if took is None else f"{took:.2f}s",
+            f"{(ended - began).total_seconds():.2f}s" if began and ended else "",
             cell(remark(step)[:200], "dim"),
         )
     hidden = len(run.steps) - len(steps)
@@ -131,7 +137,7 @@ def step_table(run: RunView, reasons: list[str], most_rows: int) -> "RenderableT
 
 
 def most_urgent(steps: list[StepView], most: int) -> list[StepView]:
-    """In their own order."""
+    """Picks failed steps first, then running, then pending. The result keeps the given order."""
     urgency = {"failed": 0, "running": 1, "pending": 2}
     kept = {step.name for step in sorted(steps, key=lambda step: urgency.get(step.status, 3))[:most]}
     return [step for step in steps if step.name in kept]

@@ -8,9 +8,9 @@ from ...actors.service.run_analysis import RunAnalysis
 from ...operations import Operations
 from ...workflow.definition.definition import Definition
 from ...workflow.errors import NotFound
-from .listing import Columns, find, show_list
-from .progress import most_urgent, remark, step_state, waits
-from .tables import length, moment, show_block, show_facts, show_table, took, value_text, when
+from .listing import Columns, every, show_list
+from .progress import most_urgent, remark, step_state, wait_reasons
+from .tables import length, show_block, show_facts, show_table, took, value_text
 from .terminal import shell_word, show
 
 _MOST_STEPS = 40
@@ -27,7 +27,7 @@ def show_steps(steps: list[StepView], with_jobs: bool) -> None:
         "Job": lambda step: step.job_id if with_jobs else None,
         "Detail": _detail,
     }
-    show_list("steps", steps, columns, as_json=False)
+    show_list("steps", steps, columns)
 
 
 def _detail(step: StepView) -> str:
@@ -49,10 +49,10 @@ async def show_run(engine: Operations, run: RunView) -> None:
             "Workflow": f"{run.name}, version {run.version}",
             "State": run.state,
             "Error": run.error,
-            "Waiting": "; ".join(await waits(engine, run)),
-            "Created": moment(run.created_at),
+            "Waiting": "; ".join(await wait_reasons(engine, run)),
+            "Created": run.created_at,
             "Took": took(run.created_at, run.ended_at),
-            "Deadline": None if run.done else moment(run.deadline_at),
+            "Deadline": None if run.done else run.deadline_at,
             "Retries": run.retry_count or None,
             "Parent": run.parent_id and f"{run.parent_id}, step {run.parent_step}",
             "Key": run.idempotency_key,
@@ -67,19 +67,18 @@ async def show_run(engine: Operations, run: RunView) -> None:
         show(f"and {len(run.steps) - _MOST_STEPS:,} more steps: callboard workflow steps {run.id}")
     for job in await _failed_jobs(engine, run):
         _show_traceback(job)
-    for number, line in enumerate(_next_commands(run)):
-        if not number:
-            show("")
-        show(line)
+    if advice := list(_next_commands(run)):
+        for line in ("", *advice):
+            show(line)
 
 
 async def _failed_jobs(engine: Operations, run: RunView) -> list[JobView]:
-    """The first few whose failure still stands, in child runs too."""
+    """The first few jobs that failed and have not succeeded since, in child runs too."""
     jobs: list[JobView] = []
     for step in run.steps.values():
         if len(jobs) >= _MOST_EXPLAINED:
             break
-        # Retention may have taken an old attempt's rows.
+        # Retention may have deleted the job.
         with suppress(NotFound):
             jobs += await _failed_jobs_of(engine, run, step)
     return jobs[:_MOST_EXPLAINED]
@@ -91,16 +90,14 @@ async def _failed_jobs_of(engine: Operations, run: RunView, step: StepView) -> l
         return [await engine.job(step.compensation_job_id).get()]
     if step.reason != "failure" and not undo_failed:
         return [await engine.job(step.job_id).get()] if step_state(step) == "retrying" and step.job_id else []
-    if step.child_id is not None:
-        child = None
+    if child_id := step.child_id:
         if step.fan_out is not None:  # Its `child_id` is only the first of its children.
-            child = await find(
-                engine.list_runs, lambda it: it.parent_step == step.name, parent_id=run.id, status="failed"
-            )
-        return await _failed_jobs(engine, await engine.run(child.id if child else step.child_id).get())
+            children = every(engine.list_runs, parent_id=run.id, status="failed")
+            child_id = await anext((it.id async for it in children if it.parent_step == step.name), child_id)
+        return await _failed_jobs(engine, await engine.run(child_id).get())
     if step.fan_out is not None:
-        job = await find(engine.list_jobs, lambda it: it.step == step.name, run_id=run.id, state="failed")
-        return [] if job is None else [job]
+        jobs = every(engine.list_jobs, run_id=run.id, state="failed")
+        return await anext(([it] async for it in jobs if it.step == step.name), [])
     return [] if step.job_id is None else [await engine.job(step.job_id).get()]
 
 
@@ -134,7 +131,7 @@ def show_job(job: JobView) -> None:
             "Waiting": job.waiting_for,
             "Queue": f"{job.queue}, priority {job.options.priority}",
             "Run": job.run_id and f"{job.run_id}, step {job.step}",
-            "Created": moment(job.created_at),
+            "Created": job.created_at,
             "Retries": f"{job.retry_count} of {job.options.max_retries}",
             "Key": job.idempotency_key,
             "Payload": value_text(job.payload),
@@ -146,20 +143,11 @@ def show_job(job: JobView) -> None:
     )
     if job.attempts:
         show("")
-        show_table(
-            ("Try", "State", "Started", "Took", "Worker", "Error"),
-            (
-                (
-                    n,
-                    it.ending or "running",
-                    when(it.started_at),
-                    took(it.started_at, it.ended_at),
-                    it.worker,
-                    it.error,
-                )
-                for n, it in enumerate(job.attempts, 1)
-            ),
+        rows = (
+            (n, it.ending or "running", it.started_at, took(it.started_at, it.ended_at), it.worker, it.error)
+            for n, it in enumerate(job.attempts, 1)
         )
+        show_table(("Try", "State", "Started", "Took", "Worker", "Error"), rows)
     _show_traceback(job)
 
 
@@ -180,22 +168,14 @@ def show_analysis(analysis: RunAnalysis) -> None:
             facts["Rollback"] = f"{length(analysis.rollback_seconds)} more"
         show_facts(facts)
         show("")
-    show_table(
-        ("Step", "State", "Queued", "Ran", "Critical"),
-        (
-            (
-                name,
-                analysis.states[name],
-                *(
-                    length(times[name]) if name in times else None
-                    for times in (analysis.waits, analysis.durations)
-                ),
-                split(waiting[name], working[name]) if name in waiting else None,
-            )
-            for level in analysis.levels
-            for name in level
-        ),
-    )
+    columns: Columns[str] = {
+        "Step": str,
+        "State": lambda name: analysis.states[name],
+        "Queued": lambda name: length(analysis.waits[name]) if name in analysis.waits else None,
+        "Ran": lambda name: length(analysis.durations[name]) if name in analysis.durations else None,
+        "Critical": lambda name: split(waiting[name], working[name]) if name in waiting else None,
+    }
+    show_list("steps", [name for level in analysis.levels for name in level], columns)
 
 
 def show_shape(definition: Definition) -> None:

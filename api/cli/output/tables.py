@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
@@ -14,7 +14,7 @@ from .terminal import STYLES, encodable, show, terminal
 _GAP = "  "
 _NARROWEST = 10
 _NEVER_CUT = ("ID", "Run", "Job", "State", "Replayed as")
-"""They are there to be copied, or would mislead if cut."""
+"""These columns get copied, or would mislead if shortened."""
 _REMARKS = ("Error", "Detail", "Message")
 """As a last column, one of these moves beneath its row when it does not fit beside it."""
 _REMARK_LINES = 3
@@ -28,11 +28,9 @@ class _Screen:
         self._coloured = console is not None and console.color_system is not None and not console.no_color
 
     def paint(self, text: str, style: str | None) -> str:
-        return (
-            self._console.get_style(style).render(text)
-            if self._console and self._coloured and style
-            else text
-        )
+        if self._console and self._coloured and style:
+            return self._console.get_style(style).render(text)
+        return text
 
     def wrap(self, text: str, margin: int, most_lines: int) -> list[str]:
         width = self.width - margin
@@ -48,7 +46,9 @@ class _Screen:
         click.echo(line.rstrip(" "), color=self._coloured)
 
 
-def _text(value: object) -> str:
+def _text(value: object, time_text: Callable[[datetime], str]) -> str:
+    if isinstance(value, datetime):
+        return time_text(value)
     return encodable("" if value is None else f"{value:,}" if type(value) is int else str(value))
 
 
@@ -70,12 +70,12 @@ def _fit(names: list[str], widths: list[int], numeric: list[bool], room: int) ->
 
 
 def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Integers are set to the right. A column with nothing in it is left out."""
+    """Integers are right-aligned, and empty columns are left out."""
     screen, values = _Screen(), list(rows)
     kept = [at for at in range(len(headings)) if any(row[at] not in (None, "") for row in values)]
     numeric = [any(type(row[at]) is int for row in values) for at in kept]
     names = [headings[at] for at in kept]
-    lines = [names, *([_text(row[at]) for at in kept] for row in values)]
+    lines = [names, *([_text(row[at], when) for at in kept] for row in values)]
     remarks = [line.pop() for line in lines] if names[-1] in _REMARKS else [""] * len(lines)
     widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
     widths = _fit(names, widths, numeric, screen.width)
@@ -100,7 +100,7 @@ def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
 def show_facts(facts: Mapping[str, object]) -> None:
     """Leaves out those that are None or empty."""
     screen = _Screen()
-    shown = {name: _text(value) for name, value in facts.items() if value not in (None, "")}
+    shown = {name: _text(value, moment) for name, value in facts.items() if value not in (None, "")}
     width = max(map(len, shown)) + len(_GAP)
     for name, text in shown.items():
         label = screen.paint(name.ljust(width), "bold")
@@ -110,7 +110,7 @@ def show_facts(facts: Mapping[str, object]) -> None:
 
 
 def show_block(title: str, text: str) -> None:
-    """Text of many lines, behind a margin so that none of them can pass for ours."""
+    """Prints many lines of a user's text behind a margin, so that none looks like our own output."""
     screen = _Screen()
     screen.write("\n" + screen.paint(encodable(title), "bold"))
     for line in text.rstrip("\n").split("\n"):
@@ -144,14 +144,11 @@ def _relative(at: datetime) -> str:
     return f"{rough} ago" if seconds >= 0 else f"in {rough}"
 
 
-def when(at: datetime | None) -> str | None:
-    """For a table. Output that is kept will be read later, so only a terminal is told "5m ago"."""
-    if at is None:
-        return None
+def when(at: datetime) -> str:
+    """A time in a table. Redirected output is read later, so only a terminal gets "5m ago"."""
     return _relative(at) if sys.stdout.isatty() else f"{at:%Y-%m-%dT%H:%M:%SZ}"
 
 
-def moment(at: datetime | None) -> str | None:
-    if at is None:
-        return None
+def moment(at: datetime) -> str:
+    """A time in a list of facts."""
     return f"{at:%Y-%m-%d %H:%M:%S} UTC" + (f" ({_relative(at)})" if sys.stdout.isatty() else "")

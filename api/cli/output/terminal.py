@@ -1,7 +1,9 @@
-"""Output in which users' text stays text. Results go to standard output, and remarks to standard error."""
+"""Printing, with control characters escaped. Results go to stdout, and remarks to stderr."""
 
 import io
+import json
 import os
+import shlex
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
@@ -13,7 +15,6 @@ from ...workflow.messages import printable
 
 if TYPE_CHECKING:
     from rich.console import Console
-    from rich.text import Text
 
 STYLES = {
     **dict.fromkeys(("completed", "cache_hit", "active"), "green"),
@@ -26,16 +27,14 @@ STYLES = {
 
 
 def encodable(text: str) -> str:
-    """`printable`, with what standard output cannot encode written out too."""
+    """Escapes control characters, and those that standard output cannot encode."""
     # During a live display, rich stands in for the stream.
     encoding = getattr(sys.stdout, "rich_proxied_file", sys.stdout).encoding or "utf-8"
     return printable(text).encode(encoding, "backslashreplace").decode(encoding)
 
 
 def shell_word(text: str) -> str:
-    """For a command that is shown to be copied."""
-    import shlex
-
+    """Quotes an argument of a command that the user is meant to copy."""
     return "-- " * text.startswith("-") + shlex.quote(text)
 
 
@@ -49,10 +48,12 @@ def show(line: str) -> None:
     click.echo(encodable(line))
 
 
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def show_json(value: Any, indent: int | None = 2) -> None:
     """Takes views too. The output is ASCII, so it suits any pipe and holds no control character."""
-    import json
-
     from pydantic_core import to_jsonable_python
 
     click.echo(json.dumps(to_jsonable_python(value), indent=indent))
@@ -60,7 +61,7 @@ def show_json(value: Any, indent: int | None = 2) -> None:
 
 @contextmanager
 def output_to_stderr() -> Iterator[None]:
-    """For what this process prints, and what the processes that it starts do."""
+    """Redirects what this process and its children print."""
     sys.stdout.flush()
     kept = os.dup(1)
     os.dup2(2, 1)
@@ -71,13 +72,6 @@ def output_to_stderr() -> Iterator[None]:
         sys.stdout.flush()
         os.dup2(kept, 1)
         os.close(kept)
-
-
-def cell(text: str, style: str = "") -> "Text":
-    """For anything that rich draws."""
-    from rich.text import Text
-
-    return Text(encodable(text), style)
 
 
 def terminal() -> "Console | None":

@@ -38,7 +38,7 @@ async def fail(ctx: Context) -> None:
 
 
 def add_builtin_tasks(app: App) -> None:
-    """A task of the app's own keeps its name."""
+    """Skips any name that the app already uses."""
     for handler in (echo, log, sleep, fail):
         if handler.__name__ not in app.tasks:
             app.task(retry_delay=JobOptions().retry_delay)(handler)

@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+import secrets
+from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -36,14 +38,23 @@ def show_dashboard(port: int) -> None:
 
 
 async def _serve_samples(port: int) -> None:
-    from ...demo.serve import serve_samples
+    # Imported here, so that the plain demo does not wait for aiohttp.
+    from ...demo import samples
+    from ...server import Credentials, Server
+    from ...transport.dashboard.files import sign_in_link
 
-    def announce(link: str) -> None:
-        show("Sample runs keep arriving until you press Ctrl-C.")
-        show(f"Dashboard: {link}")
+    async def serve() -> None:
+        token = secrets.token_urlsafe(16)
+        engine = Engine(Path(folder, "demo.db"), samples.app, concurrency=12, drain_timeout=0, retention=3600)
+        async with Server(engine, Credentials(token), port=port) as server:
+            show("Sample runs keep arriving until you press Ctrl-C.")
+            show(f"Dashboard: {sign_in_link(server.url, token)}")
+            for second in count():
+                await samples.submit_samples(engine, second)
+                await asyncio.sleep(1)
 
     with Shutdown() as shutdown, TemporaryDirectory(prefix="callboard-demo-") as folder:
-        await shutdown.until(lambda: serve_samples(Path(folder, "demo.db"), port, announce))
+        await shutdown.until(serve)
 
 
 async def _run_order(pace: float) -> None:

@@ -1,4 +1,4 @@
-"""The listener behind `callboard serve --metrics-port`. It is apart from the API, where tenants come."""
+"""The listener behind `callboard serve --metrics-port`. It is kept off the port that tenants use."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -22,7 +22,7 @@ from ..output.terminal import say
 
 @asynccontextmanager
 async def serve_metrics(engine: Engine, host: str, port: int, token: str | None) -> AsyncIterator[str]:
-    """Gives the URL. The default registry has the process's metrics and the app's own too."""
+    """Yields the URL. The default registry has the process's metrics and the app's own too."""
     try:
         credentials = None if token is None else Credentials(worker_token=token)
     except InvalidInput:

@@ -18,13 +18,14 @@ from ...workflow.definition.definition import Definition
 from ...workflow.messages import suggest
 from ..exits import Exit, Failure
 from ..loading import load_app, missing_task, read_workflow
-from ..output.progress import follow, outcome, samples, waits
+from ..output.listing import every
+from ..output.progress import follow, outcome, samples, why_unfinished
 from ..output.terminal import output_to_stderr, say, show, show_json
 from .signals import Shutdown, run_hosting_handlers
 
 
 @dataclass(frozen=True, repr=False)
-class RunOptions:
+class RunArguments:
     file: str | None
     app: str | None
     db: str
@@ -38,19 +39,19 @@ class RunOptions:
 
     @property
     def alone(self) -> bool:
-        """Whether nobody else can help the run."""
+        """Whether the store is in memory, where no other worker or approver can reach the run."""
         return self.db == ":memory:"
 
 
 class _TasksOf(App):
-    """One run from the command line must neither start an app's schedules nor change the stored ones."""
+    """An app's tasks without its schedules, which `callboard run` must neither start nor change."""
 
     def __init__(self, app: App) -> None:
         super().__init__("callboard run")
         self._tasks.update(app.tasks)
 
 
-def run_workflow(options: RunOptions) -> None:
+def run_workflow(options: RunArguments) -> None:
     _check_options(options)
     # Whatever the app prints must not end up inside the JSON.
     with output_to_stderr() if options.as_json else nullcontext():
@@ -63,13 +64,13 @@ def run_workflow(options: RunOptions) -> None:
     if options.as_json:
         show_json(view)
     if failure is not None:
-        raise Failure(f"{failure.message}. {_way_back(view, options)}", Exit(failure.exit_code))
+        raise Failure(f"{failure.message}. {_how_to_resume(view, options)}", Exit(failure.exit_code))
     (say if options.as_json else show)(outcome(view))
     if view.state != "completed":
         raise click.exceptions.Exit(Exit.NOT_COMPLETED)
 
 
-def _check_options(options: RunOptions) -> None:
+def _check_options(options: RunArguments) -> None:
     db = options.db
     if options.resume is None and options.file is None:
         raise click.UsageError("give a workflow's FILE, or --resume")
@@ -79,8 +80,8 @@ def _check_options(options: RunOptions) -> None:
         raise Failure("with --concurrency 0 and no --db, nothing could run the tasks")
 
 
-def _check_workflow(definition: Definition, app: App, options: RunOptions) -> None:
-    gates = [spec.name for spec in definition.steps if spec.kind == "gate"]
+def _check_workflow(definition: Definition, app: App, options: RunArguments) -> None:
+    gates = [spec.name for spec in definition.steps if spec.traits.takes_decision]
     for gate in options.approve:
         if gate not in gates:
             raise Failure(f"--approve: the workflow has no gate {gate!r}{suggest(gate, gates)}")
@@ -91,20 +92,20 @@ def _check_workflow(definition: Definition, app: App, options: RunOptions) -> No
 
 
 async def _run(
-    definition: Definition | None, app: App, options: RunOptions
+    definition: Definition | None, app: App, options: RunArguments
 ) -> tuple[RunView, Failure | None]:
     with Shutdown() as shutdown:
         async with Engine(options.db, app, concurrency=options.concurrency) as engine:
             handle = await _start(engine, definition, app, options)
             show(f"Run {handle.id}")
-            view, failure = await _attend(engine, handle, shutdown, options.timeout, options.alone)
-            # After a timeout the caller wants to be gone, and running jobs are handed back at no cost.
+            view, failure = await _follow(engine, handle, shutdown, options.timeout, options.alone)
+            # After a timeout, exit at once. Running jobs are handed back without spending a retry.
             drain_timeout = 0 if failure and not shutdown.requested.is_set() else None
             await shutdown.drain(lambda: engine.close(drain_timeout), lambda: engine.close(0))
             return view, failure
 
 
-async def _start(engine: Engine, definition: Definition | None, app: App, options: RunOptions) -> RunHandle:
+async def _start(engine: Engine, definition: Definition | None, app: App, options: RunArguments) -> RunHandle:
     """With no definition, finds the run to resume."""
     if definition is None:
         handle = engine.run(options.resume or "")
@@ -127,10 +128,10 @@ async def _mention_others(engine: Engine, handle: RunHandle, name: str) -> None:
         )
 
 
-async def _attend(
+async def _follow(
     engine: Engine, handle: RunHandle, shutdown: Shutdown, timeout: float | None, alone: bool
 ) -> tuple[RunView, Failure | None]:
-    """Gives the run, and why it was left if it has not ended."""
+    """Returns the run and, if it has not ended, why the command stopped following it."""
     why = f"the run had not ended after {timeout or 0:g} s"
 
     async def watch_for_dead_end() -> None:
@@ -151,7 +152,7 @@ async def _attend(
         return view, None
     if shutdown.requested.is_set():
         return view, Failure("interrupted", shutdown.exit_code)
-    reasons = "; ".join((await waits(engine, view) or view.waiting_for)[:5])
+    reasons = await why_unfinished(engine, view)
     return view, Failure(f"{why}: {reasons}" if reasons else why, Exit.UNFINISHED)
 
 
@@ -163,20 +164,17 @@ async def _only_gates_remain(engine: Engine, run: RunView) -> bool:
         return False
     if any(not (run.steps[name].child_id or run.steps[name].fan_out) for name in parents):
         return False
-    unexplained, cursor = set(parents), None
-    while parents:
-        page = await engine.list_runs(parent_id=run.id, status="running", cursor=cursor)
-        for child in page.items:
-            if not await _only_gates_remain(engine, await engine.run(child.id).get()):
-                return False
-            unexplained.discard(child.parent_step or "")
-        if (cursor := page.next_cursor) is None:
-            break
+    if not parents:
+        return True
+    async for child in every(engine.list_runs, parent_id=run.id, status="running"):
+        if not await _only_gates_remain(engine, await engine.run(child.id).get()):
+            return False
+        parents.discard(child.parent_step or "")
     # The children were read one by one, so the run may have moved on meanwhile.
-    return not unexplained and (not parents or (await engine.run(run.id).get()).steps == run.steps)
+    return not parents and (await engine.run(run.id).get()).steps == run.steps
 
 
-def _way_back(run: RunView, options: RunOptions) -> str:
+def _how_to_resume(run: RunView, options: RunArguments) -> str:
     if options.alone:
         return "Nothing was stored; with --db, a run can be resumed"
     # A URL may hold a password.

@@ -25,7 +25,7 @@ from .tokens import own_tokens, tokens_path
 
 
 @dataclass(frozen=True, repr=False)
-class ServeOptions:
+class ServeArguments:
     store: str
     app: str | None
     host: str
@@ -59,7 +59,7 @@ class ServeOptions:
     log_format: Literal["text", "json"]
 
 
-def run_server(options: ServeOptions) -> None:
+def run_server(options: ServeArguments) -> None:
     app = None if options.app is None else load_app(options.app)
     # After the import, so that an app which sets up its own logging keeps it.
     configure_logging(options.log_level, options.log_format)
@@ -70,7 +70,7 @@ def run_server(options: ServeOptions) -> None:
     run_hosting_handlers(_serve(options, _engine(options, app)))
 
 
-def _engine(options: ServeOptions, app: App | None) -> Engine:
+def _engine(options: ServeArguments, app: App | None) -> Engine:
     names = tuple(field.name for field in fields(Limits))
     limits = {
         check_choice(name, "a limit", names): check_integer(n, name, 1, 2**62) for name, n in options.limits
@@ -96,8 +96,8 @@ def _engine(options: ServeOptions, app: App | None) -> Engine:
     )
 
 
-def _credentials(options: ServeOptions) -> tuple[Credentials, list[str]]:
-    """Also gives what to tell the user about them."""
+def _credentials(options: ServeArguments) -> tuple[Credentials, list[str]]:
+    """Returns the credentials, and the lines to print about them."""
     keys, worker_token, secret = options.api_keys or "", options.worker_token, options.jwt_secret
     given = Credentials(keys, worker_token=worker_token, jwt_secret=secret, dev=options.dev)
     if options.dev:
@@ -113,14 +113,14 @@ def _credentials(options: ServeOptions) -> tuple[Credentials, list[str]]:
     return Credentials(own.api_key, worker_token=worker_token or own.worker_token), lines
 
 
-def _key_to_show(options: ServeOptions) -> str | None:
-    """Never one that the user gave, which would then be in the server's log."""
+def _key_to_show(options: ServeArguments) -> str | None:
+    """The key for the dashboard link. One that the user gave is never shown, to keep it out of logs."""
     if Credentials(options.api_keys or "", jwt_secret=options.jwt_secret).has_tenants:
         return None
     return "dev" if options.dev else own_tokens(tokens_path(options.store)).api_key
 
 
-def _tls(options: ServeOptions) -> ssl.SSLContext | None:
+def _tls(options: ServeArguments) -> ssl.SSLContext | None:
     if options.tls_cert is not None:
         return tls_context(options.tls_cert, options.tls_key, options.tls_client_ca)
     if options.tls_key or options.tls_client_ca:
@@ -128,7 +128,7 @@ def _tls(options: ServeOptions) -> ssl.SSLContext | None:
     return None
 
 
-async def _serve(options: ServeOptions, engine: Engine) -> None:
+async def _serve(options: ServeArguments, engine: Engine) -> None:
     server, lines = None, list[str]()
     if options.mode != "worker":
         tls = _tls(options)
@@ -150,10 +150,8 @@ async def _serve(options: ServeOptions, engine: Engine) -> None:
         if options.metrics_port is not None:
             from .metrics_port import serve_metrics
 
-            listening = serve_metrics(
-                engine, options.metrics_host, options.metrics_port, options.metrics_token
-            )
-            lines.append(f"Metrics: {await metrics.enter_async_context(listening)}")
+            port = serve_metrics(engine, options.metrics_host, options.metrics_port, options.metrics_token)
+            lines.append(f"Metrics: {await metrics.enter_async_context(port)}")
         await running.start()
         if server:
             show(f"Dashboard: {sign_in_link(server.url, _key_to_show(options))}")

@@ -1,4 +1,4 @@
-"""Signals to stop: the first drains, the second forces, and a third ends the process where it stands."""
+"""Signals to stop: the first drains, the second forces, and a third kills the process."""
 
 import asyncio
 import signal
@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 
 def run_hosting_handlers(main: Coroutine[Any, Any, T]) -> T:
-    """As `asyncio.run`, which would wait for ever for a handler that swallows its cancellation."""
+    """Like `asyncio.run`, but does not wait for ever for a handler that swallows its cancellation."""
     runner = asyncio.Runner()
     try:
         return run_despite_exits(runner.get_loop(), main)
@@ -38,12 +38,7 @@ def run_hosting_handlers(main: Coroutine[Any, Any, T]) -> T:
 
 
 class Shutdown:
-    """Use it on the main thread's loop:
-
-    with Shutdown() as shutdown:
-        await shutdown.requested.wait()  # or: await shutdown.until(work)
-        await shutdown.drain(engine.close, lambda: engine.close(0))
-    """
+    """Handles the stop signals inside its `with` block. Use it on the main thread's loop."""
 
     def __init__(self, *, supervised: bool = False) -> None:
         """A `supervised` process may get each signal twice, from a service manager and from its parent.
@@ -54,13 +49,13 @@ class Shutdown:
         self.requested = asyncio.Event()
         self.forced = asyncio.Event()
         self.exit_code = Exit.OK
-        """What a shell expects of a command that the first signal cut short."""
+        """The conventional exit code for the first signal that arrived."""
         self._loop = asyncio.get_running_loop()
 
     def __enter__(self) -> Self:
-        # Not the loop's own handlers: these work on Windows too, and while a handler is blocking the loop.
+        # Unlike loop.add_signal_handler, this works on Windows, and while a task is blocking the loop.
         numbers = [*_SIGNALS, signal.SIGQUIT] if self._supervised else [*_SIGNALS]
-        # `nohup` has it ignored, and an app may have a use of its own for it.
+        # SIGHUP is left alone if `nohup` ignores it or the app handles it.
         if _HANGUP is not None and signal.getsignal(_HANGUP) == signal.SIG_DFL:
             numbers.append(_HANGUP)
         self._before = {number: signal.signal(number, self._receive) for number in numbers}
@@ -74,7 +69,7 @@ class Shutdown:
             signal.signal(number, signal.SIG_IGN if self._supervised else handler)
 
     def _reclaim(self) -> None:
-        """An async handler runs on the main thread, where it or a library can take the signals over."""
+        """Reinstalls the signal handlers, which an async task or a library that it calls may replace."""
         for number in () if self.exit_code is not Exit.OK else _SIGNALS:
             if signal.getsignal(number) != self._receive:
                 signal.signal(number, self._receive)
@@ -118,7 +113,7 @@ class Shutdown:
             if not self.forced.is_set():
                 with suppress(OSError):  # The terminal may be what has gone.
                     say("Waiting for running tasks to finish. Press Ctrl-C to stop them now.")
-            # After an ending that no signal caused, the first one is already the user's second thought.
+            # If no signal started this drain, the first signal is enough to cut it short.
             await (self.forced if signalled else self.requested).wait()
             await at_once()
 

@@ -20,7 +20,7 @@ class OwnTokens(BaseModel):
 
 
 def tokens_path(store: str) -> Path:
-    """In the user's own folder, since one beside the store would be copied or committed with it."""
+    """In the user's config folder, since a file beside the store might be copied or committed with it."""
     identity = os.path.realpath(store) if is_file(store) else store.strip()
     return Path(
         click.get_app_dir("callboard"), "tokens", f"{sha256(os.fsencode(identity)).hexdigest()[:24]}.json"
@@ -28,7 +28,7 @@ def tokens_path(store: str) -> Path:
 
 
 def own_tokens(path: Path) -> OwnTokens:
-    """The same at every start, so that clients and workers ride out a restart."""
+    """Reads the tokens, or makes them the first time, so that they stay valid across restarts."""
     try:
         if not path.exists():
             _create(path)
@@ -48,7 +48,7 @@ def _create(path: Path) -> None:
     tokens = OwnTokens(
         api_key=f"cbk_{secrets.token_urlsafe(32)}", worker_token=f"cbw_{secrets.token_urlsafe(32)}"
     )
-    # Whole and private before it has its name. Of two servers that start together, the first one wins.
+    # Linking publishes the file complete and private. If two servers start together, the first one wins.
     with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft, suppress(FileExistsError):
         draft.write(tokens.model_dump_json(indent=2))
         draft.flush()

@@ -3,7 +3,10 @@
 import asyncio
 import json
 import os
+import signal
 import ssl
+import sys
+import threading
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Literal
@@ -14,16 +17,21 @@ from ...logs import configure_logging
 from ...remote_worker import RemoteWorker
 from ...transport.rpc.endpoint import Verify
 from ...transport.rpc.retry import Backoff
-from ...workflow.errors import Unavailable
-from ..exits import Failure
+from ...workflow.errors import CallboardError, Unavailable
+from ..exits import Failure, failure_from
 from ..loading import load_app
 from ..output.terminal import show
 from .signals import Shutdown, run_hosting_handlers
 from .worker_processes import WorkerProcesses
 
+_CHILD_PROGRAM = f"""import json, sys
+sys.path[:] = json.loads(sys.argv.pop())
+from {__name__} import _child_main
+_child_main()"""
+
 
 @dataclass(frozen=True, repr=False)
-class WorkerOptions:
+class WorkerArguments:
     app: str
     url: str
     token: str
@@ -38,7 +46,7 @@ class WorkerOptions:
     log_format: Literal["text", "json"]
 
 
-def run_worker(options: WorkerOptions, id: str | None = None) -> None:
+def run_worker(options: WorkerArguments, id: str | None = None) -> None:
     app = load_app(options.app)
     # After the import, so that an app which sets up its own logging keeps it.
     configure_logging(options.log_level, options.log_format)
@@ -57,11 +65,11 @@ def run_worker(options: WorkerOptions, id: str | None = None) -> None:
     elif os.name != "posix":
         raise Failure("--processes needs Linux, macOS or another POSIX system")
     else:
-        orders = json.dumps(asdict(replace(options, processes=None)))
-        asyncio.run(_work(WorkerProcesses(worker.endpoint, options.processes, orders), None))
+        arguments = json.dumps(asdict(replace(options, processes=None)))
+        asyncio.run(_work(WorkerProcesses(worker.endpoint, options.processes, _CHILD_PROGRAM, arguments)))
 
 
-def _verify(options: WorkerOptions) -> Verify:
+def _verify(options: WorkerArguments) -> Verify:
     if options.tls_client_cert is None:
         return options.tls_ca or True
     try:
@@ -72,7 +80,7 @@ def _verify(options: WorkerOptions) -> Verify:
     return context
 
 
-async def _work(worker: RemoteWorker | WorkerProcesses, id: str | None) -> None:
+async def _work(worker: RemoteWorker | WorkerProcesses, id: str | None = None) -> None:
     start = partial(worker.start, id) if isinstance(worker, RemoteWorker) else worker.start
 
     async def live() -> None:
@@ -95,3 +103,24 @@ async def _work(worker: RemoteWorker | WorkerProcesses, id: str | None) -> None:
     await worker.wait_closed()
     if shutdown.forced.is_set():
         raise click.exceptions.Exit(shutdown.exit_code)
+
+
+def _child_main() -> None:
+    """The entry point of each process of `--processes`."""
+    _, id, watched = sys.argv
+    threading.Thread(target=_die_with_parent, args=(int(watched),), daemon=True).start()
+    try:
+        try:
+            run_worker(WorkerArguments(**json.load(sys.stdin)), id)
+        except* CallboardError as errors:
+            raise failure_from(errors.exceptions[0]) from None
+    except click.ClickException as failure:
+        failure.show()
+        sys.exit(failure.exit_code)
+    except click.exceptions.Exit as exit:
+        sys.exit(exit.exit_code)
+
+
+def _die_with_parent(watched: int) -> None:
+    os.read(watched, 1)
+    os.killpg(0, signal.SIGKILL)

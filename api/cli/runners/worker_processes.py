@@ -1,16 +1,13 @@
-"""`callboard worker --processes`: a parent that keeps its workers alive, and that none of them outlives."""
+"""`callboard worker --processes`: a parent that restarts its workers, which all die if it does."""
 
 import asyncio
 import json
 import os
 import signal
 import sys
-import threading
 import time
 from contextlib import ExitStack, aclosing, suppress
 from typing import Final
-
-import click
 
 from ...actors.contract.service import WorkService
 from ...actors.telemetry.worker_log import logger
@@ -20,41 +17,37 @@ from ...transport.rpc.connection import Connection
 from ...transport.rpc.endpoint import Endpoint
 from ...transport.rpc.proxy import RemoteHost
 from ...transport.rpc.retry import RepeatingHost
-from ...workflow.errors import CallboardError, Unavailable
-from ..exits import failure_from
+from ...workflow.errors import Unavailable
 
-_BOOTSTRAP: Final = f"""import json, sys
-sys.path[:] = json.loads(sys.argv.pop())
-from {__name__} import child
-child()"""
 _FIRST_PAUSE: Final = 0.1
 _LONGEST_PAUSE: Final = 5.0
 _HEALTHY_AFTER: Final = 10.0
 _KILLED_AFTER: Final = 5.0
-"""Seconds from a forced stop, for a worker whose loop is blocked."""
-_TELLING_TAKES: Final = 5.0
+"""Seconds between a forced stop and SIGKILL, which a worker with a blocked loop needs."""
+_DETACH_TIMEOUT: Final = 5.0
 
 
 class WorkerProcesses:
-    """Starts and closes as a `RemoteWorker` does. `orders` are each child's options, as JSON."""
+    """Starts and closes like a `RemoteWorker`. Each child runs the code `program`, with `stdin` as input."""
 
-    def __init__(self, endpoint: Endpoint, count: int, orders: str) -> None:
+    def __init__(self, endpoint: Endpoint, count: int, program: str, stdin: str) -> None:
         self._endpoint = endpoint
         self._count = count
-        self._orders = orders
+        self._program = program
+        self._stdin = stdin
         self._children: set[asyncio.subprocess.Process] = set()
         self._closing = asyncio.Event()
         self._unclean = 0
-        self._life: asyncio.Task[None] | None = None
+        self._task: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
         async with aclosing(Connection(self._endpoint)) as connection:
             await connection.greet()
-        self._life = asyncio.create_task(self._live())
+        self._task = asyncio.create_task(self._supervise())
 
     async def wait_closed(self) -> None:
-        if self._life is not None:
-            await asyncio.shield(self._life)
+        if self._task is not None:
+            await asyncio.shield(self._task)
         if self._unclean:
             raise Unavailable(f"{self._unclean} of {self._count} worker processes did not stop cleanly")
 
@@ -65,8 +58,8 @@ class WorkerProcesses:
         if drain_timeout is not None:
             self._signal(signal.SIGQUIT)
             asyncio.get_running_loop().call_later(_KILLED_AFTER, self._signal, signal.SIGKILL)
-        if self._life is not None:
-            await asyncio.wait([self._life])
+        if self._task is not None:
+            await asyncio.wait([self._task])
 
     def _signal(self, number: signal.Signals) -> None:
         for process in self._children:
@@ -74,16 +67,16 @@ class WorkerProcesses:
                 with suppress(ProcessLookupError):
                     os.kill(process.pid, number)
 
-    async def _live(self) -> None:
+    async def _supervise(self) -> None:
         async with aclosing(Connection(self._endpoint)) as connection:
             remote = RemoteHost(connection)
             work = RepeatingHost(lambda: remote).work
-            places = [asyncio.create_task(self._keep_one_running(work)) for _ in range(self._count)]
-            await asyncio.wait(places, return_when=asyncio.FIRST_EXCEPTION)
+            keepers = [asyncio.create_task(self._keep_one_running(work)) for _ in range(self._count)]
+            await asyncio.wait(keepers, return_when=asyncio.FIRST_EXCEPTION)
             if not self._closing.is_set():
                 self._closing.set()
                 self._signal(signal.SIGTERM)
-            for ending in await asyncio.gather(*places, return_exceptions=True):
+            for ending in await asyncio.gather(*keepers, return_exceptions=True):
                 if ending is not None:
                     raise ending
 
@@ -97,7 +90,7 @@ class WorkerProcesses:
                 logger.warning("Worker %s %s", id, how)
                 # If the server cannot be told, the leases run out. If it refuses the token, everything stops.
                 with suppress(Unavailable, TimeoutError):
-                    async with asyncio.timeout(_TELLING_TAKES):
+                    async with asyncio.timeout(_DETACH_TIMEOUT):
                         await work.detach(id, died=True)
             if self._closing.is_set():
                 # A child that is still loading has no handler for the signal, and no job either.
@@ -115,7 +108,7 @@ class WorkerProcesses:
                 cleanup.callback(os.close, descriptor)
             # In a session of its own, Ctrl-C reaches it only through this process, and so only once.
             process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-c", _BOOTSTRAP, id, str(watched), json.dumps(sys.path)),
+                *(sys.executable, "-P", "-c", self._program, id, str(watched), json.dumps(sys.path)),
                 stdin=asyncio.subprocess.PIPE,
                 pass_fds=(watched,),
                 start_new_session=True,
@@ -126,27 +119,5 @@ class WorkerProcesses:
             if self._closing.is_set():
                 process.terminate()
             # The token is kept out of the command line and the environment.
-            await process.communicate(self._orders.encode())
+            await process.communicate(self._stdin.encode())
             return await process.wait()
-
-
-def child() -> None:
-    from .worker import WorkerOptions, run_worker
-
-    _, id, watched = sys.argv
-    threading.Thread(target=_die_with_parent, args=(int(watched),), daemon=True).start()
-    try:
-        try:
-            run_worker(WorkerOptions(**json.load(sys.stdin)), id)
-        except* CallboardError as errors:
-            raise failure_from(errors.exceptions[0]) from None
-    except click.ClickException as failure:
-        failure.show()
-        sys.exit(failure.exit_code)
-    except click.exceptions.Exit as exit:
-        sys.exit(exit.exit_code)
-
-
-def _die_with_parent(watched: int) -> None:
-    os.read(watched, 1)
-    os.killpg(0, signal.SIGKILL)

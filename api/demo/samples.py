@@ -1,11 +1,13 @@
-"""The tasks and workflows of `callboard demo --serve`. The tasks only pretend to call other services."""
+"""The sample work of `callboard demo --serve`. The tasks only pretend to call other services."""
 
 import asyncio
+import math
 import random
 from typing import Any
 
 from ..actors.worker.context import Context
 from ..app import App
+from ..engine import Engine
 from ..workflow.definition.builder import Workflow
 from ..workflow.definition.when import at
 from ..workflow.errors import NonRetryable
@@ -22,7 +24,7 @@ async def _call_out(seconds: float, flaky: float = 0) -> None:
 
 
 def _outage(key: str, last_attempt: bool) -> bool:
-    """Lasts until a job has failed for good, so that a retry or a replay from the dashboard succeeds."""
+    """Whether the service is down. It recovers once a job has failed for good, so a replay succeeds."""
     down = key not in _outages
     if last_attempt:
         _outages.add(key)
@@ -161,3 +163,22 @@ release = (
 app.schedule("health-check", "*/10 * * * * *", check_health)
 app.schedule("index-inbox", "* * * * *", documents, context={"pages": 60}, overlap="skip")
 app.schedule("weekly-digest", "0 8 * * MON", send_email, timezone="Europe/Paris")
+
+
+async def submit_samples(engine: Engine, second: int) -> None:
+    """Submits one second's work. The first few seconds have one of everything."""
+    number = 1000 + second
+    if second < 4 or second % 3 == 0:
+        total = 2890.0 if second % 120 == 1 else round(random.uniform(9, 400), 2)
+        context = {"order_id": number, "total": total, "courier_down": second % 90 == 0}
+        await engine.submit(order, context, idempotency_key=f"order-{number}")
+    if second % 45 == 2:
+        await engine.submit(documents, {"pages": 90 if second == 2 else random.randint(10, 50)})
+    if second % 300 == 0:
+        await engine.submit(release, {"tag": f"2.{second // 300}.0"})
+    if second % 150 == 0:
+        await engine.enqueue(send_email, {"to": f"full-{number}@example.com"})
+        await engine.enqueue(send_email, {"to": f"reminder-{number}@example.com"}, delay=600)
+    # In waves, so that the charts have a shape.
+    readers = range(round(random.uniform(4, 8) * (1.2 + math.sin(second / 12))))
+    await engine.enqueue_many(send_email, [{"to": f"reader-{reader}@example.com"} for reader in readers])
