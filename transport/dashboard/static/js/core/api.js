@@ -69,7 +69,7 @@ export const remove = (where) => call("DELETE", where);
 export const post = (where, body) =>
   call("POST", where, {}, typeof body === "string" ? body : JSON.stringify(body));
 
-/** Null if there is no such thing, as when retention has taken it. */
+/** Null if there is no such thing, as when retention has deleted it. */
 export function getIfKept(where) {
   return get(where).catch((error) => (error.status === 404 ? null : Promise.reject(error)));
 }
@@ -78,7 +78,7 @@ export async function count(where, query) {
   return (await get(where, { ...query, limit: 1, include_total: true })).total;
 }
 
-/** A list goes on from its cursor, so the ids that start with some digits come next after the number below them. */
+/** Finds ids by prefix, by listing from a cursor just below the first id that could match. */
 export async function listById(where, start, limit) {
   if (!/^[0-9a-f]{8,24}$/.test(start) || /^0+$/.test(start)) return [];
   const cursor = (BigInt(`0x${start.padEnd(24, "0")}`) - 1n).toString(16).padStart(24, "0");

@@ -31,7 +31,7 @@ const drawn = new WeakMap();
 export function render(parent, children) {
   const before = drawn.get(parent) ?? new Map();
   const now = new Map();
-  // A child that is left out, or a list of any length, takes one place, so those after it keep their elements.
+  // An omitted child or a list of any length takes one slot, so later children keep their DOM elements.
   (function gather(child, place) {
     if (Array.isArray(child)) return child.forEach((each, index) => gather(each, `${place}.${index}`));
     if (child === null || child === undefined || child === false || child === "") return;

@@ -12,13 +12,13 @@ export const words = (name) => sentence(name.replaceAll("_", " "));
 
 let serverAhead = 0;
 
-/** From a reply's Date header, which is too coarse to correct a clock that is nearly right. */
+/** Learns the server's time from a Date header. That is coarse, so small differences are ignored. */
 export function noteServerTime(date) {
   const ahead = (Date.parse(date) + 500 - Date.now()) / 1000;
   serverAhead = Math.abs(ahead) > 5 ? ahead : 0;
 }
 
-/** Seconds since the epoch, keeping the microseconds that Date drops. A missing time is the server's now. */
+/** Seconds since the epoch, keeping the microseconds that Date drops. With no time, it is now on the server. */
 export function seconds(time) {
   if (!time) return Date.now() / 1000 + serverAhead;
   return Math.floor(Date.parse(time) / 1000) + Number(/\.\d+/.exec(time)?.[0] ?? 0);

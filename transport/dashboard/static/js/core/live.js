@@ -1,4 +1,4 @@
-// Keeps one thing up to date by loading it again, but not while the tab is hidden or its reader is busy.
+// Keeps one thing up to date by loading it again, except while the tab is hidden or the user is busy with it.
 
 import { redraw } from "./dom.js";
 

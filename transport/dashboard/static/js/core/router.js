@@ -22,7 +22,7 @@ export function go(address) {
   location.hash = address;
 }
 
-/** For a change too small to be worth a press of Back. */
+/** Changes the address without adding to the browser's history. */
 export function amend(changes) {
   history.replaceState(null, "", amended(changes));
   dispatchEvent(new HashChangeEvent("hashchange"));

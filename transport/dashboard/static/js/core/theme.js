@@ -12,7 +12,7 @@ export function applyTheme() {
 }
 
 export function switchTheme() {
-  // Choosing what the system has goes back to following it.
+  // Choosing the system's own theme goes back to following the system.
   if (isDark() !== system.matches) localStorage.removeItem(KEY);
   else localStorage.setItem(KEY, isDark() ? "light" : "dark");
   applyTheme();

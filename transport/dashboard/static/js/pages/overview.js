@@ -44,7 +44,7 @@ function charts({ points, interval, since, now }) {
   const frame = { times, step: interval * 1000, places: Math.max(points.length, FEWEST_PLACES) };
   const of = (key) => points.map((point) => point[key]);
   const total = (key) => number(of(key).reduce((sum, value) => sum + value, 0));
-  // The first and last intervals are cut short. A rate over too little of one would only be noise.
+  // The first and last intervals are partial, and a rate over a very short one would be noise.
   const covered = times.map(
     (time) => (Math.min(time + frame.step, Date.parse(now)) - Math.max(time, Date.parse(since))) / 1000,
   );

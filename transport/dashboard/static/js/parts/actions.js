@@ -12,7 +12,7 @@ import { notify, openDialog } from "./notices.js";
 const underWay = new WeakSet();
 
 function control(label, onclick, { style, shape } = {}) {
-  // A button never turns into another under its user, except that Pause keeps the focus as it becomes Resume.
+  // The key stops one button turning into another under the pointer. Pause and Resume share one, to keep focus.
   const props = {
     key: label === "Resume" ? "Pause" : label,
     class: style,
@@ -27,7 +27,7 @@ function control(label, onclick, { style, shape } = {}) {
   );
 }
 
-/** `change` does it and says so. The second half of a double click might land on the next row's button. */
+/** `change` acts and shows a notice. A double click's second click is ignored: it could hit the next row. */
 function atOnce(label, change, looks) {
   async function onclick({ currentTarget: button, detail: clicks }) {
     if (clicks > 1 || underWay.has(button)) return;

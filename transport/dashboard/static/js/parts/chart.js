@@ -13,7 +13,7 @@ function roundUp(value) {
 }
 
 function line(values, x, y) {
-  // A value with no neighbour is a line of no length, which its round cap shows as a dot.
+  // An isolated value is drawn as a zero-length line, which its round cap shows as a dot.
   const step = (value, index) =>
     (values[index - 1] ?? null) === null ? `M${x(index)} ${y(value)}h0` : `L${x(index)} ${y(value)}`;
   return values.map((value, index) => (value === null ? "" : step(value, index))).join("");

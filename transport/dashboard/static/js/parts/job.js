@@ -10,7 +10,7 @@ const FIRST_KEPT = 5;
 
 export const hasMembers = (value) => Object.keys(value ?? {}).length > 0;
 
-/** The latest comes first, and is open if it is why the job is not done. */
+/** The latest attempt comes first, and is expanded if it explains why the job has not completed. */
 export function attempts(job) {
   // A job that polls keeps only its first few attempts and its latest, so those between have no known number.
   const dropped = job.deliveries - job.attempts.length;

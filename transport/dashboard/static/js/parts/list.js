@@ -1,4 +1,4 @@
-// A page that is a filtered, paged table. Its filters and its place are in its address.
+// A page that is a filtered, paged table. Its filters and cursor are in its address.
 
 import { get } from "../core/api.js";
 import { h } from "../core/dom.js";
@@ -33,7 +33,7 @@ export const selectFilter = (key, label, list) => (query) =>
 
 export const periodFilter = selectFilter("within", "Created", PERIODS);
 
-/** Matches whole names, so it offers those that have been seen. */
+/** The API matches whole names only, so the field suggests the names seen so far. */
 export function nameFilter(key, label, nameOf) {
   const seen = new Set();
   return (query, items) => {

@@ -26,7 +26,7 @@ export function openDialog({ title, body, confirm, danger = false, submit }) {
   redraw();
 }
 
-/** They are about one tenant's work, and the next to sign in may be another. */
+/** Notices are about one tenant's work, so they are cleared before another can sign in. */
 export function clearOverlays() {
   [notices, dialog] = [[], null];
 }

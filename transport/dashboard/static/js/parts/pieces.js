@@ -84,7 +84,7 @@ export function choices(label, list, current, address, style = "segments") {
   return h(`nav.${style}`, { "aria-label": label }, list.map(choice));
 }
 
-/** A column is [title, cell, class]. A row's first link stands for the row. */
+/** A column is [title, cell, class]. Clicking a row follows its first link. */
 export function table(columns, rows, key = (row) => row.id) {
   function onclick({ target, currentTarget }) {
     if (!target.closest("a, button") && getSelection().isCollapsed)

@@ -42,7 +42,7 @@ export function badge(state) {
   return h(`span.badge.${tone}`, { "data-state": state }, icon(shape), label);
 }
 
-/** For where the word has no room. */
+/** The icon alone, for where the name does not fit. */
 export function mark(state) {
   const { tone, shape, label } = look(state);
   return h(`span.mark.${tone}`, { role: "img", "aria-label": label, title: label }, icon(shape));

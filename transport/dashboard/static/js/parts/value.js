@@ -22,7 +22,7 @@ function tokens(root) {
     } else {
       const keys = Array.isArray(value) ? null : Object.keys(value);
       const size = (keys ?? value).length;
-      // The members of the outermost object are the ones that are looked for by name.
+      // The outermost object shows more members, since people look for those by name.
       const most = keys && !indent ? MOST_LINES * 5 : MOST_MEMBERS;
       let index = 0;
       out.push(keys ? "{" : "[");

@@ -23,7 +23,7 @@ function shortened(name) {
   const fits = (text) => ruler.measureText(text).width <= WIDTH - TEXT_LEFT - 8;
   const letters = [...printable(name)];
   if (fits(letters.join(""))) return name;
-  // The middle goes, since the names of like steps differ at their ends.
+  // Cut from the middle, since similar names usually differ at their ends.
   const cut = (kept) => `${letters.slice(0, kept).join("")}…${letters.slice(-4).join("")}`;
   let kept = Math.min(letters.length - 5, 24);
   while (kept > 1 && !fits(cut(kept))) kept -= 1;
@@ -106,7 +106,7 @@ export class RunGraph {
     event.preventDefault();
   }
 
-  /** `steps` is a Map by name. Edges of one look share a path, since there may be very many. */
+  /** `steps` is a Map by name. Edges of the same style share a path, since there may be very many. */
   view(steps, selected) {
     if (this.#selected !== undefined && selected !== this.#selected)
       this.viewport.reveal(this.places.get(selected), WIDTH, HEIGHT);

@@ -20,7 +20,7 @@ export class History {
   async load(wanted) {
     const after = this.events.length;
     const limit = Math.min(wanted - after, PAGE);
-    // With no room to look for more, it cannot be known to be whole.
+    // At the limit there may be more events, so the history does not count as complete.
     this.whole &&= limit > 0;
     if (limit <= 0) return;
     const { events } = await get(path`workflows/${this.runId}/history`, { after, limit });

@@ -13,7 +13,7 @@ const DAGRE_BUDGET = 400;
 const SCREEN_SHAPE = 2.2;
 const FOLD_PAST = 16;
 
-/** The steps by level: each is one past the deepest that it follows. */
+/** Groups the steps by level: a step's level is one more than its deepest predecessor's. */
 export function levelsOf(steps) {
   const waiting = new Map(steps.map((step) => [step.name, step.depends_on?.length ?? 0]));
   const followers = new Map(steps.map((step) => [step.name, []]));

@@ -1,4 +1,4 @@
-// One run: how it stands, its graph, its timeline, and the step that is selected.
+// One run: its status, its graph, its timeline, and the step that is selected.
 
 import { get, listById, path } from "../core/api.js";
 import { h } from "../core/dom.js";
@@ -63,7 +63,7 @@ export function runPage(id) {
   let most = ROWS;
   let analyzedAt = 0;
 
-  /** To read a run that has ended, the server replays it. Its summary tells at no cost if it was retried. */
+  /** Reading an ended run makes the server replay it, so its cheap summary is checked for a retry first. */
   async function loadRun() {
     const known = last?.run;
     const [summary] = known?.ended_at ? await listById("workflows", id, 1) : [];
@@ -81,7 +81,7 @@ export function runPage(id) {
       graph = order.length <= MOST_DRAWN && new RunGraph(levels, (step) => amend({ step }));
     }
     const steps = new Map(order.map(({ name }) => [name, run.steps[name]]));
-    // Chosen once, so that the panel does not change under its reader.
+    // Chosen once, so that the panel does not switch steps while it is being read.
     opening ??= mostNotable([...steps.values()]).name;
     const step = steps.get(query.step) ?? steps.get(opening);
     const events = 3 * [...steps.values()].reduce((sum, each) => sum + (each.fan_out?.total ?? 1), 0);

@@ -1,4 +1,4 @@
-// Everything about one step: why it stands as it does, its attempts, its items, its input and its result.
+// Everything about one step: why it is in its state, its attempts, its items, its input and its result.
 
 import { get, getIfKept, path } from "../core/api.js";
 import { h } from "../core/dom.js";
@@ -14,7 +14,7 @@ import { hasFailed, KINDS, progress, shownState } from "./steps.js";
 const MOST_ITEMS = 10;
 const POLICIES = { skip: "Skip what follows", continue: "Go on" };
 
-/** `before` is what this gave last time, for any step. What cannot have changed is kept from it. */
+/** `before` is the previous result, perhaps for another step. Parts that cannot have changed are reused. */
 export async function loadDetail(run, step, spec, before) {
   const signature = JSON.stringify(step);
   const settled = step.ended_at && step.state !== "compensating";
@@ -30,7 +30,7 @@ export async function loadDetail(run, step, spec, before) {
   return { name: step.name, signature, job: own, undo, context, items };
 }
 
-/** Those that failed, if any did. */
+/** A fan-out's items: only the failed ones, if there are any. */
 async function someItems(run, step, spec) {
   const query = { order_by: "created_at ASC", status: step.fan_out.failed ? "failed" : null, limit: 100 };
   const { items } = spec.workflow

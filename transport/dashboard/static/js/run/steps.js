@@ -23,7 +23,7 @@ export const hasFailed = (step) =>
 export const shownState = (step) =>
   step.state === "ready" && step.attempts > 0 && !step.fan_out ? "retrying" : step.state;
 
-/** A few words, for under its name. */
+/** A short caption to go under a step's name. */
 export function caption(step) {
   const { label } = look(shownState(step));
   const items = step.fan_out;
@@ -45,7 +45,7 @@ const NOTABLE = [
   (step) => step.fan_out,
 ];
 
-/** The one that someone who opens the run most likely came for. */
+/** The step to select at first: the one that the user most likely came to see. */
 export function mostNotable(steps) {
   return NOTABLE.map((test) => steps.find(test)).find(Boolean) ?? steps[0];
 }

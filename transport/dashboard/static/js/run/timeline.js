@@ -28,7 +28,7 @@ const ATTEMPT_ENDS = { completed: "done", cancelled: "cut" };
 const MOST_STRETCHES = 80;
 const TICKS = [0, 0.25, 0.5, 0.75];
 
-/** For a step whose history is not at hand: the events that its own times imply. */
+/** Makes up events from a step's own times, for when the history is not loaded. */
 function impliedEvents(step) {
   const began = { gate: "waiting_approval", sleep: "sleeping" }[step.kind] ?? "running";
   const ended = step.reason === null ? "completed" : step.state;
@@ -78,7 +78,7 @@ function summary(analysis) {
   );
 }
 
-/** `history` is null unless it is whole. `more` makes the button that shows further rows. */
+/** `history` is null unless it is complete. `more` makes the button that shows further rows. */
 export function timeline({ run, steps, history, analysis, selected, query, most, more }) {
   const byStep =
     history &&

@@ -42,7 +42,7 @@ export class Viewport {
     this.#centre({ x: this.width / 2, y: this.height / 2 }, this.#fitting());
   }
 
-  /** As near the middle as it can be without showing emptiness beyond the drawing's edge. */
+  /** Centres a point, as far as it can without showing space beyond the drawing's edge. */
   #centre({ x, y }, scale) {
     const place = (at, whole, room) =>
       whole * scale + 2 * MARGIN <= room + 1
@@ -97,7 +97,7 @@ export class Viewport {
     const follow = ({ clientX, clientY }) => {
       const [dx, dy] = [clientX - down.clientX, clientY - down.clientY];
       if (!this.#box.hasPointerCapture(down.pointerId) && Math.hypot(dx, dy) < DRAG_AFTER) return;
-      // Captured, the click that ends the drag reaches no step.
+      // Capturing the pointer stops the click that ends a drag from selecting a step.
       this.#box.setPointerCapture(down.pointerId);
       this.#move(x + dx, y + dy, this.#scale);
     };
