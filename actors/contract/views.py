@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Generic, Literal, TypeVar
 
-from ...workflow.definition.definition import Kind
+from ...workflow.definition.step_kind import Kind
 from ...workflow.options import JobOptions
 from ...workflow.state.states import LIVE_JOB, LIVE_RUN, JobState, RunState, RunStatus, StepState, StepStatus
 

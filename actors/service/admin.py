@@ -23,50 +23,36 @@ class LocalService(RunCalls, JobCalls, ScheduleCalls):
 
     @write
     async def declare_tasks(self, tasks: Sequence[TaskDeclaration]) -> None:
-        catalog = self._hub.world.catalog
-        self._hub.settings.declare(
-            tuple(task for task in tasks if task.name not in catalog.shared), self._tenant
-        )
+        shared = self._hub.world.catalog.shared
+        self._hub.settings.declare(tuple(task for task in tasks if task.name not in shared), self._tenant)
 
     async def list_tasks(self, served_here: bool = False) -> list[TaskDeclaration]:
-        hub = self._hub
-        catalog = hub.world.catalog
+        hub, catalog = self._hub, self._hub.world.catalog
         own = {name: task for (tenant, name), task in catalog.of_tenants.items() if tenant == self._tenant}
         tasks = own | catalog.shared
         names = hub.roster.engine_tasks() if served_here else tasks
-        listed = [tasks[name] for name in sorted(names)]
-        await hub.journal.flushed()
-        return listed
+        return await self._once_stored([tasks[name] for name in sorted(names)])
 
     async def list_queues(self) -> list[QueueView]:
-        queues = sorted(self._hub.queues.items())
-        views = [
-            queue_view(name, queue.backlogs[self._tenant])
-            for name, queue in queues
-            if self._tenant in queue.backlogs
-        ]
-        await self._hub.journal.flushed()
-        return views
+        ours = [(name, queue.backlogs.get(self._tenant)) for name, queue in sorted(self._hub.queues.items())]
+        return await self._once_stored([queue_view(name, each) for name, each in ours if each is not None])
 
     @write
     async def set_queue_paused(self, queue: str, paused: bool) -> None:
         self._hub.queue(queue).tell(Queue.set_paused, self._tenant, paused)
 
     async def list_workers(self) -> list[WorkerView]:
-        roster = self._hub.roster
-        running = roster.running(self._tenant)
-        views = [worker_view(member, running[member.profile.id]) for member in roster.present()]
-        await self._hub.journal.flushed()
-        return views
+        running, members = self._hub.roster.running(self._tenant), self._hub.roster.present()
+        return await self._once_stored([worker_view(each, running[each.profile.id]) for each in members])
 
     async def stats(self) -> Stats:
-        archive = self._hub.archive
+        reader = self._hub.archive
         ours: list[Test] = [("tenant", "=", self._tenant)]
         await self._hub.journal.checkpointed()
-        jobs = await archive.count(Query(JOBS, ours), ["state"], "retries")
+        jobs = await reader.count(Query(JOBS, ours), ["state"], "retries")
         states: Counter[str] = Counter()
         statuses: Counter[str] = Counter()
-        for state, status, runs in await archive.count(Query(RUNS, ours), ["state", "status"]):
+        for state, status, runs in await reader.count(Query(RUNS, ours), ["state", "status"]):
             states[state] += runs
             statuses[status] += runs
         return Stats(
@@ -74,13 +60,11 @@ class LocalService(RunCalls, JobCalls, ScheduleCalls):
             dict(states),
             dict(statuses),
             sum(retries or 0 for _, _, retries in jobs),
-            await archive.count_rows(Query(DEAD_LETTERS, ours)),
+            await reader.count_rows(Query(DEAD_LETTERS, ours)),
         )
 
     async def activity(self, seconds: float = 600) -> ActivityView:
-        view = self._hub.activity.view(self._tenant, seconds)
-        await self._hub.journal.flushed()
-        return view
+        return await self._once_stored(self._hub.activity.view(self._tenant, seconds))
 
     async def clear_cache(self, task: str | None = None) -> int:
         deletions: list[Waiter] = []

@@ -1,4 +1,4 @@
-"""What every call on a tenant's service shares: finding things, taking effect once, and paging."""
+"""What a tenant's operations share: finding runs and jobs, paging, and making a write take effect once."""
 
 import asyncio
 import math
@@ -10,7 +10,7 @@ from hashlib import sha256
 from typing import Any, Concatenate, Final, ParamSpec, TypeVar, cast
 
 from ...persistence.records.rows import StoredRun
-from ...persistence.schema import RECEIPTS, RUNS, Row, Table
+from ...persistence.schema import RECEIPTS, RUNS, R, ReceiptRow, Table
 from ...persistence.store import Query, Test
 from ...workflow.errors import Conflict, InvalidInput, NotFound
 from ...workflow.ids import ID_PATTERN, MOST_AHEAD, first_id_at
@@ -36,6 +36,10 @@ def not_found(kind: str, id: object) -> NotFound:
     return NotFound(error_text(f"{kind} not found: {str(id)[:200]}"))
 
 
+def bad_cursor(cursor: str) -> InvalidInput:
+    return InvalidInput(f"the cursor {cursor[:64]!r} is not one that this list gave")
+
+
 def key_reused(key: str, kind: str, first: str | None, now: str) -> Conflict:
     message = f"the idempotency key {show(key)} was already used for {kind} {show(first)}, not {show(now)}"
     return Conflict(message, "key_reused")
@@ -54,16 +58,21 @@ class Calls:
         return sha256(recode((self._tenant, kind, key)).encode()).hexdigest()[:40]
 
     async def _as_leader(self, read: Awaitable[T]) -> T:
-        """A deposed leader must neither act on its successor's rows nor deny what they still lack."""
+        """Raises if this leader has been deposed, since the store's rows may then be its successor's."""
         found = await read
         await self._hub.journal.flushed(0)
         return found
 
+    async def _once_stored(self, value: T) -> T:
+        """Holds back something read from memory until all that it shows is on disk."""
+        await self._hub.journal.flushed()
+        return value
+
     async def _stored_run(self, run_id: str) -> StoredRun:
         if ID_PATTERN.fullmatch(run_id):
             for row in (await self._as_leader(self._hub.archive.find(RUNS, [run_id]))).values():
-                if (stored := StoredRun(row)).tenant == self._tenant:
-                    return stored
+                if row.tenant == self._tenant:
+                    return StoredRun(row)
         raise not_found("workflow", run_id)
 
     async def _job(self, job_id: str) -> Job:
@@ -81,7 +90,7 @@ class Calls:
         supervisor = hub.supervisors.get(run_id)
         if supervisor is None:
             # One reader at a time, so that the others find its copy and do not replay the run again.
-            async with _alone(hub, f"run {run_id}"):
+            async with _exclusive(hub, f"run {run_id}"):
                 run = await self._finished_run(run_id)
         else:
             run = supervisor.run
@@ -94,7 +103,7 @@ class Calls:
         hub.memory.read_runs_wanted = True
         run = read_runs.get(run_id)
         if run is None and run_id not in hub.supervisors:
-            with hub.journal.pinned():
+            with hub.journal.cache.pinned():
                 stored = await self._stored_run(run_id)
                 parent = stored.parent
                 parents = {parent.run_id: await self._run(parent.run_id)} if parent else {}
@@ -110,38 +119,33 @@ class Calls:
     def _page_size(self, paging: Paging) -> int:
         return min(max(paging.limit, 1), self._hub.world.limits.page_items)
 
-    async def _page(
-        self,
-        table: Table,
-        paging: Paging,
-        tests: Sequence[Test],
-        limit: int | None = None,
-        columns: Sequence[str] | None = None,
-    ) -> Page[Row]:
-        """Tests whose operand is None are left out. `columns`, if given, start with the id."""
+    def _where(self, table: Table, paging: Paging, tests: Sequence[Test]) -> list[Test] | None:
+        """Drops the tests whose operand is None. Gives None if one has text that no store can hold."""
+        if any(isinstance(operand, str) and error_text(operand) != operand for _, _, operand in tests):
+            return None
+        given = [(column, op, operand) for column, op, operand in tests if operand is not None]
+        return [("tenant", "=", self._tenant), *_time_window(table, paging), *given]
+
+    async def _page(self, table: Table[R], paging: Paging, tests: Sequence[Test], limit: int = 0) -> Page[R]:
         hub, limit = self._hub, limit or self._page_size(paging)
-        where: list[Test] = [("tenant", "=", self._tenant), *_time_window(table, paging)]
-        for test in tests:
-            if isinstance(test[2], str) and error_text(test[2]) != test[2]:
-                return Page([], None, 0 if paging.include_total else None)
-            if test[2] is not None:
-                where.append(test)
+        if (where := self._where(table, paging, tests)) is None:
+            return Page([], None, 0 if paging.include_total else None)
         after: list[Test] = []
         if paging.cursor is not None:
             after.append(("id", ">" if paging.oldest_first else "<", _cursor(table, paging.cursor)))
         offset = 0 if after else min(max(paging.offset, 0), _LARGEST_INTEGER)
         await hub.journal.checkpointed()
-        rows = await hub.archive.select(
-            Query(table, where + after, not paging.oldest_first, limit + 1, offset, columns)
-        )
+        query = Query(table, where + after, not paging.oldest_first, limit + 1, offset)
+        rows: list[Any] = await hub.archive.records(query)
         total = await hub.archive.count_rows(Query(table, where)) if paging.include_total else None
-        return Page(rows[:limit], str(rows[limit - 1][0]) if len(rows) > limit else None, total)
+        return Page(rows[:limit], str(rows[limit - 1].id) if len(rows) > limit else None, total)
 
 
 def earliest_shown_as(moment: datetime) -> float:
-    """Views show times rounded to the microsecond, and callers pass those back.
+    """The smallest timestamp that rounds to `moment` or later, as a view rounds it to the microsecond.
 
-    A float is only a few times finer than that, so the edge is found by trying its neighbours.
+    Callers filter by the times that views gave them. A float's own rounding can put the computed boundary
+    one step off, so its neighbours are tried too.
     """
     micros = (moment - _EPOCH) // timedelta(microseconds=1)
     edge = (2 * micros - 1) / 2_000_000
@@ -177,13 +181,13 @@ def _cursor(table: Table, cursor: str) -> str | int:
         return cursor
     if table.key_type == "integer" and cursor.isascii() and cursor.isdigit() and len(cursor) <= 18:
         return int(cursor)
-    raise InvalidInput(f"the cursor {cursor[:64]!r} is not one that this list gave")
+    raise bad_cursor(cursor)
 
 
 def write(
     method: Callable[Concatenate[S, P], Awaitable[T]],
 ) -> Callable[Concatenate[S, P], Coroutine[Any, Any, T]]:
-    """Makes a method a write. It may wait to load what it needs, but not once it has changed anything.
+    """Makes a method a write. It may await while it loads what it needs, but not after its first change.
 
     Its reply, a refusal included, is held back until the facts behind it are on disk.
     """
@@ -191,7 +195,7 @@ def write(
     @wraps(method)
     async def call(self: S, /, *args: P.args, **kwargs: P.kwargs) -> T:
         hub = self._hub
-        if hub.journal.problem is not None or hub.journal.full:
+        if hub.journal.problem is not None or hub.journal.backpressure.full:
             await hub.journal.admit()
         try:
             if self._call_id is None:
@@ -211,20 +215,20 @@ def write(
 
 async def _once(calls: Calls, call_id: str, act: Callable[[], Awaitable[T]]) -> T:
     hub, id = calls._hub, calls._receipt_id("call", call_id)
-    async with _alone(hub, id):
+    async with _exclusive(hub, id):
         if calls._repeated:
             receipt = (await hub.archive.find(RECEIPTS, [id])).get(id)
         else:
-            receipt = hub.journal.recent(RECEIPTS, id)
+            receipt = hub.journal.cache.get(RECEIPTS, id)
         if receipt is not None:
-            return cast(T, receipt[1][0])
+            return cast(T, receipt.reply[0])
         reply = await act()
-        hub.journal.put(RECEIPTS, [id, [reply], None, hub.clock.now() + CALL_REMEMBERED_FOR])
+        hub.journal.put(RECEIPTS, ReceiptRow(id, [reply], None, hub.clock.now() + CALL_REMEMBERED_FOR))
         return reply
 
 
 @asynccontextmanager
-async def _alone(hub: Hub, id: str) -> AsyncIterator[None]:
+async def _exclusive(hub: Hub, id: str) -> AsyncIterator[None]:
     while id in hub.calls:
         await hub.calls[id].wait()
     done = hub.calls[id] = asyncio.Event()

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ...persistence.schema import DEAD_LETTERS, JOBS, RECEIPTS, Row
+from ...persistence.schema import DEAD_LETTERS, JOBS, RECEIPTS, DeadLetterRow, ReceiptRow
 from ...persistence.store import Query, Test
 from ...workflow.errors import Conflict, InvalidInput
 from ...workflow.state.job import Job
@@ -28,14 +28,14 @@ class JobCalls(Calls):
         receipt_ids = [self._receipt_id_of(job) for job in jobs]
         batch_ids = [] if idempotency_key is None else [self._receipt_id("batch", idempotency_key)]
         wanted = {id for id, job in zip(receipt_ids, jobs, strict=True) if id and self._may_repeat(job)}
-        receipts: dict[str, Row] = {}
+        receipts: dict[str, ReceiptRow] = {}
         if wanted or batch_ids:
             receipts, tasks = await self._receipts([*batch_ids, *wanted])
             if idempotency_key is not None and batch_ids[0] in receipts:
-                first_ids = receipts[batch_ids[0]][1]
+                first_ids = receipts[batch_ids[0]].reply
                 _check_same_batch(idempotency_key, [tasks[id] for id in first_ids], jobs)
                 return list(first_ids)
-            first_tasks = {id: tasks[receipt[1][0]] for id, receipt in receipts.items()}
+            first_tasks = {id: tasks[receipt.reply[0]] for id, receipt in receipts.items()}
             for receipt_id, job in zip(receipt_ids, jobs, strict=True) if wanted else ():
                 if receipt_id is not None and job.idempotency_key is not None:
                     first = first_tasks.setdefault(receipt_id, job.task)
@@ -49,14 +49,14 @@ class JobCalls(Calls):
                 continue
             if receipt_id not in receipts:
                 id = hub.enqueue(tenant, job, now).id
-                # A handler's call can be repeated for as long as its own job lasts, however soon this ends.
+                # A retried handler repeats its call, so the receipt is kept for as long as the caller is.
                 caller = self._caller(job)
                 subject = id if caller is None else caller.run_id or caller.id
-                receipts[receipt_id] = [receipt_id, [id], subject, None]
+                receipts[receipt_id] = ReceiptRow(receipt_id, [id], subject, None)
                 hub.journal.put(RECEIPTS, receipts[receipt_id])
-            ids.append(receipts[receipt_id][1][0])
+            ids.append(receipts[receipt_id].reply[0])
         if batch_ids and ids:
-            hub.journal.put(RECEIPTS, [batch_ids[0], ids.copy(), ids[-1], None])
+            hub.journal.put(RECEIPTS, ReceiptRow(batch_ids[0], ids.copy(), ids[-1], None))
         return ids
 
     def _receipt_id_of(self, job: NewJob) -> str | None:
@@ -72,17 +72,17 @@ class JobCalls(Calls):
         return caller if caller is not None and caller.tenant == self._tenant else None
 
     def _may_repeat(self, job: NewJob) -> bool:
-        """A handler on its job's first delivery repeats nothing, which spares most calls a read."""
+        """On its first delivery a handler cannot be repeating a call, so no receipt need be read."""
         caller = self._caller(job)
         return caller is None or caller.deliveries > 1
 
-    async def _receipts(self, ids: list[str]) -> tuple[dict[str, Row], dict[str, str | None]]:
+    async def _receipts(self, ids: list[str]) -> tuple[dict[str, ReceiptRow], dict[str, str | None]]:
         """The receipts as they are when this returns, and their jobs' tasks: None for one that is deleted."""
         hub = self._hub
         tasks: dict[str, str | None] = {}
         while True:
             receipts = await hub.archive.find(RECEIPTS, ids)
-            job_ids = [id for receipt in receipts.values() for id in receipt[1] if id not in tasks]
+            job_ids = [id for receipt in receipts.values() for id in receipt.reply if id not in tasks]
             tasks.update((id, hub.jobs[id].task if id in hub.jobs else None) for id in job_ids)
             if not (stored := [id for id in job_ids if id not in hub.jobs]):
                 return receipts, tasks
@@ -137,7 +137,7 @@ class JobCalls(Calls):
         limit = min(max(where.limit, 1), hub.world.limits.batch_jobs)
         page = await self._page(JOBS, where, [*_tests(where), ("state", "in", states)], limit)
         hub.drain()
-        jobs = [job for row in page.items if (job := hub.jobs.get(row[0])) and job.state in states]
+        jobs = [job for row in page.items if (job := hub.jobs.get(row.id)) and job.state in states]
         for job in jobs:
             hub.queue_of(job).tell(Queue.stop, job, _CANCELLED, False)
         return len(jobs)
@@ -147,54 +147,52 @@ class JobCalls(Calls):
         views = [job_view(self._hub, job) for job in await self._hub.archive.jobs(page.items)]
         return Page(views, page.next_cursor, page.total)
 
-    async def _letter(self, letter_id: int) -> Row:
+    async def _letter(self, letter_id: int) -> DeadLetterRow:
         if isinstance(letter_id, int) and 0 < letter_id < 2**63:
             for row in (await self._as_leader(self._hub.archive.find(DEAD_LETTERS, [letter_id]))).values():
-                if row[3] == self._tenant:
+                if row.tenant == self._tenant:
                     return row
         raise not_found("dead letter", letter_id)
 
-    async def _letter_views(self, rows: list[Row]) -> list[DeadLetterView]:
-        views = [dead_letter_view(row) for row in rows]
-        run_ids = await self._hub.dead_letters.run_ids([view.job_id for view in views])
-        return [replace(view, run_id=run_ids.get(view.job_id)) for view in views]
+    async def _letter_views(self, rows: list[DeadLetterRow]) -> list[DeadLetterView]:
+        run_ids = await self._hub.dead_letters.run_ids([row.job_id for row in rows])
+        return [dead_letter_view(row, run_ids.get(row.job_id)) for row in rows]
 
     async def get_dead_letter(self, letter_id: int) -> DeadLetterView:
         (view,) = await self._letter_views([await self._letter(letter_id)])
-        await self._hub.journal.flushed()
-        return view
+        return await self._once_stored(view)
 
     async def list_dead_letters(self, where: DeadLetterFilter) -> Page[DeadLetterView]:
         page = await self._page(DEAD_LETTERS, where, _letter_tests(where))
         return Page(await self._letter_views(page.items), page.next_cursor, page.total)
 
     async def list_replayable(self, where: DeadLetterFilter) -> Replayable:
-        most = max(where.limit, 1)
-        # Newest first, so that the letters which are written meanwhile are never met.
-        where = replace(where, replayed=False, oldest_first=False, offset=0, cursor=None, include_total=False)
-        ids: list[int] = []
-        in_runs = 0
-        while True:
-            page = await self._page(
-                DEAD_LETTERS, where, _letter_tests(where), _LETTERS_PER_READ, ["id", "job_id"]
-            )
-            of_steps = await self._hub.dead_letters.run_ids([job_id for _, job_id in page.items])
-            ids += (id for id, job_id in page.items if job_id not in of_steps)
+        most, ids, in_runs = max(where.limit, 1), list[int](), 0
+        tests = self._where(DEAD_LETTERS, where, _letter_tests(replace(where, replayed=False)))
+        older: list[Test] = []
+        while tests is not None:
+            await self._hub.journal.checkpointed()
+            # Newest first, so that letters which are written during the scan are never reached.
+            query = Query(DEAD_LETTERS, tests + older, True, _LETTERS_PER_READ, columns=["id", "job_id"])
+            job_ids = {id: str(job_id) for id, job_id in await self._hub.archive.select(query)}
+            of_steps = await self._hub.dead_letters.run_ids(list(job_ids.values()))
+            ids += (id for id, job_id in job_ids.items() if job_id not in of_steps)
             in_runs += len(of_steps)
-            if page.next_cursor is None:
-                return Replayable(ids[::-1][:most], max(len(ids) - most, 0), in_runs)
-            where.cursor = page.next_cursor
+            if len(job_ids) < _LETTERS_PER_READ:
+                break
+            older = [("id", "<", min(job_ids))]
+        return Replayable(ids[::-1][:most], max(len(ids) - most, 0), in_runs)
 
     @write
     async def replay_dead_letter(self, letter_id: int) -> str:
-        job = await self._job(dead_letter_view(await self._letter(letter_id)).job_id)
+        job = await self._job((await self._letter(letter_id)).job_id)
         context = await self._context(job)
         # Read again, since someone else may have replayed it while the job was loading.
         return self._hub.dead_letters.replay(await self._letter(letter_id), job, context).id
 
 
 def _check_same_batch(key: str, first_tasks: list[str | None], jobs: Sequence[NewJob]) -> None:
-    """The first batch's jobs that retention has deleted may have been of any task."""
+    """Refuses a key that was used for other tasks. A job that retention has deleted matches any task."""
     known, wanted = {task for task in first_tasks if task is not None}, {job.task for job in jobs}
     if known and wanted - known and (None not in first_tasks or known.isdisjoint(wanted)):
         raise key_reused(key, "task", min(known), min(wanted - known))
@@ -208,10 +206,5 @@ def _letter_tests(where: DeadLetterFilter) -> list[Test]:
 
 
 def _tests(where: JobFilter) -> list[Test]:
-    return [
-        ("task", "=", where.task),
-        ("state", "=", where.state),
-        ("queue", "=", where.queue),
-        ("run_id", "=", where.run_id),
-        ("idempotency_key", "=", where.idempotency_key),
-    ]
+    columns = ("task", "state", "queue", "run_id", "idempotency_key")
+    return [(column, "=", getattr(where, column)) for column in columns]

@@ -1,6 +1,6 @@
 """Where a run's time went, from its recorded times and its history."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
@@ -8,6 +8,7 @@ from typing import Final
 
 from ...workflow.definition.definition import Definition
 from ...workflow.errors import NotFound
+from ...workflow.kinds import KINDS
 from ...workflow.state.states import CACHE_HIT, CANCELLED, COMPENSATING, COMPLETED, RUNNING
 from ...workflow.state.step import FAILURE
 from ..contract.service import Service
@@ -53,28 +54,17 @@ async def read_analysis(service: Service, run_id: str, now: datetime) -> RunAnal
     definition, run = await service.get_definition(run_id), await service.get_run(run_id)
     path = _critical_path(definition, run, now)
     history: list[Event] = []
-    # A history can be long, so it is read only if the steps' own times do not tell all.
+    # A history can be long, so it is read only if the steps' start and end times are not enough.
     if run.retry_count or _rolls_back(run) or not all(map(_times_suffice, path)):
         history = await read_history(service, run_id)
-    child_waits = {}
+    child_waits = {}  # By step: how long the child run that decided its end spent waiting.
     children = _last_children(history)
     for step in path:
         if step.name in children:
             with suppress(NotFound):  # Retention has just deleted it.
                 child = await read_analysis(service, children[step.name], now)
                 child_waits[step.name] = sum(child.critical_waiting.values())
-    return _analyze(definition, run, now, path, history, child_waits)
 
-
-def _analyze(
-    definition: Definition,
-    run: RunView,
-    now: datetime,
-    path: Sequence[StepView],
-    history: Sequence[Event],
-    child_waits: Mapping[str, float],
-) -> RunAnalysis:
-    """`child_waits` has, by step, how long the child run that decided its end spent waiting."""
     durations, waits = {}, {}
     for name, step in run.steps.items():
         end = step.ended_at or now
@@ -89,10 +79,10 @@ def _analyze(
     waiting, working, spans, start = {}, {}, {}, run.created_at
     for step in path:
         name, end = step.name, step.ended_at or now
-        if step.kind in ("gate", "sleep"):
+        if KINDS[step.kind].parks:
             busy = 0.0
         elif name in by_step:
-            subject = "item" if step.kind in ("fan_out", "sub_workflow") else "step"
+            subject = "item" if KINDS[step.kind].has_items else "step"
             busy = _busy_seconds((each for each in by_step[name] if each.subject == subject), start, end)
             busy = max(busy - child_waits.get(name, 0), 0)
         else:
@@ -152,7 +142,7 @@ def _critical_path(definition: Definition, run: RunView, now: datetime) -> list[
 
 def _times_suffice(step: StepView) -> bool:
     """Whether it worked from its start to its end, or not at all."""
-    if step.kind in ("fan_out", "sub_workflow"):
+    if KINDS[step.kind].has_items:
         return False
     return not step.attempts or (step.attempts == 1 and step.state in (RUNNING, COMPLETED))
 

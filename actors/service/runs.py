@@ -2,13 +2,14 @@
 
 import asyncio
 from collections.abc import Callable
+from functools import cache
 from typing import TypeVarTuple
 
 from ...persistence.records.rows import StoredRun
-from ...persistence.schema import RECEIPTS, RUNS
+from ...persistence.schema import RECEIPTS, RUNS, ReceiptRow
 from ...persistence.store import Query, Test
 from ...workflow.definition.definition import Definition
-from ...workflow.errors import InvalidInput, StoreError
+from ...workflow.errors import StoreError
 from ...workflow.rules import machine
 from ...workflow.rules.retry import redone
 from ...workflow.rules.turn import Turn
@@ -16,7 +17,7 @@ from ...workflow.state.run import Run
 from ...workflow.state.states import WAITING_APPROVAL
 from ..contract.requests import Decision, NewRun, Paging, RunFilter
 from ..contract.views import Event, GateView, Page, RunSummary, RunView
-from .base import Calls, earliest_shown_as, key_reused, not_found, write
+from .base import Calls, bad_cursor, earliest_shown_as, key_reused, not_found, write
 from .history import events
 from .view_builders import gate_view, run_summary, run_view
 
@@ -33,12 +34,13 @@ class RunCalls(Calls):
             return hub.submit(self._tenant, run).id
         receipt_id = self._receipt_id("run", run.idempotency_key)
         for receipt in (await hub.archive.find(RECEIPTS, [receipt_id])).values():
-            first = await self._workflow_of(receipt[2])
+            first_id = str(receipt.subject)
+            first = await self._workflow_of(first_id)
             if first not in (None, run.definition.name):
                 raise key_reused(run.idempotency_key, "workflow", first, run.definition.name)
-            return str(receipt[2])
+            return first_id
         run_id = hub.submit(self._tenant, run).id
-        hub.journal.put(RECEIPTS, [receipt_id, [run_id], run_id, None])
+        hub.journal.put(RECEIPTS, ReceiptRow(receipt_id, [run_id], run_id, None))
         return run_id
 
     async def _workflow_of(self, run_id: str) -> str | None:
@@ -46,7 +48,7 @@ class RunCalls(Calls):
         if (supervisor := self._hub.supervisors.get(run_id)) is not None:
             return supervisor.run.definition.name
         rows = await self._hub.archive.select(Query(RUNS, [("id", "in", [run_id])], columns=["name"]))
-        return rows[0][0] if rows else None
+        return next((name for (name,) in rows), None)
 
     async def get_run(self, run_id: str) -> RunView:
         return await self._shown(await self._run(run_id))
@@ -81,9 +83,9 @@ class RunCalls(Calls):
         return events(run.definition, facts[:limit], after + 1)
 
     async def _check_still_there(self, run_id: str) -> None:
-        """After a read in several queries, which could find half of a run that retention is deleting.
+        """Raises NotFound if retention began to delete the run while several queries were reading it.
 
-        A run's row is the first of it to go. So if the row is still there, that read was whole.
+        The run's row is deleted first, so if that is still there the queries saw all of the run.
         """
         if self._hub.retention.removal.has_taken_runs and run_id not in self._hub.supervisors:
             await self._stored_run(run_id)
@@ -126,7 +128,7 @@ class RunCalls(Calls):
         hub = self._hub
         machine.check_retry(await self._run(run_id))
         # Pinned, so that neither the run nor its letters can leave memory between the reads and the turn.
-        with hub.journal.pinned():
+        with hub.journal.cache.pinned():
             letters = await hub.dead_letters.of_family(run_id)
             if run_id not in hub.supervisors:
                 stored = await hub.archive.families([run_id])
@@ -143,54 +145,42 @@ class RunCalls(Calls):
             hub.dead_letters.settle(letters, replaced)
 
     async def list_runs(self, where: RunFilter) -> Page[RunSummary]:
-        tests: list[Test] = [
-            ("name", "=", where.name),
-            ("state", "=", where.state),
-            ("status", "=", where.status),
-            ("parent_id", "=", where.parent_id),
-            ("parent_id", "null", where.top_level or None),
-            ("idempotency_key", "=", where.idempotency_key),
-        ]
-        page = await self._page(RUNS, where, tests)
+        columns = ("name", "state", "status", "parent_id", "idempotency_key")
+        tests: list[Test] = [(column, "=", getattr(where, column)) for column in columns]
+        page = await self._page(RUNS, where, [*tests, ("parent_id", "null", where.top_level or None)])
         return Page([run_summary(StoredRun(row)) for row in page.items], page.next_cursor, page.total)
 
     async def list_gates(self, paging: Paging) -> Page[GateView]:
-        hub, limit = self._hub, self._page_size(paging)
-        gates = await self._waiting_gates(paging)
+        limit, gates = self._page_size(paging), await self._waiting_gates(paging)
         total = len(gates) if paging.include_total else None
         if paging.cursor is None:
             gates = gates[max(paging.offset, 0) :]
         else:
             run_id, _, index = paging.cursor.partition(".")
             if not (index.isascii() and index.isdigit() and len(index) < 10):
-                raise InvalidInput(f"the cursor {paging.cursor[:64]!r} is not one that this list gave")
+                raise bad_cursor(paging.cursor)
             last = (run_id, int(index))
             gates = [gate for gate in gates if gate[:2] != last and (gate[:2] > last) == paging.oldest_first]
         shown = [(run, run.steps[index]) for _, index, run in gates[:limit]]
         views = [gate_view(run, step) for run, step in shown if step.state == WAITING_APPROVAL]
-        await hub.journal.flushed()
         cursor = "{}.{}".format(*gates[limit - 1][:2]) if len(gates) > limit else None
-        return Page(views, cursor, total)
+        return await self._once_stored(Page(views, cursor, total))
 
     async def _waiting_gates(self, paging: Paging) -> list[tuple[str, int, Run]]:
         """In the order of their runs. Every run that waits is in memory, so no table is read."""
         start = earliest_shown_as(paging.created_after) if paging.created_after else float("-inf")
         end = earliest_shown_as(paging.created_before) if paging.created_before else float("inf")
-        gate_indexes: dict[Definition, list[int]] = {}
         gates = []
+
+        @cache
+        def gate_indexes(definition: Definition) -> list[int]:
+            return [spec.index for spec in definition.steps if spec.traits.takes_decision]
+
         for number, supervisor in enumerate(list(self._hub.supervisors.values()), 1):
             run = supervisor.run
-            if run.definition not in gate_indexes:
-                gate_indexes[run.definition] = [
-                    spec.index for spec in run.definition.steps if spec.kind == "gate"
-                ]
-            for index in gate_indexes[run.definition]:
-                if (
-                    run.steps[index].state == WAITING_APPROVAL
-                    and run.tenant == self._tenant
-                    and start <= run.created_at < end
-                ):
-                    gates.append((run.id, index, run))
+            if run.tenant == self._tenant and start <= run.created_at < end:
+                indexes = gate_indexes(run.definition)
+                gates += [(run.id, at, run) for at in indexes if run.steps[at].state == WAITING_APPROVAL]
             if number % 10_000 == 0:
                 await asyncio.sleep(0)
         return sorted(gates, reverse=not paging.oldest_first)

@@ -19,7 +19,7 @@ from .view_builders import moment, optional_moment
 log = logging.getLogger("callboard.cron")
 
 DORMANT_FOR: Final = 7 * 86_400
-"""After this, the next new release of its app deletes a schedule. Time alone never does."""
+"""A schedule that has been dormant this long is deleted when a new release of its app next starts."""
 
 
 class ScheduleCalls(Calls):
@@ -44,9 +44,8 @@ class ScheduleCalls(Calls):
     async def list_schedules(self, paging: Paging) -> Page[ScheduleView]:
         page = await self._page(SCHEDULES, paging, [("schedule", "not null", True)])
         known = self._hub.cron.schedules
-        views = [_view(known.get(row[0]) or restore_schedule(row)) for row in page.items]
-        await self._hub.journal.flushed()
-        return Page(views, page.next_cursor, page.total)
+        views = [_view(known.get(row.id) or restore_schedule(row)) for row in page.items]
+        return await self._once_stored(Page(views, page.next_cursor, page.total))
 
     @write
     async def set_schedule_paused(self, schedule_id: str, paused: bool) -> None:
@@ -71,9 +70,9 @@ class ScheduleCalls(Calls):
 
     async def _drop_removed_rows(self) -> None:
         journal = self._hub.journal
-        await journal.checkpointed()  # Or the deletion would write a whole backlog in one turn.
+        await journal.checkpointed()  # First, or the deletion would checkpoint a whole backlog in one turn.
         gone = journal.delete(DELETED)
-        await asyncio.gather(gone, journal.flushed())  # Only the second gives up on a stalled store.
+        await asyncio.gather(gone, journal.flushed())  # `flushed` raises if the store stalls; `gone` waits.
 
     async def introduce_app(self, process: AppProcess, schedules: Sequence[DeclaredSchedule]) -> None:
         if await self._introduce_app(process, schedules):
@@ -81,7 +80,7 @@ class ScheduleCalls(Calls):
 
     @write
     async def _introduce_app(self, process: AppProcess, schedules: Sequence[DeclaredSchedule]) -> bool:
-        """Tells whether it removed any."""
+        """True if it deleted a dormant schedule."""
         hub = self._hub
         for declared in schedules:
             self._check_declared(restore_plan(declared.name, decode(declared.plan)), process.marks)
@@ -99,7 +98,7 @@ class ScheduleCalls(Calls):
         old = self._hub.cron.find(self._tenant, plan.name)
         if old is None or not old.progress.owner or old.progress.dormant_since is not None:
             return
-        # With the same target, it is taken for the same app under a new name.
+        # An app that schedules the same task or workflow is taken to be the old one, renamed.
         if not same_app(old.progress.owner, marks) and (theirs := _target(old.plan)) != _target(plan):
             raise Conflict(
                 f"another app declares the schedule {plan.name!r}, for {theirs}:"

@@ -4,48 +4,27 @@ from datetime import UTC, datetime
 from functools import lru_cache
 
 from ...persistence.records.rows import StoredRun
-from ...persistence.schema import Row
+from ...persistence.schema import DeadLetterRow
+from ...workflow.state import states
 from ...workflow.state.context import ContextView
 from ...workflow.state.job import Job
 from ...workflow.state.run import Run
-from ...workflow.state.states import (
-    COMPLETED,
-    LIVE_RUN,
-    RUNNING,
-    STEP_STATUS,
-    JobState,
-    RunState,
-    RunStatus,
-    StepState,
-    run_status,
-)
+from ...workflow.state.states import COMPLETED, LIVE_RUN, RUNNING, STEP_STATUS, run_status
 from ...workflow.state.step import CANCEL, StepRun
 from ...workflow.values.codec import decode
-from ..contract.views import (
-    AttemptView,
-    DeadLetterView,
-    DecisionView,
-    FanOutView,
-    GateView,
-    JobView,
-    QueueView,
-    RunSummary,
-    RunView,
-    StepView,
-    WorkerView,
-)
+from ..contract import views
 from ..leader.hub import Hub
 from ..queues.backlog import Backlog
 from ..queues.worker_registry import Member
 from .wait_reasons import job_waits_for, run_waits_for
 
 # A dict is several times quicker than calling the enum.
-_RUN_STATES = {state.value: state for state in RunState}
-_STEP_STATES = {state.value: state for state in StepState}
-_JOB_STATES = {state.value: state for state in JobState}
+_RUN_STATES = {state.value: state for state in states.RunState}
+_STEP_STATES = {state.value: state for state in states.StepState}
+_JOB_STATES = {state.value: state for state in states.JobState}
 
 
-# Whatever shares a turn shares its time, and making a datetime is the dearest part of a view.
+# Making datetimes is the slowest part of a view, and everything in one turn has the same timestamp.
 @lru_cache(maxsize=4096)
 def moment(time: float) -> datetime:
     return datetime.fromtimestamp(time, UTC)
@@ -55,10 +34,10 @@ def optional_moment(time: float | None) -> datetime | None:
     return None if time is None else moment(time)
 
 
-def run_view(hub: Hub, run: Run) -> RunView:
+def run_view(hub: Hub, run: Run) -> views.RunView:
     definition, parent = run.definition, run.parent
     context = ContextView(run.context, run.context.position).copy()
-    return RunView(
+    return views.RunView(
         run.id,
         definition.name,
         definition.version,
@@ -81,9 +60,9 @@ def run_view(hub: Hub, run: Run) -> RunView:
     )
 
 
-def _step_view(step: StepRun) -> StepView:
+def _step_view(step: StepRun) -> views.StepView:
     spec = step.spec
-    view = StepView(
+    view = views.StepView(
         spec.name,
         spec.kind,
         _STEP_STATES[step.state],
@@ -104,25 +83,25 @@ def _step_view(step: StepRun) -> StepView:
     )
     if (decision := step.decision) is not None:
         data, at = decode(decision.data), moment(decision.at)
-        view.decision = DecisionView(decision.approved, decision.by, data, decision.reason, at)
+        view.decision = views.DecisionView(decision.approved, decision.by, data, decision.reason, at)
     if (items := step.items) is not None and items.ids:
         if spec.child is None:
             view.job_id = items.ids[0]
         else:
             view.child_id = items.ids[0]
-        if spec.kind == "fan_out":
+        if spec.traits.fans_out:
             failed = len(items.errors) + items.cancelled
-            view.fan_out = FanOutView(len(items.ids), items.completed, failed, items.active)
+            view.fan_out = views.FanOutView(len(items.ids), items.completed, failed, items.active)
     return view
 
 
-def run_summary(run: StoredRun) -> RunSummary:
-    return RunSummary(
+def run_summary(run: StoredRun) -> views.RunSummary:
+    return views.RunSummary(
         run.id,
         run.name,
         run.version,
         _RUN_STATES[run.state],
-        RunStatus(run.status),
+        states.RunStatus(run.status),
         run.error,
         run.tenant,
         decode(run.metadata),
@@ -134,16 +113,18 @@ def run_summary(run: StoredRun) -> RunSummary:
     )
 
 
-def gate_view(run: Run, step: StepRun) -> GateView:
+def gate_view(run: Run, step: StepRun) -> views.GateView:
     spec, reached_at = step.spec, moment(step.started_at or run.created_at)
     due_at = optional_moment(step.due_at)
-    return GateView(run.id, run.definition.name, spec.name, spec.message, reached_at, due_at, spec.on_timeout)
+    return views.GateView(
+        run.id, run.definition.name, spec.name, spec.message, reached_at, due_at, spec.on_timeout
+    )
 
 
-def job_view(hub: Hub, job: Job) -> JobView:
+def job_view(hub: Hub, job: Job) -> views.JobView:
     created_at, ended_at = moment(job.created_at), optional_moment(job.ended_at)
     attempts = [
-        AttemptView(
+        views.AttemptView(
             moment(each.started_at),
             moment(each.ended_at),
             each.ending,
@@ -155,9 +136,9 @@ def job_view(hub: Hub, job: Job) -> JobView:
     ]
     if job.state == COMPLETED or job.state == RUNNING:
         ending = COMPLETED if ended_at else None
-        attempts.append(AttemptView(moment(job.claimed_at), ended_at, ending, job.holder, None, None))
+        attempts.append(views.AttemptView(moment(job.claimed_at), ended_at, ending, job.holder, None, None))
     args = [] if job.args is None else decode(job.args)
-    return JobView(
+    return views.JobView(
         job.id,
         job.task,
         job.options.queue,
@@ -186,30 +167,22 @@ def job_view(hub: Hub, job: Job) -> JobView:
     )
 
 
-def dead_letter_view(row: Row) -> DeadLetterView:
-    id, replayed_at, replay_job_id, tenant, job_id, queue, task, reason, error, created_at = row
-    return DeadLetterView(
-        id,
-        optional_moment(replayed_at),
-        replay_job_id,
-        tenant,
-        job_id,
-        queue,
-        task,
-        reason,
-        error,
-        moment(created_at),
+def dead_letter_view(row: DeadLetterRow, run_id: str | None) -> views.DeadLetterView:
+    fields = row._asdict()
+    fields.update(created_at=moment(row.created_at), replayed_at=optional_moment(row.replayed_at))
+    return views.DeadLetterView(**fields, run_id=run_id)
+
+
+def queue_view(name: str, backlog: Backlog) -> views.QueueView:
+    oldest = optional_moment(backlog.oldest_due_at())
+    return views.QueueView(
+        name, backlog.paused, len(backlog.due), len(backlog.delayed), backlog.running, oldest
     )
 
 
-def queue_view(name: str, backlog: Backlog) -> QueueView:
-    oldest = optional_moment(backlog.oldest_due_at())
-    return QueueView(name, backlog.paused, len(backlog.due), len(backlog.delayed), backlog.running, oldest)
-
-
-def worker_view(member: Member, running: int) -> WorkerView:
+def worker_view(member: Member, running: int) -> views.WorkerView:
     profile = member.profile
-    return WorkerView(
+    return views.WorkerView(
         profile.id,
         member.local,
         None if profile.queues is None else sorted(profile.queues),

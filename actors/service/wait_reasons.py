@@ -1,31 +1,18 @@
 """Says in words what a run or a job is waiting for."""
 
-from datetime import UTC, datetime
 from itertools import islice
 from typing import Final
 
-from ...workflow.rules.fan_out import active_ids
+from ...workflow.messages import show_time
 from ...workflow.state.job import Job
 from ...workflow.state.run import Run
-from ...workflow.state.states import (
-    COMPENSATING,
-    PAUSED,
-    READY,
-    RETRYING,
-    RUNNING,
-    SLEEPING,
-    WAITING_APPROVAL,
-)
+from ...workflow.state.states import COMPENSATING, PAUSED, PENDING, RETRYING, RUNNING, UNSETTLED_STEP
 from ...workflow.state.step import StepRun
 from ..leader.hub import Hub
 from ..queues.deadlocks import NO_FREE_WORKER, no_room
 
 _MOST_LISTED: Final = 10
 _ENDINGS: Final = {"cancelled": "was cancelled", "timed_out": "timed out", "released": "was handed back"}
-
-
-def _when(time: float) -> str:
-    return datetime.fromtimestamp(time, UTC).strftime("%Y-%m-%d %H:%M:%S UTC")
 
 
 def job_waits_for(hub: Hub, job: Job) -> str | None:
@@ -36,8 +23,10 @@ def job_waits_for(hub: Hub, job: Job) -> str | None:
         return "its run is paused"
     if job.due_at > now:
         if job.state == RETRYING:
-            return f"attempt {job.attempt} starts at {_when(job.due_at)}, after: {(job.error or '')[:200]}"
-        return f"it is due at {_when(job.due_at)}"
+            return (
+                f"attempt {job.attempt} starts at {show_time(job.due_at)}, after: {(job.error or '')[:200]}"
+            )
+        return f"it is due at {show_time(job.due_at)}"
     if hub.queue(queue).backlog(job.tenant).paused:
         return f"queue {queue!r} is paused"
     if not hub.roster.serves(job):
@@ -64,23 +53,13 @@ def run_waits_for(hub: Hub, run: Run) -> list[str]:
 
 
 def _step_waits_for(hub: Hub, step: StepRun) -> str | None:
-    if step.state == WAITING_APPROVAL:
-        return " waits for approval" + (f" until {_when(step.due_at)}" if step.due_at else "")
-    if step.state == SLEEPING and step.due_at is not None:
-        return f" sleeps until {_when(step.due_at)}"
     if step.children is not None and step.children.busy:
         return f" waits for {step.children.busy:,} of its child runs to roll back"
     if step.state == COMPENSATING:
         return f" is being undone{_because(hub, step.undo_job_id)}"
-    if step.state not in (READY, RUNNING):
+    if step.state == PENDING or step.state not in UNSETTLED_STEP:
         return None
-    if step.items is None:
-        return _because(hub, step.job_id) or " is running"
-    first = next(active_ids(step), None)
-    if step.spec.kind == "sub_workflow":
-        return f" waits for child run {first}"
-    done = step.items.completed + len(step.items.errors)
-    return f" has finished {done:,} of {len(step.items.states):,} items{_because(hub, first)}"
+    return step.spec.traits.describe(step, lambda job_id: _because(hub, job_id))
 
 
 def _because(hub: Hub, job_id: str | None) -> str:

@@ -1,9 +1,9 @@
 """The leader's side of a worker in another process."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import cast
+from typing import TypeVar, cast
 
 from ...persistence.journal.journal import release
 from ...persistence.schema import JOBS
@@ -12,7 +12,7 @@ from ...workflow.ids import ID_PATTERN
 from ...workflow.state.outcome import Outcome
 from ...workflow.state.states import RUNNING
 from ..contract.delivery import Delivery
-from ..contract.requests import NewJob, WorkerProfile
+from ..contract.requests import AppProcess, NewJob, WorkerProfile
 from ..contract.service import Heartbeat, Standing
 from ..leader.hub import Hub
 from ..queues.dispatcher import Claimant
@@ -21,6 +21,8 @@ from ..queues.worker_registry import Member
 from .admin import LocalService
 from .parcels import PARCELS_BYTES, Excerpt, Packer, Parcel, excerpt
 
+T = TypeVar("T")
+
 
 class LocalWorkService:
     """Implements `WorkService`."""
@@ -28,6 +30,23 @@ class LocalWorkService:
     def __init__(self, hub: Hub) -> None:
         self._hub = hub
         self._packer = Packer(hub)
+
+    async def join(self, process: AppProcess) -> None:
+        await self._write(self._hub.releases.join, process)
+
+    async def renew(self, process_id: str) -> bool:
+        return self._hub.releases.renew(process_id)
+
+    async def leave(self, process_id: str) -> None:
+        await self._write(self._hub.releases.leave, process_id)
+
+    async def _write(self, change: Callable[[T], object], value: T) -> None:
+        hub = self._hub
+        await hub.journal.admit()
+        change(value)
+        hub.drain()
+        hub.journal.wake()
+        await hub.journal.flushed()
 
     async def attach(self, worker: WorkerProfile) -> None:
         hub = self._hub
@@ -164,7 +183,7 @@ class LocalWorkService:
             hub.leases.stragglers.extend((beat.job_id, beat.token), extend)
             if standing is not None:
                 batch = max(batch, hub.jobs[beat.job_id].batch)
-        # Only bad news waits for the disk, so leases are kept up while the store is slow.
+        # Only news of a lost lease waits for the disk, so that a slow store cannot delay renewals.
         await hub.journal.flushed(batch)
         return await self._with_stored([beat.job_id for beat in beats], standings)
 
@@ -172,6 +191,7 @@ class LocalWorkService:
         await self._take_back(worker_id, set(), died)
         self._hub.roster.members.pop(worker_id, None)
         self._hub.dispatcher.readers.review()
+        await self.leave(worker_id)
 
     async def reconcile(self, worker_id: str, holding: Sequence[tuple[str, int]]) -> None:
         await self._take_back(worker_id, set(holding), died=False)
@@ -211,4 +231,5 @@ class LocalWorkService:
         pairs = list(zip(job_ids, standings, strict=True))
         missing = [id for id, standing in pairs if standing is None and ID_PATTERN.fullmatch(id)]
         rows = await self._hub.archive.find(JOBS, missing) if missing else {}
-        return [standing or (rows[id][1] if id in rows else "unknown") for id, standing in pairs]
+        stored = {id: cast(Standing, row.state) for id, row in rows.items()}
+        return [standing or stored.get(id, "unknown") for id, standing in pairs]

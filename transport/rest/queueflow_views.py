@@ -7,15 +7,7 @@ from typing import Any, Final, TypeAlias
 
 from orjson import Fragment
 
-from ...actors.contract.views import (
-    DeadLetterView,
-    JobView,
-    QueueView,
-    RunView,
-    ScheduleView,
-    Stats,
-    StepView,
-)
+from ...actors.contract import views
 from ...workflow.definition.definition import EMPTY_OBJECT, Definition, StepSpec
 from ...workflow.options import JobOptions
 from ...workflow.state.states import COMPLETED, RETRYING
@@ -47,7 +39,7 @@ def _config_if_set(overrides: Mapping[str, Any]) -> Shown | None:
     return _config(JobOptions(**overrides)) if overrides.keys() - {"queue"} else None
 
 
-def job(view: JobView, context: Json = EMPTY_OBJECT) -> Shown:
+def job(view: views.JobView, context: Json = EMPTY_OBJECT) -> Shown:
     payload, result = view.payload, None
     if context != EMPTY_OBJECT:
         payload = {**payload, CONTEXT_KEY: Fragment(context)}
@@ -80,7 +72,7 @@ def job(view: JobView, context: Json = EMPTY_OBJECT) -> Shown:
     )
 
 
-def workflow(run: RunView, definition: Definition) -> Shown:
+def workflow(run: views.RunView, definition: Definition) -> Shown:
     return _declared(definition, run.context, run.metadata) | _present(
         id=run.id,
         status=run.status,
@@ -108,7 +100,7 @@ def _declared(definition: Definition, context: object, metadata: object) -> Show
 
 def _declared_step(step: StepSpec, definition: Definition) -> Shown:
     options, child, fan_out = dict(step.options), step.child, None
-    if step.kind == "fan_out":
+    if step.traits.fans_out:
         item_key = None if step.item_key == "item" else step.item_key
         fan_out = _present(path=".".join(step.items_path), item_key=item_key, max_items=step.max_items)
     return _present(
@@ -135,7 +127,7 @@ def _condition(node: Shown) -> Shown:
     return node if isinstance(node["path"], str) else {**node, "path": ".".join(node["path"])}
 
 
-def step_state(step: StepView) -> Shown:
+def step_state(step: views.StepView) -> Shown:
     items = step.fan_out
     return _present(
         name=step.name,
@@ -149,12 +141,12 @@ def step_state(step: StepView) -> Shown:
     )
 
 
-def workflow_event(run: RunView) -> Shown:
+def workflow_event(run: views.RunView) -> Shown:
     steps = [step_state(step) for step in run.steps.values()]
     return _present(workflow_id=run.id, status=run.status, steps=steps, error_message=run.error)
 
 
-def schedule(view: ScheduleView) -> Shown:
+def schedule(view: views.ScheduleView) -> Shown:
     return _present(
         id=view.id,
         name=view.name,
@@ -171,7 +163,7 @@ def schedule(view: ScheduleView) -> Shown:
     )
 
 
-def dead_letter(view: DeadLetterView) -> Shown:
+def dead_letter(view: views.DeadLetterView) -> Shown:
     return _present(
         id=view.id,
         job_id=view.job_id,
@@ -186,16 +178,16 @@ def dead_letter(view: DeadLetterView) -> Shown:
     )
 
 
-def queue_control(view: QueueView) -> Shown:
+def queue_control(view: views.QueueView) -> Shown:
     return {"queue": view.name, "paused": view.paused, "pending": view.pending, "running": view.running}
 
 
-def queue(view: QueueView, now: datetime) -> Shown:
+def queue(view: views.QueueView, now: datetime) -> Shown:
     age = view.oldest_pending_at and max(ceil((now - view.oldest_pending_at).total_seconds()), 0)
     return queue_control(view) | _present(scheduled=view.scheduled, oldest_pending_age_secs=age)
 
 
-def stats(view: Stats) -> Shown:
+def stats(view: views.Stats) -> Shown:
     jobs, runs = view.jobs, view.run_statuses
     return {
         "jobs_created": sum(jobs.values()),
