@@ -74,12 +74,12 @@ class Timetable:
         return None
 
     def _minutes_after(self, moment: datetime) -> Iterator[int]:
-        """When each begins, in rising order. The first few may be before `moment`."""
+        """The start of each matching minute, in order. The first few may be before `moment`."""
         if not any(field.startswith("*") for field in self.minutes.split()[:2]):
             yield from (int(minute.timestamp()) for minute in CronSim(self.minutes, moment))
             return
-        # Given a zone, cronsim steps by whole hours, and misses times where clocks change at or by part of
-        # one. So it is asked for what the clock shows, and each time that the clock shows that is taken.
+        # Given a zone, cronsim steps by whole hours, and misses times where a clock change involves part of
+        # an hour. So ask it for wall-clock times with no zone, and yield every instant that has that time.
         shown = moment.replace(tzinfo=None)
         repeats_after = self._when_shown(shown, fold=1) - int(moment.timestamp())
         repeats: deque[int] = deque()
@@ -104,7 +104,7 @@ def timetable(expression: str, timezone: str = "UTC") -> Timetable:
 
 
 def refuse_ambiguous(expression: str) -> None:
-    """For new schedules only: one that is stored goes on as it was read. `expression` must be valid."""
+    """For new schedules only, so that stored ones keep working. `expression` must be valid."""
     fields = expression.split()
     if len(fields) < 5:
         return
@@ -200,7 +200,7 @@ def _zone(name: str) -> tzinfo:
         return UTC
     if key not in names():
         cities = [known for known in names().values() if known.lower().endswith("/" + key.replace(" ", "_"))]
-        # An abbreviation that is spelt alike, as EST is to CEST, may be hours away.
+        # Suggest only places: abbreviations that look alike, such as EST and CEST, can be hours apart.
         places = [known for known in names().values() if "/" in known]
         hint = f"; did you mean {show(cities[0])}?" if cities else suggest(name, places)
         raise InvalidInput(f"the time zone {show(name)} is not an IANA name such as 'Europe/Paris'{hint}")

@@ -63,7 +63,7 @@ def bare(name: str) -> str:
 
 
 def misspelt(word: str, valid: Iterable[str]) -> str | None:
-    """The name that a word is so like that it is surely a slip. `line2` is not one for `line1`."""
+    """The valid name that the word is surely a typo of, if any. `line2` is not a typo of `line1`."""
     match = nearest(word, valid, likeness=0.85)
     return None if match is None or match.rstrip(digits) == word.rstrip(digits) else match
 

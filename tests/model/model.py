@@ -10,7 +10,7 @@ from collections import Counter
 from functools import partial
 
 from tests.model.model_going_back import GoingBack
-from tests.model.model_state import MISSING, UNSETTLED, Item, Job, Run
+from tests.model.model_state import MISSING, UNSETTLED, Item, ModelJob, ModelRun
 from tests.model.plans import RETRY_DELAY
 
 
@@ -46,7 +46,7 @@ class Model(GoingBack):
     # Inputs. Each gives False if it must be refused as a conflict, and None if the rules do not say.
 
     def submit(self, plan, context):
-        self.roots.append(Run(str(len(self.roots)), plan, plan.context | context, self.now))
+        self.roots.append(ModelRun(str(len(self.roots)), plan, plan.context | context, self.now))
         return True
 
     def claim(self, place):
@@ -285,7 +285,7 @@ class Model(GoingBack):
         self.reached["fan-out kept an item"] += any(item.state == "completed" for item in step.items)
 
     def _job(self, run, step, index, leading):
-        return Job(
+        return ModelJob(
             step.key(run, index), step.plan.name, run.context, leading, step.plan.max_retries, self.now
         )
 
@@ -307,7 +307,7 @@ class Model(GoingBack):
             earlier = sum(child.path.startswith(prefix) for child in step.children)
             self.reached["child started afresh"] += bool(earlier)
             own["_parent"] = run.context
-            item.child = Run(f"{prefix}{earlier}", plan.child, own, self.now, run, step.key(run, index))
+            item.child = ModelRun(f"{prefix}{earlier}", plan.child, own, self.now, run, step.key(run, index))
             step.children.append(item.child)
 
     def _child_ended(self, run, step, item):

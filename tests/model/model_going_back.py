@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from tests.model.model_state import Job
+from tests.model.model_state import ModelJob
 
 COMPENSATOR_RETRIES = 3
 
@@ -52,7 +52,7 @@ class GoingBack:
             name = step.plan.name
             self.reached["undone without a result"] += name not in run.results
             key = (*step.key(run, None), "undo")
-            step.job = Job(
+            step.job = ModelJob(
                 key, f"undo_{name}", run.context, run.results.get(name), COMPENSATOR_RETRIES, self.now
             )
 

@@ -14,7 +14,7 @@ MISSING = "<missing>"
 
 
 @dataclass(eq=False)
-class Job:
+class ModelJob:
     key: tuple
     """Equal for two jobs exactly when their idempotency keys must be."""
     task: str
@@ -36,17 +36,17 @@ class Item:
     element: object
     state: str = "pending"
     result: object = None
-    job: Job | None = None
-    child: "Run | None" = None
+    job: ModelJob | None = None
+    child: "ModelRun | None" = None
 
 
 @dataclass(eq=False)
-class Step:
+class ModelStep:
     plan: StepPlan
     state: str = "pending"
     """As the engine shows it, but `active` for ready, running, sleeping and waiting_approval."""
     reason: str | None = None
-    job: Job | None = None
+    job: ModelJob | None = None
     due: float | None = None
     decision: dict | None = None
     items: list = field(default_factory=list)
@@ -113,13 +113,13 @@ class Step:
         )
 
 
-class Run:
+class ModelRun:
     def __init__(self, path, plan, own, now, parent=None, scope=None):
         self.path = path
         self.plan = plan
         self.own = own
         self.parent = parent
-        self.steps = {step.name: Step(step) for step in plan.steps}
+        self.steps = {step.name: ModelStep(step) for step in plan.steps}
         self.results = {}
         self.scope = scope or path
         """What its idempotency keys have in common."""

@@ -153,7 +153,7 @@ class Workflow:
         return self._add_canvas(Chord(members, callback), options)
 
     def build(self) -> Definition:
-        """Checks the whole graph. Gives the same definition until this workflow or a child changes."""
+        """Checks the whole graph. Returns the same definition until this workflow or a child changes."""
         return self._built or self._build((), self._limits)
 
     def to_json(self) -> str:

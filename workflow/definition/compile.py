@@ -5,8 +5,7 @@ import heapq
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Final
+from typing import Final, NamedTuple
 
 from ..errors import InvalidInput, WorkflowError
 from ..formats.serialize import write_graph
@@ -24,8 +23,7 @@ LONGEST_RUN: Final = 30 * DAY
 _CYCLE_STEPS_SHOWN: Final = 20
 
 
-@dataclass(frozen=True, slots=True)
-class Header:
+class Header(NamedTuple):
     """A workflow's own settings, checked."""
 
     name: str
@@ -70,7 +68,7 @@ def duplicate_step(name: str) -> WorkflowError:
 
 @contextmanager
 def inside_step(name: str) -> Iterator[None]:
-    """Says of an error in a child workflow which step declares that child."""
+    """Adds to an error in a child workflow the name of the step that declares that child."""
     try:
         yield
     except WorkflowError as error:
@@ -94,17 +92,12 @@ def assemble(header: Header, drafts: Sequence[Draft], limits: Limits) -> Definit
         rank[index] = place
     graph_text = write_graph(header.name, header.version, header.timeout, header.strict_paths, steps)
     definition = Definition(
-        name=header.name,
-        version=header.version,
-        timeout=header.timeout,
+        **header._replace(context=header.context.copy())._asdict(),
         steps=steps,
         by_name={step.name: step for step in steps},
         order=order,
-        context=header.context.copy(),
-        metadata=header.metadata,
         graph_text=graph_text,
         digest=digest_of(graph_text),
-        strict_paths=header.strict_paths,
         can_undo=any(step.compensate for step in steps) or any(child.can_undo for child in children),
         size=size,
         rank=tuple(rank),
@@ -163,7 +156,7 @@ def _default_items(source: Draft) -> Path:
 
 
 def _order(steps: Sequence[StepSpec]) -> tuple[int, ...]:
-    """As declared, except where a step was declared before one that it follows."""
+    """A topological order that keeps as close as it can to the order declared."""
     waiting = [len(step.predecessors) for step in steps]
     ready = [step.index for step in steps if not step.predecessors]
     order = []
@@ -180,7 +173,7 @@ def _order(steps: Sequence[StepSpec]) -> tuple[int, ...]:
 
 
 def _cycle(steps: Sequence[StepSpec], waiting: list[int]) -> WorkflowError:
-    # Every step that still waits has a predecessor that does too, so walking back must come round.
+    # Every step that still waits has a predecessor that does too, so walking back must find a cycle.
     index = next(index for index, count in enumerate(waiting) if count)
     places: dict[int, int] = {}
     while index not in places:
@@ -207,7 +200,7 @@ def _declarations(drafts: Sequence[Draft], children: list[Definition]) -> tuple[
 
 
 def _check_reads(definition: Definition, drafts: Sequence[Draft]) -> None:
-    """A step may read only its ancestors: any other result is there or not as the race goes."""
+    """A step may read only its ancestors: whether any other step has finished is a matter of timing."""
     by_name = definition.by_name
     dotted = [name for name in by_name if "." in name] if definition.strict_paths else []
     dotted_paths = {tuple(name.split(".")) for name in dotted}
@@ -295,7 +288,7 @@ def _check_payload(
     payload: dict[str, object],
     by_name: list[str],
 ) -> None:
-    """Refuses a key that nothing can read. Where any might be read, it refuses only a slip of the pen."""
+    """Refuses a payload key that no parameter takes. If the task can read any key, refuses only typos."""
     read = {*by_name, *(_after_positions(compensator, 1) if compensator else ())}
     others = [key for key in payload if key not in read]
     if not others:

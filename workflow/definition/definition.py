@@ -132,9 +132,9 @@ class Definition:
     rank: tuple[int, ...]
     """Each step's place in `order`."""
     declarations: tuple[TaskDeclaration, ...] = field(default=(), repr=False)
-    """Of the decorated tasks that the builder was given, those of children included."""
+    """The decorated tasks that the builder was given, here or in a child workflow."""
     optional_values: dict[str, str] = field(default_factory=dict, repr=False)
-    """By its `bare` spelling, each name that those tasks take from the context and have a default for."""
+    """Context names that those tasks have defaults for, by `bare` spelling, to catch a misspelt one."""
 
     def __repr__(self) -> str:
         return f"<Definition {self.name!r} version {self.version}, {len(self.steps)} steps>"

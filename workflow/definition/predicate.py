@@ -1,21 +1,21 @@
 """A step's `when`: a test of the context, and the paths that it and a fan-out read by."""
 
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Final, Literal, TypeAlias, get_args
 
 from ..errors import CallboardError, InvalidInput
 from ..messages import show, suggest
 from ..options import check_choice
-from ..values.codec import Json, decode
+from ..values.codec import Json, decode, without_none
 
 Op: TypeAlias = Literal["eq", "ne", "gt", "gte", "lt", "lte", "exists", "contains", "in"]
 Path: TypeAlias = tuple[str, ...]
 Lookup: TypeAlias = Callable[[str], Json | None]
 
 MISSING: Final[Any] = object()
-"""What `follow` gives where there is nothing, as None is a value."""
+"""What `follow` returns for a path that leads nowhere. None would not do, since it is JSON's null."""
 
 _OPS: Final[tuple[Op, ...]] = get_args(Op)
 _FORMS: Final = ("path", "all", "any", "not")
@@ -111,67 +111,72 @@ class _Test:
         )
 
 
-@dataclass(frozen=True, slots=True)
-class _Combination:
-    form: str
-    parts: "tuple[_Test | _Combination, ...]"
-
-
 class Predicate:
-    """Made from decoded JSON in QueueFlow's grammar. Raises InvalidInput if that is malformed."""
+    """A test, or `all`, `any` or `not` of other predicates, from decoded JSON in QueueFlow's grammar.
 
-    __slots__ = ("_root",)
+    Raises InvalidInput if that is malformed.
+    """
 
-    def __init__(self, tree: object) -> None:
-        self._root = _compile(tree, "when")
+    __slots__ = ("_form", "_parts", "_test")
+
+    def __init__(self, tree: object, place: str = "when") -> None:
+        if not isinstance(tree, Mapping):
+            raise InvalidInput(f"{place} must be an object such as {{'path': 'check.ok', 'value': True}}")
+        for key in tree:
+            if key not in _KEYS:
+                raise InvalidInput(f"{place} has an unknown key {show(key)}{suggest(key, _KEYS)}")
+        forms = [form for form in _FORMS if tree.get(form) is not None]
+        if len(forms) != 1:
+            raise InvalidInput(f"{place} must have exactly one of 'path', 'all', 'any' and 'not'")
+        self._form = form = forms[0]
+        self._test: _Test | None = None
+        self._parts: list[Predicate] = []
+        if form == "path":
+            self._test = _compile_test(tree, place)
+        elif tree.get("op") is not None or tree.get("value") is not None:
+            raise InvalidInput(f"{place} has 'op' or 'value', which go only with 'path'")
+        elif form == "not":
+            self._parts = [Predicate(tree[form], f"{place}.not")]
+        elif isinstance(tree[form], list) and tree[form]:
+            self._parts = [Predicate(part, f"{place}.{form}[{at}]") for at, part in enumerate(tree[form])]
+        else:
+            raise InvalidInput(f"{place}.{form} must be a list of at least one test")
 
     def __repr__(self) -> str:
         return f"Predicate({self.to_wire()!r})"
 
     def holds(
-        self, lookup: Lookup, may_be_absent: Callable[[str], bool], decoded: Mapping[str, Any] | None = None
+        self, lookup: Lookup, may_be_absent: Callable[[str], bool], decoded: dict[str, Any] | None = None
     ) -> bool:
         """Raises PredicateError rather than call a broken test false.
 
         `all` and `any` stop at the first part that decides them, so `exists` can guard what follows.
-        `decoded` has values that need not be looked up.
+        `decoded` has values that need not be looked up, and gains those that are.
         """
-        return _holds(self._root, lookup, may_be_absent, dict(decoded or ()))
+        test, decoded = self._test, {} if decoded is None else decoded
+        if test is None:
+            for part in self._parts:
+                if part.holds(lookup, may_be_absent, decoded) == (self._form == "any"):
+                    return self._form != "all"
+            return self._form == "all"
+        path, name = test.path, test.path[0]
+        if name not in decoded:
+            text = lookup(name)
+            decoded[name] = MISSING if text is None else decode(text)
+        if (found := follow(decoded, path)) is not MISSING:
+            return test.of(found)
+        if test.op == "exists" or may_be_absent(name):
+            return test.op == "ne"
+        raise PredicateError(f"`when` reads {show(write_path(path))}, but {_where_it_ends(decoded, path)}")
 
-    def paths(self) -> Iterator[Path]:
-        pending = [self._root]
-        while pending:
-            node = pending.pop()
-            if isinstance(node, _Test):
-                yield node.path
-            else:
-                pending.extend(reversed(node.parts))
+    def paths(self) -> list[Path]:
+        return [self._test.path] if self._test else [path for part in self._parts for path in part.paths()]
 
     def to_wire(self) -> dict[str, Any]:
-        return _write(self._root)
-
-
-def _holds(
-    node: _Test | _Combination, lookup: Lookup, may_be_absent: Callable[[str], bool], decoded: dict[str, Any]
-) -> bool:
-    if isinstance(node, _Combination):
-        decisive = node.form == "any"
-        for part in node.parts:
-            if _holds(part, lookup, may_be_absent, decoded) == decisive:
-                return node.form != "all"
-        return node.form == "all"
-    name = node.path[0]
-    if name not in decoded:
-        text = lookup(name)
-        decoded[name] = MISSING if text is None else decode(text)
-    found = follow(decoded, node.path)
-    if found is not MISSING:
-        return node.of(found)
-    if node.op == "exists" or may_be_absent(name):
-        return node.op == "ne"
-    raise PredicateError(
-        f"`when` reads {show(write_path(node.path))}, but {_where_it_ends(decoded, node.path)}"
-    )
+        if self._test is not None:
+            return without_none(path=write_path(self._test.path), op=self._test.op, value=self._test.value)
+        parts = [part.to_wire() for part in self._parts]
+        return {self._form: parts[0] if self._form == "not" else parts}
 
 
 def _where_it_ends(decoded: dict[str, Any], path: Path) -> str:
@@ -183,28 +188,6 @@ def _where_it_ends(decoded: dict[str, Any], path: Path) -> str:
         value, reached = inner, reached + 1
     hint = suggest(path[reached], value) if isinstance(value, dict) else ""
     return f"{show(write_path(path[:reached]))} is {json_type(value)} with no {show(path[reached])}{hint}"
-
-
-def _compile(tree: object, place: str) -> _Test | _Combination:
-    if not isinstance(tree, Mapping):
-        raise InvalidInput(f"{place} must be an object such as {{'path': 'check.ok', 'value': True}}")
-    for key in tree:
-        if key not in _KEYS:
-            raise InvalidInput(f"{place} has an unknown key {show(key)}{suggest(key, _KEYS)}")
-    forms = [form for form in _FORMS if tree.get(form) is not None]
-    if len(forms) != 1:
-        raise InvalidInput(f"{place} must have exactly one of 'path', 'all', 'any' and 'not'")
-    form = forms[0]
-    if form == "path":
-        return _compile_test(tree, place)
-    if tree.get("op") is not None or tree.get("value") is not None:
-        raise InvalidInput(f"{place} has 'op' or 'value', which go only with 'path'")
-    if form == "not":
-        return _Combination(form, (_compile(tree[form], f"{place}.not"),))
-    if not isinstance(tree[form], list) or not tree[form]:
-        raise InvalidInput(f"{place}.{form} must be a list of at least one test")
-    parts = [_compile(part, f"{place}.{form}[{index}]") for index, part in enumerate(tree[form])]
-    return _Combination(form, tuple(parts))
 
 
 def _compile_test(tree: Mapping[str, Any], place: str) -> _Test:
@@ -221,11 +204,3 @@ def _compile_test(tree: Mapping[str, Any], place: str) -> _Test:
     if op in _ORDERINGS and isinstance(value, list | dict):
         raise InvalidInput(f"{place}: {op!r} orders numbers, strings or booleans, not {json_type(value)}")
     return _Test(path, op, value)
-
-
-def _write(node: _Test | _Combination) -> dict[str, Any]:
-    if isinstance(node, _Test):
-        test = {"path": write_path(node.path), "op": node.op}
-        return test if node.value is None else {**test, "value": node.value}
-    parts = [_write(part) for part in node.parts]
-    return {node.form: parts[0] if node.form == "not" else parts}

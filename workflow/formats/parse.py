@@ -174,14 +174,14 @@ class WireWorkflow(WireModel):
 
 
 def is_extension(key: object) -> bool:
-    """Such a key of a workflow is its author's own, and in YAML a place to put anchors."""
+    """A workflow's `x-` keys are ignored. In YAML they are a place to put anchors."""
     return isinstance(key, str) and key.startswith("x-")
 
 
 def envelope_depth(limits: Limits = DEFAULT_LIMITS) -> int:
-    """The levels of JSON around the deepest value of a workflow, as `parse` wants to know.
+    """How many levels of JSON can surround a value in a workflow: the `extra_depth` for `parse`.
 
-    It allows one child too many, so that the limit on nesting is the one to be named.
+    It allows one child too many, so that the error names the limit on nesting and not on depth.
     """
     return 3 * (limits.nesting + 2)
 
@@ -229,13 +229,13 @@ def from_wire(data: object, limits: Limits = DEFAULT_LIMITS) -> Definition:
 
 
 def from_graph(graph_text: Json) -> Definition:
-    """Reads back a stored `graph_text`. It passed the limits of its day, so none is applied."""
+    """Reads back a stored `graph_text`. It was checked when submitted, so today's limits do not apply."""
     definition = _read(decode(graph_text), _UNLIMITED)
     return replace(definition, graph_text=graph_text, digest=digest_of(graph_text))
 
 
 class _Graph(bytes):
-    """Compares as bytes that tell true from 1 and 1 from 1.0, and carries the data that they stand for."""
+    """A cache key that carries its data. It compares as marshalled bytes, where true, 1 and 1.0 differ."""
 
     data: object
 
@@ -357,7 +357,7 @@ def _settings(step: WireStep, strict: bool) -> dict[str, Any]:
             if step.gate is not None:
                 raise InvalidInput("a gate takes no config; its timeout goes in gate.timeout_secs")
             settings.update(step.config.options())
-            # There, a config that names no jitter means none, not the default.
+            # In QueueFlow, a config that names no jitter means none, not the default.
             if not strict and settings["jitter"] is None and step.task_name:
                 settings["jitter"] = 0.0
         settings["queue"] = _either(step.queue, settings.get("queue"), "queue and config.queue")

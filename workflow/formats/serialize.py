@@ -29,23 +29,18 @@ def write_graph(
 
 
 def _write_step(step: StepSpec, steps: Sequence[StepSpec]) -> dict[str, Any]:
-    wire: dict[str, Any] = {"name": step.name}
-    if step.task:
-        wire["task_name"] = step.task
-    if step.predecessors:
-        wire["depends_on"] = [steps[index].name for index in step.predecessors]
-    if step.condition != "on_success":
-        wire["condition"] = step.condition
-    if step.when is not None:
-        wire["when"] = Fragment(recode(step.when.to_wire()))
-    if step.on_failure != "halt":
-        wire["on_failure"] = step.on_failure
-    if step.args is not None:
-        wire["args"] = Fragment(step.args)
-    if step.payload != EMPTY_OBJECT:
-        wire["payload"] = Fragment(step.payload)
-    if step.metadata != EMPTY_OBJECT:
-        wire["metadata"] = Fragment(step.metadata)
+    # Defaults are left out, and the order of the keys is fixed, because the digest is taken of this text.
+    wire = without_none(
+        name=step.name,
+        task_name=step.task or None,
+        depends_on=[steps[index].name for index in step.predecessors] or None,
+        condition=None if step.condition == "on_success" else step.condition,
+        when=step.when and Fragment(recode(step.when.to_wire())),
+        on_failure=None if step.on_failure == "halt" else step.on_failure,
+        args=step.args and Fragment(step.args),
+        payload=None if step.payload == EMPTY_OBJECT else Fragment(step.payload),
+        metadata=None if step.metadata == EMPTY_OBJECT else Fragment(step.metadata),
+    )
     for option, value in step.options:
         if option == "queue":
             wire["queue"] = value

@@ -1,4 +1,4 @@
-"""Puts pydantic's complaints about a request in the words of the one who wrote it."""
+"""Turns pydantic's errors into one message, in terms of the request as the user wrote it."""
 
 from typing import Any, Final, Literal, NamedTuple, get_args, get_origin
 
@@ -33,7 +33,7 @@ class _Place(NamedTuple):
     steps: list[str]
     """The names of the steps that it is in, outermost first."""
     path: list[str | int]
-    """From the innermost of them."""
+    """The path within the innermost of those steps."""
     model: type[BaseModel]
     annotation: Any
 
@@ -43,7 +43,7 @@ def explain(error: ValidationError, model: type[BaseModel], data: object, what: 
     problems = error.errors(include_url=False, include_context=False)
     # A misspelt key also makes the right one missing, and is the better thing to report.
     problems = [each for each in problems if each["type"] == "extra_forbidden"] or problems
-    # A union has a problem for each of its arms. Those that got furthest say the most.
+    # A union reports an error for each alternative. The one with the longest path is the most useful.
     located = [(each, _locate(each["loc"], model, data)) for each in problems[:8]]
     first = located[0][1]
     problem, place = max(

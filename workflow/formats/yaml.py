@@ -1,4 +1,4 @@
-"""Reads a workflow's YAML into JSON data, refusing whatever YAML would change without a word.
+"""Reads a workflow's YAML into JSON data, refusing whatever YAML would silently change.
 
 ruamel.yaml parses. The values are made here, from its events, because its own loader turns `012` into
 12 and a date into an object, and expands aliases without bound.
@@ -18,7 +18,7 @@ from ..size_limits import Limits
 from ..values.json_checks import number_problem
 from .parse import envelope_depth, is_extension
 
-# Where the wire form wants text, `name: 1.10` means what it says. Beneath a data key, it is the user's JSON.
+# Under a text key, `name: 1.10` is the text "1.10". Anything under a data key is the user's own JSON.
 _TEXT_KEYS: Final = frozenset(
     {"name", "task_name", "depends_on", "queue", "compensate", "gathers", "path", "item_key", "message"}
 )
@@ -132,7 +132,7 @@ class _Loader:
             raise WorkflowError(f"with its aliases expanded, the file is {self._too_deep}") from None
 
     def _make(self, value: Any, is_data: bool, is_text: bool) -> object:
-        """An alias is read as if it were written out where it is used, but only once for each such use."""
+        """An alias is read as if written out in place. Results are reused, so many aliases stay cheap."""
         if isinstance(value, events.ScalarEvent):
             return _scalar(value, is_text)
         use = (id(value), is_data, is_text)

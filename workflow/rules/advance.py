@@ -83,7 +83,7 @@ def _consider(turn: Turn, step: StepRun) -> None:
                 return end_step(turn, step, SKIPPED, CONDITION, "a dependency did not complete")
     else:
         before = [steps[index] for index in spec.predecessors]
-        # What a gate guards must not run just because the gate was swept away.
+        # A clean-up step behind a gate must not run unapproved just because the gate was cancelled.
         if any(each.spec.traits.takes_decision and each.state == CANCELLED for each in before):
             return cancel(turn, step)
         if spec.condition == "on_failure" and not any(each.failed for each in before):
@@ -121,7 +121,7 @@ def start_task(turn: Turn, step: StepRun, missed_key: str | None = None, leading
         leading = f"[{','.join(results)}]"
     if spec.cache and missed_key is None:
         missed_key = cache_key(run, spec, turn.world.catalog.find(run.tenant, spec.task), leading)
-        # A hit is never undone, so it cannot stand in for work that began before a retry and is owed an undo.
+        # A cache hit is never undone, so skip the cache if an attempt before a retry may need undoing.
         if not compensation.can_be_undone(step):
             return turn.effects.append(LookUp(spec.index, missed_key))
     job = turn.add_job(step, spec.task, spec.options, leading)
@@ -184,7 +184,7 @@ def cancel(turn: Turn, step: StepRun, may_have_acted: bool = False) -> None:
 
 
 def stop_job(turn: Turn, step: StepRun) -> None:
-    """An attempt that could be undone goes on. A lost one is delivered again only if it will be undone."""
+    """With a compensator, a running attempt finishes, and a lost one is redelivered if a rollback is due."""
     run = turn.run
     assert step.job_id is not None
     let_finish = step.spec.compensate is not None and (step.state == RUNNING or not run.rollback_declined)
@@ -211,12 +211,12 @@ def stop(
             step.spec.traits.stop(turn, step)
             if resumes and step.job_id is not None:
                 turn.effects.append(HoldJobs([step.job_id], held=False))
-    if resumes:  # Its children resume in the same way, as each is told to stop.
+    if resumes:  # Its children resume in the same way, when each is told to stop.
         run.moved(turn.now, RUNNING)
 
 
 def set_paused(turn: Turn, paused: bool) -> None:
-    """Reaches the descendants even if this run is already so, since a child can be paused by itself."""
+    """Tells the children even if this run's state does not change, since a child can be paused alone."""
     run = turn.run
     if paused != (run.state == PAUSED):
         run.moved(turn.now, PAUSED if paused else RUNNING)

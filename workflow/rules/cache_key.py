@@ -44,9 +44,9 @@ def _readable(
 
 
 def _digest(view: ContextView) -> str:
-    """Stands for a child's `_parent`, whatever order its steps ended in.
+    """A digest of a child's `_parent`, which does not depend on the order in which steps ended.
 
-    A fan-out's children share one, which holds the whole array: reading it for each would be quadratic.
+    It is cached on the parent: it holds a fan-out's whole array, so reading it per child is quadratic.
     """
     context = view.context
     if context.digest is None or context.digest[0] != view.position:

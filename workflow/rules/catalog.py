@@ -1,17 +1,13 @@
 """The tasks that have been declared, and the options that their jobs resolve to."""
 
-from typing import Any
+from functools import lru_cache
 
 from ..definition.task_spec import Limit, TaskDeclaration
 from ..options import JobOptions, Overrides, resolve_options
 
-_MOST_REMEMBERED = 10_000
-
 
 class Catalog:
-    """Workers declare tasks for everyone. A tenant's own declaration stands in until one does."""
-
-    __slots__ = ("_resolved", "default_queue", "limited", "limits", "of_tenants", "shared")
+    """A worker's declaration holds for every tenant. Until there is one, a tenant's own is used."""
 
     def __init__(self, default_queue: str = "default") -> None:
         self.default_queue = default_queue
@@ -21,7 +17,7 @@ class Catalog:
         """The shared tasks that have limits."""
         self.limits: dict[str, Limit] = {}
         """By name. The latest declaration of a limit holds for every task that shares it."""
-        self._resolved: dict[tuple[str, str, Overrides, str | None], JobOptions] = {}
+        self.options = lru_cache(maxsize=10_000)(self._resolve)
 
     def declare(self, task: TaskDeclaration, tenant: str | None = None) -> bool:
         """Tells whether anything changed."""
@@ -36,28 +32,16 @@ class Catalog:
             known, self.of_tenants[tenant, task.name] = self.of_tenants.get((tenant, task.name)), task
         if known == task:
             return False
-        self._resolved.clear()
+        self.options.cache_clear()
         return True
 
     def find(self, tenant: str, task: str) -> TaskDeclaration | None:
         return self.shared.get(task) or self.of_tenants.get((tenant, task))
 
-    def options(
+    def _resolve(
         self, tenant: str, task: str, overrides: Overrides, run_queue: str | None = None
     ) -> JobOptions:
         """What was set on the job, else declared on the task, else the default."""
-        key = (tenant, task, overrides, run_queue)
-        options = self._resolved.get(key)
-        if options is None:
-            declared = self.find(tenant, task)
-            chosen: dict[str, Any] = dict(
-                (
-                    ("queue", run_queue or self.default_queue),
-                    *(declared.options if declared else ()),
-                    *overrides,
-                )
-            )
-            if len(self._resolved) >= _MOST_REMEMBERED:
-                self._resolved.clear()
-            options = self._resolved[key] = resolve_options(chosen)
-        return options
+        declared = self.find(tenant, task)
+        chosen = dict((*(declared.options if declared else ()), *overrides))
+        return resolve_options({"queue": run_queue or self.default_queue, **chosen})

@@ -46,7 +46,7 @@ def blame(turn: Turn, step: StepRun) -> str:
 
 
 def conclude(turn: Turn) -> None:
-    """Every step has settled."""
+    """Ends the run, or starts its rollback, now that every step has settled."""
     run = turn.run
     failed = [step for step in run.steps if step.reason is not None and step.failed]
     error = blame(turn, failed[0]) if failed else None
@@ -125,7 +125,7 @@ def _standing(children: Children, wanted: str, most: int | None = None) -> list[
 
 
 def begin(turn: Turn) -> None:
-    """Works back from the leaves. It picks up wherever an earlier rollback got to."""
+    """Starts a rollback from the leaves, or continues one that was interrupted."""
     for step in turn.run.steps:
         step.waiting = len(step.spec.successors)
     advance(turn, [step for step in turn.run.steps if not step.waiting])
@@ -158,18 +158,18 @@ def advance(turn: Turn, reached: list[StepRun]) -> None:
     if any(map(_is_stuck, run.steps)):
         end(turn, COMPENSATION_FAILED)
     else:
-        # A run that declined its rollback is here only to see a child's through. Its own work stands.
+        # A run that declined its rollback only waited for a child's to finish, and undid nothing itself.
         end(turn, _ending_without_rollback(run) if run.rollback_declined else COMPENSATED)
 
 
 def _undo(turn: Turn, step: StepRun) -> bool:
-    """Starts what the step needs, and tells whether it has nothing left."""
+    """Starts whatever undoing the step needs, and returns whether it is fully undone."""
     run, children = turn.run, step.children
     if not run.rollback_declined and can_be_undone(step):
         if children is None:
             _compensate(turn, step)
         elif children.busy <= CHILDREN_AT_ONCE // 2:
-            # Not one for each that ends, since finding the next may mean passing over many.
+            # Refill only when half empty, because each refill scans the children.
             room = min(CHILDREN_AT_ONCE - children.busy, children.due)
             _recall_children(turn, step, _standing(children, UNDO_DUE, room), "undo")
     if children is None:

@@ -17,14 +17,14 @@ from ..values.json_checks import deeper_than
 from .turn import Effect, Expand, Order, StartChild, StopJob, StopMore, TellChild, Turn
 
 MOST_UNCLAIMED = 4000
-"""How far a fan-out's jobs run ahead of the workers."""
+"""A fan-out makes no more jobs while this many of them wait for a worker."""
 _BYTES_PER_ALLOWANCE = 8192
 _CHILD_ALLOWANCE = 4
 """Starting or stopping a child run counts as this many jobs."""
 
 
 def expand(turn: Turn, step: StepRun) -> str | None:
-    """Sets out the step's items, or gives the reason why it cannot."""
+    """Reads a fan-out's array and records its items, or returns the reason why it cannot."""
     run, spec = turn.run, step.spec
     elements = _source(run, spec, run.context.position)
     if elements is MISSING:
@@ -96,14 +96,14 @@ def _members(value: Json) -> dict[str, Json]:
 
 
 @lru_cache(maxsize=32)
-def _opened(value: Json, first: str, second: str) -> tuple[str, str]:
-    """The text of an object around two members that are added to it, and win over any of the same names."""
+def _template(value: Json, first: str, second: str) -> tuple[str, str]:
+    """Adds two members to an object's JSON: returns the text before the first value, and between the two."""
     kept = {name: member for name, member in _members(value).items() if name not in (first, second)}
     return join_object({**kept, first: ""})[:-1], f",{recode(second)}:"
 
 
 def _item_key(item: int, element: Json) -> str:
-    """A retry may find another element in the same place, which must not pass for the work already done."""
+    """Includes the element, because after a retry the same index may hold another, which is new work."""
     return f".{item}.{crc32(element.encode()):x}"
 
 
@@ -111,9 +111,9 @@ def _start_job(turn: Turn, step: StepRun, item: int) -> None:
     spec = step.spec
     element = _element(turn.run, step, item)
     job = turn.add_job(step, spec.task, spec.options, element)
-    before, between = _opened(spec.payload, spec.item_key, "_index")
+    before, between = _template(spec.payload, spec.item_key, "_index")
     job.payload = f"{before}{element}{between}{item}}}"
-    before, between = _opened(spec.metadata, "fan_out_index", "fan_out_total")
+    before, between = _template(spec.metadata, "fan_out_index", "fan_out_total")
     job.metadata = f"{before}{item}{between}{len(step.fan.states)}}}"
     job.item = item
     job.handler_key += _item_key(item, element)
@@ -169,11 +169,11 @@ def active_ids(step: StepRun) -> Iterator[str]:
 
 
 def stops(run: Run, step: StepRun, error: str) -> Iterator[Effect]:
-    """One for each item that is still active when the iterator reaches it."""
+    """The effects that stop the items. It is lazy, so an item that ends in the meantime is skipped."""
     if step.spec.child is None:
         return (StopJob(id, error, let_finish=False) for id in active_ids(step))
     order: Order = "abandon" if run.rollback_declined else "cancel"
-    # A halt, which can only be the first stop, passes over clean-up steps.
+    # A halt can only be the first stop, and does not reach clean-up steps, so they do not count it.
     number = run.stops - (run.cause == HALT and step.spec.condition != "on_success")
     return (TellChild(id, order, number) for id in active_ids(step))
 

@@ -29,7 +29,7 @@ from ..state.step import CANCEL, DEADLINE, FAILURE, HALT, UNDO_BUSY, StepRun
 from ..values.codec import Json, error_text
 from . import advance, compensation, fan_out
 from .cache_key import cache_key
-from .retry import reset_steps
+from .retry import steps_to_reset
 from .turn import RUN_DEADLINE, ChildEnded, Order, Remember, StopJob, Turn, Wake
 
 _JOB_CANCELLED = "job was cancelled"
@@ -107,8 +107,8 @@ def job_changed(turn: Turn, job: Job, state: str) -> None:
 
 
 def _key_as_run(turn: Turn, step: StepRun, job: Job) -> str | None:
-    """A result is kept under the version of the task that gave it, or not at all."""
-    # A worker that cannot name its tasks has no versions to tell apart.
+    """The cache key for the version of the task that actually ran, or None if that is unknown."""
+    # A plain HTTP worker declares no tasks, so there is no other version to use.
     if job.watched or turn.world.as_run is None:
         return step.cache_key
     declared = turn.world.as_run(job)
@@ -304,7 +304,8 @@ def _retry(turn: Turn, paused: bool) -> None:
     if turn.run.state == COMPENSATION_FAILED:
         return compensation.resume(turn)
     turn.run.revived(turn.now, _set_deadline(turn))
-    reset_steps(turn)
+    for step, undone, afresh in steps_to_reset(turn.run):
+        turn.run.step_reset(turn.now, step.spec.index, undone, afresh)
     advance.recount(turn)
     _go(turn, paused)
 

@@ -1,7 +1,7 @@
 """Whose declarations hold while several releases of an app, and several apps, share a store.
 
-Each function takes the releases that have a live process, oldest first. What none of them speaks for stays as
-it was.
+Each function takes the releases that have a live process, oldest first. Tasks and schedules of an app with no
+live release are left unchanged.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -22,10 +22,10 @@ class DeclaredSchedule:
 @dataclass(frozen=True, slots=True)
 class Release:
     marks: Sequence[str]
-    """Two releases are of the same app if they share one."""
+    """Identify the app: two releases are of the same app if they share any mark."""
     tasks: Sequence[TaskDeclaration]
     schedules: Mapping[str, Sequence[DeclaredSchedule]]
-    """For each tenant that an engine has opened it for."""
+    """By tenant, for each tenant that an engine has opened the app with."""
 
 
 def same_app(marks: Collection[str], others: Collection[str]) -> bool:
@@ -47,7 +47,7 @@ def schedules_in_force(live: Sequence[Release], tenant: str) -> dict[str, tuple[
     for release in live:
         if (declared := release.schedules.get(tenant)) is None:
             continue
-        # With no schedule from some file, its processes may just not import that file.
+        # A newer release drops a schedule only if it has others from that file, and so surely imports it.
         files = {None, *(schedule.file for schedule in declared)}
         chosen = {
             name: (older, schedule)
@@ -59,5 +59,5 @@ def schedules_in_force(live: Sequence[Release], tenant: str) -> dict[str, tuple[
 
 
 def speaks_for(live: Sequence[Release], tenant: str, marks: Collection[str]) -> bool:
-    """If so, those of that app's schedules which are not in force are dormant."""
+    """Whether the app has a live release for the tenant. If so, its schedules not in force are dormant."""
     return any(tenant in release.schedules and same_app(release.marks, marks) for release in live)

@@ -6,17 +6,11 @@ from ..state.run import Run
 from ..state.states import CACHE_HIT, COMPENSATED, COMPENSATION_FAILED, COMPLETED
 from ..state.step import UNDO_DONE, UNDO_STUCK, WHEN, StepRun
 from .compensation import can_be_undone, is_undone
-from .turn import Turn
 
 
-def reset_steps(turn: Turn) -> None:
-    for step, undone, afresh in _resets(turn.run):
-        turn.run.step_reset(turn.now, step.spec.index, undone, afresh)
-
-
-def _resets(run: Run) -> Iterator[tuple[StepRun, bool, bool]]:
+def steps_to_reset(run: Run) -> Iterator[tuple[StepRun, bool, bool]]:
     """Each step to reset, whether it was undone, and whether it forgets its items."""
-    # Each holds the steps that are so, and everything downstream of them.
+    # The steps that were undone or reset, and their descendants.
     undone_above: set[int] = set()
     reset_above: set[int] = set()
     for index in run.definition.order:
@@ -29,7 +23,7 @@ def _resets(run: Run) -> Iterator[tuple[StepRun, bool, bool]]:
         stands = step.state in (COMPLETED, CACHE_HIT) or by_when
         depends_on_failures = spec.condition != "on_success" or by_when
         reset = not stands or undone or after_undone or (after_reset and depends_on_failures)
-        # Running it again would do its work twice, with only the second ever undone.
+        # Its work still stands. Running it again would do that twice, and a rollback would undo only one.
         if step.state == COMPLETED and can_be_undone(step):
             reset = False
         if undone or after_undone:
@@ -41,8 +35,9 @@ def _resets(run: Run) -> Iterator[tuple[StepRun, bool, bool]]:
 
 
 def redone(run: Run, family: Mapping[str, Run]) -> Iterator[str]:
-    """The ids of the jobs that a retry of the run would take the place of, and of the child runs that it
-    would replace whole. `family` has at least those of its descendants that did not complete.
+    """The ids of the jobs and whole child runs that a retry of the run would replace.
+
+    `family` has at least those of its descendants that did not complete.
     """
     if run.state == COMPENSATION_FAILED:
         for step in run.steps:
@@ -53,7 +48,7 @@ def redone(run: Run, family: Mapping[str, Run]) -> Iterator[str]:
             elif step.state == COMPENSATION_FAILED and step.undo_job_id is not None:
                 yield step.undo_job_id
         return
-    for step, _, afresh in _resets(run):
+    for step, _, afresh in steps_to_reset(run):
         if step.job_id is not None:
             yield step.job_id
         if step.items is None:

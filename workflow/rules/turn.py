@@ -16,7 +16,7 @@ from ..values.codec import Json
 from .catalog import Catalog
 
 RUN_DEADLINE: Final = -1
-"""Stands in for a step's index in a `Wake`."""
+"""Used in place of a step's index in a `Wake`, for the run's own timeout."""
 
 
 @dataclass(slots=True)
@@ -29,9 +29,9 @@ class World:
     allowance: int = 0
     """How many more fan-out items may start before the next commit, so that no turn is long."""
     stops: int = 0
-    """How many more may be stopped before then."""
+    """How many more items may be stopped before the next commit."""
     as_run: Callable[[Job], TaskDeclaration | None] | None = None
-    """A job's task as its holder declares it, if that is known. During a deploy, workers differ."""
+    """Finds the task as declared by the worker that ran a job. During a deploy, workers' versions differ."""
 
 
 @dataclass(slots=True)
@@ -39,7 +39,7 @@ class StopJob:
     job_id: str
     error: str
     let_finish: bool
-    """An attempt that has begun goes on, since it could not be undone from half way."""
+    """Let a running attempt finish, because a compensator cannot undo half-done work."""
 
 
 @dataclass(slots=True)
@@ -50,7 +50,7 @@ class HoldJobs:
 
 @dataclass(slots=True)
 class Wake:
-    """Replaces any earlier one for the step. With no time, only drops that."""
+    """Sets the step's timer, replacing any earlier one. With no time, it cancels the timer."""
 
     index: int
     at: float | None
@@ -58,14 +58,14 @@ class Wake:
 
 @dataclass(slots=True)
 class Expand:
-    """Asks for another turn, once there is allowance."""
+    """Asks for another turn in which to start items, once `World.allowance` is refilled."""
 
     index: int
 
 
 @dataclass(slots=True)
 class StopMore:
-    """Asks for another turn in the next batch. No job may be claimed until it has had it."""
+    """Asks for a turn in the next batch to stop more items. No job may be claimed before that turn."""
 
     index: int
 
@@ -101,12 +101,12 @@ class TellChild:
     run_id: str
     order: Order
     number: int | None = None
-    """Of an order to stop. A new leader repeats the last one, and a child that had it ignores it."""
+    """Numbers a stop order. A new leader repeats the last one, and a child ignores one that it has had."""
 
 
 @dataclass(slots=True)
 class ChildEnded:
-    """For the parent."""
+    """Tells a parent run that one of its children has ended."""
 
     run_id: str
     parent: Parentage
@@ -121,7 +121,7 @@ class ChildEnded:
 _ForJobs: TypeAlias = Job | StopJob | HoldJobs
 _ForOtherRuns: TypeAlias = StartChild | TellChild | ChildEnded
 Effect: TypeAlias = _ForJobs | _ForOtherRuns | Wake | Expand | StopMore | LookUp | Remember
-"""A job stands for putting it on its queue."""
+"""A `Job` as an effect means: put it on its queue."""
 
 
 class Turn:
@@ -133,7 +133,7 @@ class Turn:
         self.now = now
         self.effects: list[Effect] = []
         self.due: list[StepRun] = []
-        """Steps that wait for no other, to be looked at before the message is done with."""
+        """Steps that have just settled or become ready, which `advance` has yet to look at."""
 
     def handler_key(self, step: StepRun) -> str:
         return f"{self.run.key_scope}-{step.spec.index}.{step.generation}"

@@ -1,6 +1,7 @@
 """A run's shared context, and the frozen views of it that jobs are given."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
 from ..values.codec import Json, decode, join_object
@@ -54,7 +55,7 @@ class RunContext:
     def results(self, position: int) -> dict[str, Json]:
         if position == self.position:
             latest = self._entries.copy()
-            # A handler's thread may be reading while the loop puts, which moves the position first.
+            # A handler's thread may call this during a `put`, which moves the position first: check again.
             if position == self.position:
                 return {name: entry[1] for name, entry in latest.items() if entry[1] is not None}
         found = ((name, self.result(name, position)) for name in self._names[:position])
@@ -82,17 +83,13 @@ class RunContext:
         return {**self.own, PARENT: join_object(self.parent.copy())}
 
 
+@dataclass(slots=True, eq=False)
 class ContextView:
     """The context as it was at one position. `admits` hides the results that a cached step may not see."""
 
-    __slots__ = ("admits", "context", "position")
-
-    def __init__(
-        self, context: RunContext, position: int, admits: Callable[[str], bool] | None = None
-    ) -> None:
-        self.context = context
-        self.position = position
-        self.admits = admits
+    context: RunContext
+    position: int
+    admits: Callable[[str], bool] | None = None
 
     def get(self, name: str, /) -> Json | None:
         result = self.context.result(name, self.position)
@@ -101,7 +98,7 @@ class ContextView:
         return self.context.own_value(name)
 
     def set_at(self, name: str) -> int:
-        """Tells one value of a name from another. The run's own is at 0."""
+        """A version number for the name's value. It is 0 for a value that the run was submitted with."""
         return self.context.set_at(name, self.position) if self.admits is None or self.admits(name) else 0
 
     def results(self) -> dict[str, Json]:
@@ -111,9 +108,9 @@ class ContextView:
         return {name: result for name, result in results.items() if self.admits(name)}
 
     def decoded_parent(self) -> dict[str, Any]:
-        """`_parent` under its name, if there is one. For the rules alone, which must not change it.
+        """`{"_parent": the decoded parent context}`, or `{}`. It is shared, so callers must not change it.
 
-        A fan-out's children share one, which holds the whole array: decoding it for each would be quadratic.
+        It is cached on the parent: it holds a fan-out's whole array, so decoding it per child is quadratic.
         """
         view = self.context.parent
         if view is None or self.context.result(PARENT, self.position) is not None:

@@ -12,7 +12,7 @@ from .outcome import Outcome
 from .states import CANCELLED, COMPLETED, FAILED, JOB_MOVES, PENDING, RETRYING, RUNNING
 
 SUSPECT_AFTER_LOSSES: Final = 4
-"""Suspects run one at a time, so a job that kills its worker takes no other with it."""
+"""A job that was lost this often may be killing its worker, so it runs alone and harms no other."""
 MOST_LOSSES: Final = 10
 FIRST_ATTEMPTS_KEPT: Final = 5
 """A job may poll for ever, so after these only the latest attempt that spent no retry is kept."""
@@ -49,7 +49,7 @@ class Job:
     run_id: str | None = None
     step: str | None = None
     position: int = 0
-    """Where in its run's context it reads."""
+    """The position in its run's context that it sees."""
     item: int | None = None
     compensation: bool = False
     idempotency_key: str | None = None
@@ -76,17 +76,17 @@ class Job:
     """Its run is stopping and waits for this attempt, after which there is no other."""
     failures: list[Attempt] | None = None
     latest_uncounted: Attempt | None = None
-    """The one of `failures` that the next uncounted retry replaces. It is stored in the job's own row."""
+    """The latest of `failures` that spent no retry, which the next such replaces. Stored in the job's row."""
 
     # None of the rest is stored.
     held: bool = False
     """Its run is paused."""
     set_aside: bool = False
-    """It left its queue's lanes because it is held."""
+    """It was taken out of its queue's backlog because it is held."""
     batch: int = 0
     """The last batch that changed it."""
     stored: int = 0
-    """How far its fixed columns have got on their way to disk."""
+    """Whether its unchanging columns have reached the journal or the tables."""
 
     def _move(self, state: str) -> None:
         if state not in JOB_MOVES[self.state]:
@@ -121,13 +121,13 @@ class Job:
         self.ended_at = now
 
     def cancel(self, error: str, now: float) -> Attempt | None:
-        """Gives the attempt that this cut short, if any."""
+        """Returns the attempt that this cut short, if any."""
         attempt = self._record("cancelled", error, None, now) if self.state == RUNNING else None
         self.end(CANCELLED, error, now)
         return attempt
 
     def fall_short(self, outcome: Outcome, now: float, random: Random) -> tuple[Attempt, str | None]:
-        """Applies any outcome but completion. Gives the attempt and, if that was the last, why."""
+        """Applies any outcome but completion. Returns the attempt and, if the job has now failed, why."""
         ending = outcome.ending
         error = outcome.error or f"the attempt was {ending}"
         attempt = self._record(ending, outcome.error, outcome.traceback, now)

@@ -5,8 +5,9 @@ says what happened and decides nothing: the rules are in `machine.py` and the mo
 names and the order of the values in a fact are part of the stored format.
 """
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import InitVar, dataclass, field
+from inspect import isfunction, signature
 from typing import Any, TypeAlias
 
 from ..definition.definition import Definition, StepSpec
@@ -39,108 +40,69 @@ class Parentage:
     step: str
     item: int
     position: int
-    """Where in the parent's context `_parent` reads."""
+    """The position in the parent's context that the child sees as `_parent`."""
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Run:
-    __slots__ = (
-        "batch",
-        "cause",
-        "context",
-        "created_at",
-        "deadline_at",
-        "definition",
-        "ended_at",
-        "error",
-        "id",
-        "idempotency_key",
-        "journaled",
-        "key_scope",
-        "lineage",
-        "log",
-        "log_start",
-        "metadata",
-        "obeyed",
-        "open",
-        "parent",
-        "queue",
-        "retries",
-        "rollback_declined",
-        "row_changed",
-        "state",
-        "steps",
-        "stop",
-        "stops",
-        "stored",
-        "tabled",
-        "tenant",
-        "trace",
-        "undoing",
-    )
+    id: str
+    tenant: str
+    definition: Definition
+    created_at: float
+    own_context: InitVar[dict[str, Json]]
+    metadata: Json
+    queue: str | None = None
+    idempotency_key: str | None = None
+    key_scope: str = ""
+    """The prefix of its handlers' idempotency keys. By default, its id."""
+    parent: Parentage | None = None
+    parent_context: InitVar[ContextView | None] = None
+    trace: str | None = None
 
-    def __init__(
-        self,
-        id: str,
-        tenant: str,
-        definition: Definition,
-        created_at: float,
-        own_context: dict[str, Json],
-        metadata: Json,
-        queue: str | None = None,
-        idempotency_key: str | None = None,
-        key_scope: str | None = None,
-        parent: Parentage | None = None,
-        parent_context: ContextView | None = None,
-        trace: str | None = None,
-    ) -> None:
-        self.id = id
-        self.tenant = tenant
-        self.definition = definition
-        self.created_at = created_at
+    context: RunContext = field(init=False)
+    steps: list[StepRun] = field(init=False)
+    state: str = RUNNING
+    error: str | None = None
+    cause: str | None = None
+    """What first stopped it, which decides how it ends."""
+    stop: str | None = None
+    """The strongest stop so far: a halt spares clean-up steps, and a cancel or a deadline does not."""
+    stops: int = 0
+    """How many times it has been stopped since it was started or retried."""
+    obeyed: int | None = None
+    """The number of the last stop order received from its parent, so that a repeat is ignored."""
+    rollback_declined: bool = False
+    undoing: int = 0
+    """Compensators and child rollbacks under way."""
+    retries: int = 0
+    deadline_at: float | None = None
+    ended_at: float | None = None
+
+    # None of the rest is stored.
+    open: int = 0
+    """How many steps are not closed (see `StepRun.waiting`)."""
+    lineage: dict[int, bytes] | None = None
+    """By step: a digest of its result and its ancestors', for cache keys."""
+    log: list[Fact] = field(init=False)
+    """The facts that no checkpoint covers yet."""
+    log_start: int = 0
+    """How many facts come before `log`."""
+    journaled: int = 0
+    """How many facts have joined a batch."""
+    tabled: int = 0
+    """How many facts have been encoded for the tables."""
+    row_changed: bool = True
+    batch: int = 0
+    """The last batch that changed it."""
+    stored: int = 0
+    """Whether its unchanging columns have reached the journal or the tables."""
+
+    def __post_init__(self, own_context: dict[str, Json], parent_context: ContextView | None) -> None:
         self.context = RunContext(own_context, parent_context)
-        self.metadata = metadata
-        self.queue = queue
-        self.idempotency_key = idempotency_key
-        self.key_scope = key_scope or id
-        """The start of its handlers' idempotency keys."""
-        self.parent = parent
-        self.trace = trace
-
-        self.steps = [StepRun(spec, len(spec.predecessors)) for spec in definition.steps]
-        self.state: str = RUNNING
-        self.error: str | None = None
-        self.cause: str | None = None
-        """What first stopped it, which decides how it ends."""
-        self.stop: str | None = None
-        """The furthest-reaching stop so far: a halt spares clean-up steps, the others do not."""
-        self.stops = 0
-        """How many times it has been stopped since it last went forward."""
-        self.obeyed: int | None = None
-        """The number of its parent's last order to stop that reached it."""
-        self.rollback_declined = False
-        self.undoing = 0
-        """Compensators and child rollbacks under way."""
-        self.retries = 0
-        self.deadline_at: float | None = None
-        self.ended_at: float | None = None
-
-        # None of the rest is stored.
+        self.key_scope = self.key_scope or self.id
+        self.steps = [StepRun(spec, len(spec.predecessors)) for spec in self.definition.steps]
         self.open = len(self.steps)
-        """Steps that are not closed."""
-        self.lineage: dict[int, bytes] | None = None
-        """By step: a digest of its result and its ancestors', for cache keys."""
-        self.log: list[Fact] = []
-        """The facts that no checkpoint covers yet."""
-        self.log_start = 0
-        self.journaled = 0
-        """How many facts have joined a batch."""
-        self.tabled = 0
-        """How many have been encoded for the tables."""
-        self.row_changed = True
-        self.batch = 0
-        """The last batch that changed it."""
-        self.stored = 0
-        """How far its fixed columns have got on their way to disk."""
+        self.log = []
 
     @property
     def live(self) -> bool:
@@ -150,7 +112,7 @@ class Run:
         return self.steps[self.definition.by_name[name].index]
 
     def view(self, spec: StepSpec, position: int, compensation: bool = False) -> ContextView:
-        """What a job sees. A cached step sees no result that its key does not cover; its compensator does."""
+        """The context for a job. A cached step sees only its ancestors' results, since its key has those."""
         admits = self.definition.ancestor_test(spec.index) if spec.cache and not compensation else None
         return ContextView(self.context, position, admits)
 
@@ -195,7 +157,7 @@ class Run:
         self.log.append(("stopped", at, cause, error, rollback_declined, order_number))
 
     def recalled(self, at: float, cause: str | None) -> None:
-        """Its parent's rollback reached it."""
+        """Its parent is rolling back, so it must roll back too."""
         self._move(COMPENSATING)
         self.cause = self.cause or cause
         self.rollback_declined = False
@@ -248,7 +210,7 @@ class Run:
     def step_succeeded(
         self, at: float, index: int, state: str, result: Json | None, cache_key: str | None
     ) -> None:
-        """A result of None stands for that of the step's items, which the log already has."""
+        """With None, the result is gathered from the step's items, so that the log need not repeat them."""
         step = self.steps[index]
         self._settle(at, step, state)
         step.result = result or _gather(step)
@@ -355,7 +317,7 @@ class Run:
     # Rollback
 
     def undo_began(self, at: float, index: int, job_id: str | None) -> None:
-        """With no job, it is the step's child runs that are being undone."""
+        """`job_id` is the compensator's job, or None if the step's child runs are being undone."""
         step = self.steps[index]
         step.move(COMPENSATING)
         step.undo_job_id = job_id
@@ -376,6 +338,7 @@ class Run:
     def child_stood(
         self, at: float, index: int, child_id: str, standing: str | None, any_undone: bool
     ) -> None:
+        """Records where an ended child run stands in a rollback: one of the `UNDO_` values, or None."""
         step = self.steps[index]
         children = step.children = step.children or Children()
         before = children.standing.pop(child_id, None)
@@ -404,7 +367,7 @@ def _gather(step: StepRun) -> Json:
 
 
 def _unfinished_reset(old: Items, standing: dict[str, str]) -> Items:
-    """Keeps the items that completed and were not undone. The rest keep only their ids."""
+    """Keeps the items that completed and were not undone. The others become pending, with the same ids."""
     results = [
         None if standing.get(id or "") == UNDO_DONE else result
         for id, result in zip(old.ids, old.results, strict=True)
@@ -417,28 +380,9 @@ def _unfinished_reset(old: Items, standing: dict[str, str]) -> Items:
     return items
 
 
-_FACTS: dict[str, Callable[..., None]] = {
-    "started": Run.started,
-    "moved": Run.moved,
-    "stopped": Run.stopped,
-    "recalled": Run.recalled,
-    "revived": Run.revived,
-    "queued": Run.step_queued,
-    "claimed": Run.step_claimed,
-    "requeued": Run.step_requeued,
-    "parked": Run.step_parked,
-    "succeeded": Run.step_succeeded,
-    "ended": Run.step_ended,
-    "decided": Run.decided,
-    "reset": Run.step_reset,
-    "expanded": Run.step_expanded,
-    "item_queued": Run.item_queued,
-    "item_claimed": Run.item_claimed,
-    "item_requeued": Run.item_requeued,
-    "item_succeeded": Run.item_succeeded,
-    "item_ended": Run.item_ended,
-    "undo_began": Run.undo_began,
-    "undo_attempted": Run.undo_attempted,
-    "undo_ended": Run.undo_ended,
-    "child_stood": Run.child_stood,
+# Each public method that takes the time first is a fact, and is logged under its name less any `step_`.
+_FACTS = {
+    name.removeprefix("step_"): method
+    for name, method in vars(Run).items()
+    if isfunction(method) and name[0] != "_" and list(signature(method).parameters)[1:2] == ["at"]
 }

@@ -43,7 +43,7 @@ class Items:
     """A fan-out's items. A sub-workflow is a fan-out of one."""
 
     position: int
-    """Where in the context the array was read."""
+    """The position in the context at which the array was read."""
     states: list[str]
     ids: list[str | None]
     """Each item's job or child run."""
@@ -59,7 +59,7 @@ class Items:
     """No item before this one is pending."""
     elements: list[Any] | None = field(default=None, compare=False)
     yielded: bool = field(default=False, compare=False)
-    """It waits for a later turn to start more items."""
+    """An `Expand` effect is outstanding, so no more items start until that comes back."""
     to_stop: Iterator[Any] | None = field(default=None, compare=False)
     """The effects that stop the active items, which are taken a limited number to a batch."""
     unclaimed: set[int] = field(default_factory=set, compare=False)
@@ -78,7 +78,7 @@ class Children:
     busy: int = 0
     stuck: int = 0
     any_undone: bool = False
-    """Some step beneath this one has been undone."""
+    """Some step of a descendant run has been undone."""
 
 
 @dataclass(slots=True)
@@ -119,7 +119,7 @@ class StepRun:
 
     @property
     def failed(self) -> bool:
-        """Under any policy."""
+        """Whatever its `on_failure` policy: under "skip", a failed step's state is skipped."""
         return self.state == FAILED or (self.state == SKIPPED and self.reason == FAILURE)
 
     @property

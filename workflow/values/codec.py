@@ -1,4 +1,4 @@
-"""Values as JSON text: exact, or refused with the cause."""
+"""Encodes and parses JSON. A value that would not come back exactly is refused, with the cause."""
 
 from typing import Any, Final, TypeAlias
 
@@ -172,7 +172,7 @@ def without_none(**members: object) -> dict[str, Any]:
 def error_text(text: str, limits: Limits = DEFAULT_LIMITS) -> str:
     """Makes any text storable: NUL and lone surrogates are escaped, and the length is capped.
 
-    The middle is what goes, because a traceback has its cause at the end.
+    The middle is cut out, because a traceback has its cause at the end.
     """
     limit = limits.error_bytes
     if len(text) > 2 * limit:

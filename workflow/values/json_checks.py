@@ -1,6 +1,6 @@
 """Looks at JSON text for what orjson would read inexactly, and for its depth.
 
-The quick looks run at the speed of bytes methods. Only text that fails one is read token by token.
+The first checks use only fast bytes methods. Only text that fails one is read token by token.
 """
 
 import re

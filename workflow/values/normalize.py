@@ -30,7 +30,7 @@ _ADVICE: Final[tuple[tuple[tuple[type, ...], str], ...]] = (
 
 
 class Unencodable(Exception):
-    """Collects the way to the offending value as it propagates, so that success pays nothing for it."""
+    """Collects the path to the bad value as it propagates, so that encoding a good value tracks no path."""
 
     def __init__(self, cause: str = "") -> None:
         super().__init__(cause)
@@ -44,7 +44,7 @@ class Unencodable(Exception):
 
 class TooDeep(Unencodable):
     def cycle(self) -> list[str | int] | None:
-        """The path at which a container turns up inside itself, if that is why there was no end."""
+        """The path at which a container turns up inside itself, if that is why the value is too deep."""
         seen: set[int] = set()
         for depth, (container, _) in enumerate(reversed(self.trail)):
             if id(container) in seen:
@@ -109,7 +109,7 @@ def _convert(value: Any, levels: int) -> Any:
 
 
 def _from_numpy(value: Any) -> bool | int | float:
-    """The last chance for a value of an unknown type. A program that has one of numpy's has imported it."""
+    """Converts a numpy scalar, and refuses any other value. If numpy is not imported, it cannot be one."""
     if (numpy := sys.modules.get("numpy")) is not None:
         if isinstance(value, numpy.bool_):
             return bool(value)
@@ -165,7 +165,7 @@ def _object(owner: object, members: Iterable[tuple[Any, Any]], levels: int) -> d
 
 
 def _fields(value: Any) -> dict[str, Any]:
-    """Of a model or a dataclass."""
+    """The fields of a pydantic model or a dataclass."""
     if not dataclasses.is_dataclass(value):
         declared = type(value).model_fields
         kept = {name: value.__dict__.get(name) for name, field in declared.items() if not field.exclude}
@@ -184,7 +184,7 @@ def _is_model(value: object) -> bool:
 def _dump_model(model: Any, levels: int) -> Any:
     """The model as data, proven to validate back into an equal model.
 
-    pydantic alone would mask a secret, null a NaN or drop a subclass's fields without a word.
+    pydantic alone would silently mask a secret, turn a NaN into null or drop a subclass's fields.
     """
     kind: Any = type(model)
     by_alias = _reads_its_own_aliases(kind)
