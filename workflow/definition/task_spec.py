@@ -26,6 +26,8 @@ class Parameter:
     required: bool = True
     positional: bool = True
     """Whether a leading value or `args` can fill it."""
+    fields: tuple[str, ...] = ()
+    """If it takes a model or a dataclass, the keys that it reads, such as `lines` and `lines.sku`."""
 
 
 @dataclass(frozen=True, slots=True)
