@@ -5,7 +5,7 @@ import heapq
 import reprlib
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from string import digits
 
 _BRIEF = reprlib.Repr()
@@ -64,8 +64,15 @@ def bare(name: str) -> str:
 
 def misspelt(word: str, valid: Iterable[str]) -> str | None:
     """The valid name that the word is surely a typo of, if any. `line2` is not a typo of `line1`."""
-    match = nearest(word, valid, likeness=0.85)
+    match = nearest(word, [name for name in valid if _within_one_edit(bare(word), bare(name))], likeness=0.85)
     return None if match is None or match.rstrip(digits) == word.rstrip(digits) else match
+
+
+def _within_one_edit(one: str, other: str) -> bool:
+    """A letter is added, dropped, replaced or swapped with the next."""
+    same = len(list(takewhile(bool, map(str.__eq__, one, other))))
+    one, other = one[same:], other[same:]
+    return other in (one[1:], one[1::-1] + one[2:]) or other[1:] in (one, one[1:])
 
 
 def suggest(word: object, valid: Iterable[str]) -> str:
