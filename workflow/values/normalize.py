@@ -18,7 +18,7 @@ from uuid import UUID
 import orjson
 
 from ..messages import show
-from .pydantic_schemas import holds_secrets
+from .annotations import holds_secrets
 
 SMALLEST_INT: Final = -(2**63)
 LARGEST_INT: Final = 2**64 - 1
@@ -194,7 +194,7 @@ def _dump_model(model: Any, levels: int) -> Any:
         )
     except Exception as error:
         to_plain(_fields(model), levels)
-        if holds_secrets(kind.__pydantic_core_schema__):
+        if holds_secrets(kind):
             raise Unencodable(f"{kind.__name__} could not be serialized") from None
         raise Unencodable(f"{kind.__name__} could not be serialized: {error}") from error
     try:
@@ -202,10 +202,10 @@ def _dump_model(model: Any, levels: int) -> Any:
     except Exception as error:
         to_plain(data, levels)
         # pydantic's own message has the input, and a traceback would show it.
-        cause = None if holds_secrets(kind.__pydantic_core_schema__) else error
+        cause = None if holds_secrets(kind) else error
         raise Unencodable(f"{kind.__name__} would not validate again: {_first_problem(error)}") from cause
     if rebuilt != model:
-        _require_same(model, rebuilt, levels, holds_secrets(kind.__pydantic_core_schema__))
+        _require_same(model, rebuilt, levels, holds_secrets(kind))
     return data
 
 
