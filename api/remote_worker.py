@@ -26,6 +26,8 @@ from .transport.worker.worker import LinkedWorker
 from .workflow.errors import InvalidInput
 from .workflow.options import Duration, check_integer, check_name, check_queue_name, seconds
 
+_GOODBYE_SECONDS = 2.0
+
 
 def new_worker_id() -> str:
     return f"worker-{secrets.token_hex(6)}"
@@ -74,6 +76,7 @@ class RemoteWorker:
         self._worker: LinkedWorker | None = None
         self._closing = asyncio.Event()
         self._life: asyncio.Task[None] | None = None
+        self._attached: asyncio.Future[None]
 
     async def start(self, id: str | None = None) -> None:
         """Returns once the server has the app's tasks. `id` must be one that no worker has had."""
@@ -82,16 +85,14 @@ class RemoteWorker:
             raise InvalidInput("this worker is already running")
         self.id = new_worker_id() if id is None else check_name(id, "the worker's id")
         self._closing = asyncio.Event()
-        attached: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        attached = self._attached = asyncio.get_running_loop().create_future()
         life = self._life = asyncio.create_task(self._live(self.id, attached), name="callboard.RemoteWorker")
         try:
             await asyncio.wait([life, attached], return_when=asyncio.FIRST_COMPLETED)
             if life.done():
                 life.result()
         except BaseException:
-            life.cancel()
-            with anyio.CancelScope(shield=True):
-                await asyncio.wait([life])
+            await self.close(0)
             self._life = None
             raise
 
@@ -109,6 +110,11 @@ class RemoteWorker:
             return
         self._closing.set()
         with anyio.CancelScope(shield=True):
+            if self._worker is None:
+                # The server may carry out an attach that is cancelled. One that finishes can be undone.
+                await asyncio.wait(
+                    [life, self._attached], timeout=_GOODBYE_SECONDS, return_when=asyncio.FIRST_COMPLETED
+                )
             if self._worker is None:
                 life.cancel()
             else:
@@ -134,6 +140,8 @@ class RemoteWorker:
             logger.warning("A worker does not store its app's schedules: give the app to the server too")
         async with aclosing(Connection(self.endpoint)) as connection:
             limits = (await connection.greet()).limits
+            if self._closing.is_set():
+                return
             remote = RemoteHost(connection)
             host = RepeatingHost(lambda: remote)
             work, membership = host.work, Membership(self._app, id, lambda: host, tenant=None)

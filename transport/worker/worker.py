@@ -52,9 +52,13 @@ class LinkedWorker:
             async with asyncio.TaskGroup() as group:
                 linked = group.create_task(run_with_pulse(self._link, self._worker, self._open_for_thread))
                 await self._worker.run()
-                with self._time_to_leave():
-                    if self._link.holdings.due_by:
-                        await self._link.settled()
+                # Even an idle link may have an attach under way, which must not arrive after the detach.
+                with (
+                    self._time_to_leave()
+                    if self._link.holdings.due_by
+                    else anyio.move_on_after(_LAST_WORDS / 2)
+                ):
+                    await self._link.settled()
                 linked.cancel()
         except ExceptionGroup as faults:
             fault = first_cause(faults)
