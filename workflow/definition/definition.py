@@ -12,8 +12,7 @@ from ..state.states import StepState
 from ..values.codec import Json, decode, join_object
 from . import diagrams
 from .predicate import Predicate
-from .step_kind import Kind as Kind
-from .step_kind import StepKind
+from .step_kind import Kind, StepKind
 from .task_spec import TaskDeclaration
 
 Condition: TypeAlias = Literal["on_success", "on_failure", "always"]
