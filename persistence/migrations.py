@@ -10,25 +10,21 @@ from ..workflow.errors import StoreError
 class Migration:
     """The statements that turn one format into the next. A new leader runs them in one transaction."""
 
-    sqlite: Sequence[str]
-    postgres: Sequence[str]
+    sqlite: Sequence[str] = ()
+    postgres: Sequence[str] = ()
 
 
 MIGRATIONS: list[Migration] = [
     # The journal may hold compressed entries, and pieces that the tables have in another length.
+    Migration(),
     Migration(
-        sqlite=(),
         postgres=(
-            "CREATE TABLE last_put (epoch bigint NOT NULL, number bigint NOT NULL)",
-            "INSERT INTO last_put VALUES (0, 0)",
-        ),
-    ),
-    # PostgreSQL refuses to update a table that has no key while a publication includes it.
-    Migration(
-        sqlite=(),
-        postgres=tuple(
-            f"ALTER TABLE {name} ADD id boolean PRIMARY KEY DEFAULT true CHECK (id)"
-            for name in ("callboard_format", "lease", "progress", "last_put")
+            "DROP TABLE IF EXISTS last_put",  # Only format 2 has it.
+            # PostgreSQL refuses to update a table that has no key while a publication includes it.
+            *(
+                f"ALTER TABLE {name} ADD id boolean PRIMARY KEY DEFAULT true CHECK (id)"
+                for name in ("callboard_format", "lease", "progress")
+            ),
         ),
     ),
 ]

@@ -35,13 +35,11 @@ _BOOKKEEPING = [
     f" (epoch bigint NOT NULL, holder text, expires_at timestamptz, address text, secret text, {_ONE_ROW})",
     "CREATE TABLE progress (epoch bigint NOT NULL, number bigint NOT NULL,"
     f" written bigint NOT NULL, cleared bigint NOT NULL, {_ONE_ROW})",
-    f"CREATE TABLE last_put (epoch bigint NOT NULL, number bigint NOT NULL, {_ONE_ROW})",
     "CREATE TABLE journal (position bigint PRIMARY KEY, entry bytea NOT NULL)",
     # An entry lasts moments, and compressing it would cost more than writing it.
     "ALTER TABLE journal ALTER entry SET STORAGE EXTERNAL",
     "INSERT INTO lease (epoch) VALUES (0)",
     "INSERT INTO progress VALUES (0, 0, 0, 0)",
-    "INSERT INTO last_put VALUES (0, 0)",
 ]
 
 _RELATIONS = """
@@ -110,7 +108,7 @@ async def prepare(connection: Connection, location: Location, *, create: bool) -
     if not await connection.fetchval("SELECT has_schema_privilege($1, 'USAGE')", location.schema):
         raise StoreError(f"{location.name}: permission denied: this role needs USAGE on the schema")
     migrations_from(await read_format(connection), location.name)
-    written = ("lease", "progress", "last_put", "journal", *TABLES)
+    written = ("lease", "progress", "journal", *TABLES)
     if denied := [name for name in written if not tables.get(name, True)]:
         raise StoreError(
             f"{location.name}: permission denied for table {denied[0]}:"

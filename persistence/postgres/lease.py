@@ -28,8 +28,8 @@ _FREE = "holder IS NULL OR holder = $1 OR expires_at <= clock_timestamp()"
 _EXTEND = "expires_at = clock_timestamp() + make_interval(secs => $2)"
 
 
-def writer_names(holder: str) -> tuple[str, str]:
-    return f"callboard {holder} writer", f"callboard {holder} ahead"
+def writer_name(holder: str) -> str:
+    return f"callboard {holder} writer"
 
 
 class Lease:
@@ -89,8 +89,7 @@ class Lease:
             return False
         if free["holder"] not in (None, self.holder):
             # It may be frozen inside a transaction, with rows locked.
-            for name in writer_names(free["holder"]):
-                await connection.execute(END_CONNECTIONS, name)
+            await connection.execute(END_CONNECTIONS, writer_name(free["holder"]))
         # Only a lock: under a publication, an older format cannot be updated until it has been migrated.
         await connection.execute("SELECT FROM progress FOR UPDATE")
         return True

@@ -94,11 +94,10 @@ class _Statement(Statement):
 
 
 @cache
-def _put_statement(table: Table, first: int = 1, condition: str = "true") -> str:
-    arrays = ", ".join(f"${n}::{_CASTS[kind]}[]" for n, kind in enumerate(table.columns.values(), first))
+def _put_statement(table: Table) -> str:
+    arrays = ", ".join(f"${n}::{_CASTS[kind]}[]" for n, kind in enumerate(table.columns.values(), 1))
     names = ", ".join(table.columns)
-    rows = f"SELECT * FROM unnest({arrays}) WHERE {condition}"
-    return f"INSERT INTO {table.name} ({names}) {rows} {on_conflict(table)}"
+    return f"INSERT INTO {table.name} ({names}) SELECT * FROM unnest({arrays}) {on_conflict(table)}"
 
 
 def _arrays(table: Table, rows: bytes) -> list[Sequence[Any]]:
@@ -112,16 +111,6 @@ def _arrays(table: Table, rows: bytes) -> list[Sequence[Any]]:
 
 async def put(connection: Connection, table: Table, rows: bytes) -> None:
     await connection.execute(_put_statement(table), *_arrays(table, rows))
-
-
-def put_if(puts: dict[Table, bytes], guard: str, *guard_values: Any) -> tuple[str, list[Any]]:
-    """One statement, and its values. It gives what `guard` gives, and puts nothing unless that is a row."""
-    statement, values = f"WITH guard AS ({guard})", list(guard_values)
-    passed = "EXISTS (SELECT FROM guard)"
-    for table, rows in puts.items():
-        statement += f", put_{table.name} AS ({_put_statement(table, len(values) + 1, passed)})"
-        values += _arrays(table, rows)
-    return f"{statement} SELECT * FROM guard", values
 
 
 async def delete(connection: Connection, query: Query) -> None:

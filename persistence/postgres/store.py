@@ -14,10 +14,9 @@ from ..store import Batch, Checkpoint, Deposed, Leadership, Password, Query, is_
 from ..transfer import Entry, Epoch, Part, PartWriter, Rows, not_empty
 from . import layout
 from . import rows as postgres_rows
-from .background_writer import Ahead
 from .connection import BULK_SECONDS, CALL_SECONDS, MAINTENANCE_SECONDS, Session
 from .hosts import Connection, Hosts
-from .lease import Lease, writer_names
+from .lease import Lease, writer_name
 from .url import parse
 
 _READERS = 3
@@ -42,7 +41,7 @@ _UNHURRIED = {"idle_in_transaction_session_timeout": "0"}
 
 
 class PostgresStore:
-    """A leader keeps one connection for its lease, two for writes and a few for reads."""
+    """A leader keeps one connection for its lease, one for writes and a few for reads."""
 
     def __init__(self, hosts: Hosts) -> None:
         self._hosts = hosts
@@ -52,13 +51,12 @@ class PostgresStore:
         holder = self._lease.holder
         # The timeout lets in a successor whose role may not end this connection.
         idle = max(self._location.lease, 4)
-        self._writer, ahead = (Session(hosts, name, idle) for name in writer_names(holder))
-        self._ahead = Ahead(ahead, holder)
+        self._writer = Session(hosts, writer_name(holder), idle)
         self._readers = [
             Session(hosts, f"callboard {holder} reader {number}", BULK_SECONDS, plan_cache_mode=_REPLAN)
             for number in range(_READERS)
         ]
-        self._links = [self._lease.link, self._writer, ahead, *self._readers]
+        self._links = [self._lease.link, self._writer, *self._readers]
 
     @classmethod
     async def open(cls, url: str, *, create: bool = True, password: Password | None = None) -> Self:
@@ -104,8 +102,7 @@ class PostgresStore:
             if isinstance(batch.content, Checkpoint):
                 await self._checkpoint(batch, batch.content)
             else:
-                with self._ahead.after(batch):
-                    await self._append(batch, batch.content)
+                await self._append(batch, batch.content)
         except Deposed:
             if batch.epoch == self._lease.epoch:
                 self._lease.lose()
@@ -118,13 +115,12 @@ class PostgresStore:
                 await self._require_repeat(connection, batch)
 
     async def _checkpoint(self, batch: Batch, checkpoint: Checkpoint) -> None:
-        await self._ahead.finish()
         size = sum(len(rows) for _, rows in checkpoint.puts)
         async with self._writer.transaction(BULK_SECONDS + size / 1e6, plan_cache_mode=_REPLAN) as connection:
             if not await self._advance(connection, batch, checkpoint.entry):
                 await self._require_repeat(connection, batch)
                 return
-            for table, rows in await self._ahead.hand_over(connection, batch, checkpoint.puts):
+            for table, rows in checkpoint.puts:
                 await postgres_rows.put(connection, table, rows)
             for query in checkpoint.deletions:
                 await postgres_rows.delete(connection, query)
@@ -231,7 +227,6 @@ class PostgresStore:
             stack.callback(self._hosts.close)
             for link in self._links:
                 stack.push_async_callback(link.close)
-            await self._ahead.finish(cancel=True)
             await self._lease.release()
 
     def _disown(self) -> None:

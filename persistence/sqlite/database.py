@@ -1,6 +1,6 @@
 """The transactions of a SQLite store. Each method blocks, and leaves no transaction open."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -9,9 +9,8 @@ import apsw
 from ...workflow.errors import StoreError
 from ..corruption import damaged
 from ..migrations import current_format, migrations_from
-from ..schema import TABLES
-from ..sql.background_writes import HeadStart
-from ..store import Batch, Checkpoint, StoreUnavailable, is_repeat
+from ..schema import TABLES, Table
+from ..store import Batch, Checkpoint, Put, StoreUnavailable, is_repeat
 from . import rows as sqlite_rows
 from .layout import layout
 
@@ -65,7 +64,9 @@ class Database:
         self.connection = connection
         self.name = name
         self._cursor = connection.cursor()
-        self._head_start = HeadStart()
+        self._written_ahead: list[bytes] = []
+        """The puts of the next checkpoint that the tables already have. See `Batch.ahead`."""
+        self._ahead_failed = False
         self._has_ahead_view = False
 
     def run(self, function: Callable[..., T], *arguments: Any) -> T:
@@ -137,26 +138,43 @@ class Database:
             if checkpoint.entry is None:
                 self._cursor.execute("DELETE FROM journal")  # First, so that the rows can reuse its pages.
             self._cursor.execute(_MARK, (batch.epoch, batch.number, checkpoint.entry))
-            for table, rows in self._head_start.for_checkpoint(checkpoint.puts):
+            puts = self._unwritten(checkpoint.puts)
+            self._written_ahead, self._ahead_failed = [], False  # So a repeat of this puts everything.
+            for table, rows in puts:
                 sqlite_rows.put(self.connection, table, rows)
             for query in checkpoint.deletions:
                 sqlite_rows.delete(self.connection, query)
 
+    def _unwritten(self, puts: Sequence[Put]) -> Sequence[Put]:
+        done = len(self._written_ahead)
+        # Compared by identity: the puts of another leader or checkpoint are other objects.
+        if done and (done > len(puts) or puts[done - 1][1] is not self._written_ahead[-1]):
+            self._written_ahead, done = [], 0
+        return puts[done:]
+
     def work_ahead(self, batch: Batch) -> None:
-        """Whatever fails here is left to the checkpoint, which will report the cause."""
-        if self._head_start.failed:
-            return
+        """After a failure the rest is left to the checkpoint, which reports the cause."""
+        group: dict[Table, bytes] = {}
         try:
-            for group in self._head_start.statements(batch.ahead):
-                if not self._has_ahead_view:
-                    self._cursor.execute(_ahead_view())
-                    self._has_ahead_view = True
-                self._cursor.execute(
-                    f"INSERT INTO ahead VALUES (?, ?{', ?' * len(TABLES)})",
-                    (batch.epoch, batch.number, *map(group.get, TABLES.values())),
-                )
+            for table, rows in () if self._ahead_failed else self._unwritten(batch.ahead):
+                if table in group:  # One statement takes one put for each table.
+                    self._put_ahead(batch, group)
+                    group = {}
+                group[table] = rows
+            if group:
+                self._put_ahead(batch, group)
         except apsw.Error:
-            self._head_start.failed = True
+            self._ahead_failed = True
+
+    def _put_ahead(self, batch: Batch, group: dict[Table, bytes]) -> None:
+        if not self._has_ahead_view:
+            self._cursor.execute(_ahead_view())
+            self._has_ahead_view = True
+        self._cursor.execute(
+            f"INSERT INTO ahead VALUES (?, ?{', ?' * len(TABLES)})",
+            (batch.epoch, batch.number, *map(group.get, TABLES.values())),
+        )
+        self._written_ahead += group.values()
 
     def entries(self) -> Iterator[bytes]:
         last = None

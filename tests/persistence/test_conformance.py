@@ -5,7 +5,6 @@ import operator
 import random
 import struct
 from collections import Counter
-from dataclasses import replace
 
 import anyio
 import orjson
@@ -343,13 +342,11 @@ async def test_the_largest_offset_gives_an_empty_page(leader):
         assert await leader.store.select(Query(JOBS, where, limit=51, offset=2**63 - 1)) == []
 
 
-async def test_rows_put_ahead_land_before_their_checkpoint_and_in_order(leader):
+async def test_rows_offered_ahead_are_stored_in_order_by_their_checkpoint(leader):
     store = leader.store
     first, second, third = [(SETTINGS, orjson.dumps([["key", [number]]])) for number in (1, 2, 3)]
     await store.commit(Batch(leader.epoch, 1, b"a", (first,)))
     await store.commit(Batch(leader.epoch, 2, b"b", (first, second)))
     leader.number = 2
-    while await store.select(Query(SETTINGS)) != [["key", [2]]]:
-        await store.commit(replace(leader.batch(b"c"), ahead=(first, second)))
     await leader.commit(Checkpoint([first, second, third]))
     assert await store.select(Query(SETTINGS)) == [["key", [3]]]

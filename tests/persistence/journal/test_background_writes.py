@@ -14,7 +14,7 @@ from callboard.persistence.schema import JOBS, RUNS, SETTINGS
 from callboard.persistence.sqlite import database
 from callboard.persistence.sqlite import rows as sqlite_rows
 from callboard.persistence.sqlite.store import memory_store
-from callboard.persistence.store import Batch, Checkpoint, Query, StoreUnavailable
+from callboard.persistence.store import Batch, Checkpoint, Query
 
 
 def put(value):
@@ -178,8 +178,8 @@ async def test_recovery_reads_a_long_journal_in_stretches_and_lets_the_loop_run(
     assert max(bytes_by_turn.values()) < 15_000 < bytes_by_turn.total() / 3
 
 
-async def test_a_store_that_cannot_put_ahead_leaves_it_all_to_the_checkpoint(location, opened, monkeypatch):
-    store, tries = await opened(location), []
+async def test_a_store_that_cannot_put_ahead_leaves_it_all_to_the_checkpoint(tmp_path, opened, monkeypatch):
+    store, tries = await opened(tmp_path / "store.db"), []
     epoch = await store.try_lead()
 
     def refuse(error):
@@ -190,14 +190,11 @@ async def test_a_store_that_cannot_put_ahead_leaves_it_all_to_the_checkpoint(loc
         ahead = (put(value),)
         for number in range(first_number, first_number + 3):
             await store.commit(Batch(epoch, number, b"{}", ahead))
-            await (store._ahead.finish() if "://" in location else store._write(int))
+            await store._write(int)
         return ahead
 
     with monkeypatch.context() as patch:
-        if "://" in location:
-            patch.setattr(store._ahead.link, "use", lambda _: refuse(StoreUnavailable("too many clients")))
-        else:
-            patch.setattr(database, "_ahead_view", lambda: refuse(apsw.FullError()))
+        patch.setattr(database, "_ahead_view", lambda: refuse(apsw.FullError()))
         await store.commit(Batch(epoch, 4, Checkpoint(await commit_three(1, "first"))))
     assert (len(tries), await store.select(Query(SETTINGS))) == (1, [["key", ["first"]]])
     await commit_three(5, "second")

@@ -133,30 +133,20 @@ async def test_an_engine_recovers_from_what_a_lagging_standby_has(pair, caplog):
 
 
 async def test_no_store_builds_on_what_a_failover_has_lost(pair, opened):
-    """Three stores, each cut short at another point, share one failover."""
+    """An idle leader and two candidates share one failover."""
     primary, standby = pair
     url = url_of(primary.port, standby.port)
     idle = await Leader.of(await opened(url + "?schema=idle&lease=1"))
-    ahead = await opened(url + "?schema=ahead&lease=600")
-    await ahead.commit(Batch(await ahead.try_lead(), 1, b"entry"))
     first, second = [await opened(url + "?schema=elected&lease=600") for _ in range(2)]
     await cut_off(primary, standby)
 
     await idle.commit(b"lost")
-    put = (SETTINGS, b'[["key", 1]]')
-    with ahead._ahead.after(Batch(1, 1, b"entry", (put,))):
-        pass
-    await ahead._ahead.finish()
-    assert await ahead.select(Query(SETTINGS)) == [["key", 1]]
     assert await first.try_lead() == 1
     await fail_over(primary, standby)
 
     # A leader with nothing to commit stops answering from memory.
     with anyio.fail_after(30):
         await idle.store.deposed()
-    # Rows that were put ahead are put again, before the journal that has them is emptied.
-    await ahead.commit(Batch(1, 2, Checkpoint([put])))
-    assert await ahead.select(Query(SETTINGS)) == [["key", 1]]
     # Of two that were given the same epoch, only the one that the database knows can write.
     assert await second.try_lead() == 1
     with pytest.raises(Deposed):

@@ -5,9 +5,11 @@ import traceback
 
 import anyio
 import pytest
+from callboard.persistence import migrations
+from callboard.persistence.migrations import Migration
 from callboard.persistence.open import open_store
 from callboard.persistence.schema import JOBS, SETTINGS
-from callboard.persistence.store import Batch, Checkpoint, Query, StoreUnavailable
+from callboard.persistence.store import Checkpoint, Query, StoreUnavailable
 from callboard.workflow.errors import StoreError
 
 from tests.persistence.stores import Leader, hear, job, process, take_over
@@ -28,11 +30,10 @@ async def refusal(location, *passwords):
 
 
 def back_to_format(format, schema="callboard"):
-    keyed = ("callboard_format", "lease", "progress", "last_put")
     return (
         f"SET search_path = {schema}; UPDATE callboard_format SET version = {format};"
-        + "".join(f"ALTER TABLE {table} DROP id;" for table in keyed)
-        + ("DROP TABLE last_put" if format == 1 else "")
+        + "".join(f"ALTER TABLE {table} DROP id;" for table in ("callboard_format", "lease", "progress"))
+        + ("CREATE TABLE last_put AS SELECT 0::int8 epoch, 0::int8 number" if format == 2 else "")
     )
 
 
@@ -197,7 +198,7 @@ async def test_a_leader_keeps_its_lease_by_itself(url, opened):
 
 
 _FREEZE_IN_A_CHECKPOINT = """
-from callboard.persistence import postgres_rows
+from callboard.persistence.postgres import rows as postgres_rows
 
 async def put_and_freeze(*values, put=postgres_rows.put):
     await put(*values)
@@ -290,34 +291,21 @@ async def test_the_same_leader_goes_on_after_the_database_restarts(postgres, url
     deposed.cancel()
 
 
-@pytest.mark.parametrize("overtaken_by", ["its own checkpoint", "a successor's"])
-async def test_a_put_that_was_held_up_does_not_land_on_newer_rows(url, opened, overtaken_by):
-    old = new = await opened(url)
-    epoch = await old.try_lead()
-    await old.commit(Batch(epoch, 1, b"entry"))
-    newer = Checkpoint([(SETTINGS, b'[["key", "newer"]]')])
-    if overtaken_by == "a successor's":
-        await old._lease.release()
-        await (await take_over(new := await opened(url))).commit(newer)
-    else:
-        await old.commit(Batch(epoch, 2, newer))
-    with old._ahead.after(Batch(epoch, 1, b"entry", ((SETTINGS, b'[["key", "stale"]]'),))):
-        pass
-    await old._ahead.finish()
-    assert await new.select(Query(SETTINGS)) == [["key", "newer"]]
-
-
-async def test_format_1_is_migrated_into_what_the_schema_builds(url, opened, postgres):
+@pytest.mark.parametrize("format", [1, 2])
+async def test_an_older_format_is_migrated_into_what_the_schema_builds(url, opened, postgres, format):
     await (await opened(url)).close()
     database, schema = url.split("?schema=")
-    postgres.sql(back_to_format(1, schema), database)
+    postgres.sql(back_to_format(format, schema), database)
     leader = await Leader.of(await opened(url))
+    assert postgres.sql(f"SELECT to_regclass('{schema}.last_put') IS NULL", database) == "t"
     await leader.commit(Checkpoint([(SETTINGS, b'[["key", 1]]')]))
     assert await leader.store.damage() == []
     assert await leader.store.select(Query(SETTINGS)) == [["key", 1]]
 
 
-async def test_a_migration_needs_the_owner_and_shuts_no_role_out(postgres, postgres_url, opened):
+async def test_a_migration_needs_the_owner_and_shuts_no_role_out(postgres, postgres_url, opened, monkeypatch):
+    adds_a_table = Migration(postgres=["CREATE TABLE added (id int)"])
+    monkeypatch.setattr(migrations, "MIGRATIONS", [adds_a_table, *migrations.MIGRATIONS[1:]])
     postgres.sql("CREATE ROLE keeper LOGIN PASSWORD 'hunter'; CREATE ROLE member LOGIN PASSWORD 'hunter'")
     postgres.sql("CREATE SCHEMA callboard AUTHORIZATION keeper", postgres_url)
     as_keeper, as_member = (
@@ -337,6 +325,8 @@ async def test_a_migration_needs_the_owner_and_shuts_no_role_out(postgres, postg
             leader = await Leader.of(await opened(role))
             await leader.put(JOBS, [job(1)])
             await leader.store.close()
+            postgres.sql("INSERT INTO callboard.added VALUES (1)", role)
+        postgres.sql("DROP TABLE callboard.added", as_keeper)
 
     postgres.sql(back_to_format(1), as_keeper)
     with pytest.raises(StoreError, match=r"older format 1.*owns its tables"):
