@@ -1,5 +1,6 @@
 """Finds the host of a URL that takes writes, and learns whether a pooler stands in front of it."""
 
+import asyncio
 import ssl
 from typing import Any
 
@@ -73,6 +74,7 @@ class Hosts:
         """None if the host has turned out to be a pooler, for which the driver must be set up differently."""
         pooled = host in self._pooled
         async with self._passwords.for_one_log_in() as password:
+            deadline = asyncio.get_running_loop().time() + self.location.connect_timeout
             connection = await asyncpg.connect(
                 host.dsn,
                 password=password,
@@ -83,13 +85,9 @@ class Hosts:
                 statement_cache_size=0 if pooled else 100,
             )
         try:
-            # A pooler greets its client with a process id of its own making.
-            if not pooled and await _holds(connection, f"pg_backend_pid() != {connection.get_server_pid()}"):
-                self._pooled.add(host)
-            if must_write and await _holds(connection, "current_setting('transaction_read_only')::bool"):
-                raise _ReadOnly(
-                    "it is read-only, as a standby or by default_transaction_read_only: name the primary"
-                )
+            # A pooler can accept a log-in by itself, so only a query shows that its server answers.
+            async with asyncio.timeout_at(deadline):
+                await self._probe(connection, host, must_write)
         except BaseException:
             connection.terminate()
             raise
@@ -97,6 +95,16 @@ class Hosts:
             return connection
         connection.terminate()
         return None
+
+    async def _probe(self, connection: Connection, host: Server, must_write: bool) -> None:
+        # A pooler greets its client with a process id of its own making.
+        greeted_as = connection.get_server_pid()
+        if host not in self._pooled and await _holds(connection, f"pg_backend_pid() != {greeted_as}"):
+            self._pooled.add(host)
+        if must_write and await _holds(connection, "current_setting('transaction_read_only')::bool"):
+            raise _ReadOnly(
+                "it is read-only, as a standby or by default_transaction_read_only: name the primary"
+            )
 
     def _explain(self, faults: dict[Server, Exception]) -> StoreError:
         location = self.location

@@ -61,3 +61,15 @@ async def test_a_shared_session_is_neither_trusted_nor_changed(postgres, postgre
         assert await neighbour.fetchval("SHOW application_name") in ("", "callboard")
         await neighbour.close()
         await leader.store.close()
+
+
+async def test_a_pooler_that_takes_the_log_in_but_answers_no_query_is_passed_over(
+    postgres, postgres_url, opened
+):
+    with PgBouncer(postgres, pool_mode="transaction", default_pool_size=1) as pooler:
+        neighbour = await asyncpg.connect(pooler.url(postgres_url), statement_cache_size=0)
+        await neighbour.execute("BEGIN")  # The pooler now has no session left for anyone else's queries.
+        both = postgres_url.replace("@", f"@127.0.0.1:{pooler.port},")
+        store = await opened(both + "?connect_timeout=1")
+        assert await store.try_lead() == 1
+        await neighbour.close()
