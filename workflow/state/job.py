@@ -83,6 +83,8 @@ class Job:
     """Its run is paused."""
     set_aside: bool = False
     """It was taken out of its queue's backlog because it is held."""
+
+    # The journal's bookkeeping. It is kept here because a separate table would slow every step.
     batch: int = 0
     """The last batch that changed it."""
     stored: int = 0

@@ -87,6 +87,8 @@ class Run:
     """The facts that no checkpoint covers yet."""
     log_start: int = 0
     """How many facts come before `log`."""
+
+    # The journal's bookkeeping. It is kept here because a separate table would slow every step.
     journaled: int = 0
     """How many facts have joined a batch."""
     tabled: int = 0
