@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, get_args, get_origin
 
 from pydantic import BaseModel, RootModel, TypeAdapter, ValidationError
 
+from ...workflow.values.annotations import holds_secrets
 from ...workflow.values.codec import Json, decode, recode
-from ...workflow.values.pydantic_schemas import holds_secrets, schema_nodes
 
 _JSON_TYPES: dict[Any, type] = {
     **{kind: kind for kind in (int, float, str, bool, list, dict)},
@@ -76,8 +76,8 @@ def _validator(annotation: Any) -> Callable[[Json], Any]:
     adapter: TypeAdapter[Any] = TypeAdapter(annotation)
     adapter.rebuild(raise_errors=True)
     validate_json = adapter.validator.validate_json
-    nodes = list(schema_nodes(adapter.core_schema))
-    secret = holds_secrets(adapter.core_schema)
+    nodes = list(_schema_nodes(adapter.core_schema))
+    secret = holds_secrets(annotation)
     hazards = {hazard for node in nodes if (hazard := _hazard(node))}
     at_risk = re.compile("|".join(hazards)).search if hazards else None
     # Code that runs before validation hands on Python values, and strict mode then refuses the very
@@ -106,6 +106,15 @@ def _validator(annotation: Any) -> Callable[[Json], Any]:
         return value
 
     return validate
+
+
+def _schema_nodes(schema: Any) -> Iterator[dict[str, Any]]:
+    if isinstance(schema, dict):
+        if is_node := isinstance(schema.get("type"), str):
+            yield schema
+        schema = [part for key, part in schema.items() if not (is_node and key in ("default", "metadata"))]
+    for part in schema if isinstance(schema, list | tuple) else ():
+        yield from _schema_nodes(part)
 
 
 def _hazard(node: dict[str, Any]) -> str | None:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import asyncio
+import dataclasses
 import functools
 import logging
 import pickle
 from datetime import date
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
 import pytest
 from callboard import App, Context, InvalidInput, Workflow
@@ -16,12 +17,14 @@ from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
+    PlainSerializer,
     Secret,
     SecretBytes,
     SecretStr,
     field_serializer,
     validate_call,
 )
+from typing_extensions import TypeAliasType
 
 if TYPE_CHECKING:
     import decimal as money
@@ -268,6 +271,20 @@ class Account(BaseModel):
     hidden: list[Hidden]
 
 
+class Card(BaseModel):
+    pin: Secret[int]
+
+    @field_serializer("pin", when_used="json")
+    def reveal(self, pin):
+        return pin.get_secret_value()
+
+
+@dataclasses.dataclass
+class Wallet:
+    cards: dict[str, Card]
+    spare: Wallet | None = None
+
+
 @pytest.mark.parametrize(
     ("annotation", "value"),
     [
@@ -277,6 +294,10 @@ class Account(BaseModel):
         (SecretStr, ["hunter2"]),
         (SecretBytes, ["hunter2"]),
         (Secret[int], "hunter2"),
+        (Card, {"pin": "hunter2"}),
+        (Wallet, {"cards": {"a": {"pin": "hunter2"}}}),
+        (Annotated[Secret[int], PlainSerializer(str)], "hunter2"),
+        (TypeAliasType("Cards", list[Card]), [{"pin": "hunter2"}]),
         (Hidden, {"token": "hunter2"}),
         (Account, {"hidden": [{"token": "hunter2"}]}),
         (Hidden, {"token": "long enough to pass", "pin": 2**53 + 1}),
