@@ -97,10 +97,11 @@ def compile_binder(signature: Signature) -> Binder:
     names = {slot.name for slot in named}
     by_position = [slot for slot in positional if not slot.is_context]
     places, first_keyword = len(by_position), len(positional)
-    # A positional-only parameter makes those before it positional too.
+    # How many go by position: up to the last positional-only one, or a Context that stands first, which
+    # decorators read as `args[0]`.
     never_named = max(
         (place for place, slot in enumerate(positional, 1) if slot.parameter.kind is _POSITIONAL_ONLY),
-        default=0,
+        default=int(bool(positional) and positional[0].is_context),
     )
     takes_leading = places > 0 or more_args is not None
 

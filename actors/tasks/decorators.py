@@ -22,6 +22,11 @@ MAY_BE_SUPPLIED: Final = object()
 POSITIONAL: Final = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 STARRED: Final = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
+# Functions that call a function with the arguments that follow it, as in `to_thread(function, *args)`.
+_RUNNERS = {"to_thread", "run_in_executor", "run_in_threadpool", "run_sync", "run", "submit", "partial"}
+# Functions that only read a dictionary that they are given.
+_READERS = {"print", "str", "repr", "len", "format", "dumps", "debug", "info", "warning", "error", "log"}
+
 
 class _Call(NamedTuple):
     """How a wrapper calls what it wraps. The defaults stand for a call that could not be read."""
@@ -48,7 +53,7 @@ def parameters_of(function: Any) -> list[Parameter]:
         return _own_parameters(function) if own_call is None else own_call
     inner = parameters_of(function.__wrapped__)
     if type(function) is FunctionType:
-        return _through(_own_parameters(function), _read_call(function), inner)
+        return _through(_wrapper_parameters(function), _read_call(function), inner)
     # What is left is an instance of a decorator class, or a built-in such as `functools.cache`.
     return inner if own_call is None else _through(own_call, _Call(), inner)
 
@@ -60,6 +65,20 @@ def _own_parameters(function: Any) -> list[Parameter]:
 
         options["annotation_format"] = Format.FORWARDREF
     return list(inspect.signature(function, follow_wrapped=False, **options).parameters.values())
+
+
+def _wrapper_parameters(wrapper: FunctionType) -> list[Parameter]:
+    """`functools.wraps` overwrites a wrapper's annotations, so its own are read from its source."""
+    written: dict[str, Any] = {}
+    for node in _source_nodes(wrapper.__code__):
+        if isinstance(node, ast.arg) and node.annotation and node.arg not in written:
+            text = ast.unparse(node.annotation).strip("'")
+            # A Context is recognised by its spelling even if it is imported only for type checking.
+            written[node.arg] = text if "Context" in text else Parameter.empty
+            with suppress(Exception):
+                written[node.arg] = eval(text, wrapper.__globals__)
+    own = _own_parameters(wrapper)
+    return [each.replace(annotation=written.get(each.name, each.annotation)) for each in own]
 
 
 def _after(parameters: list[Parameter], filled: int) -> list[Parameter]:
@@ -87,7 +106,8 @@ def _through(own: list[Parameter], call: _Call, inner: list[Parameter]) -> list[
             continue
         target = by_name.get(each.name) or passed_as.get(each.name)
         if target is not None:
-            each = each.replace(annotation=target.annotation)
+            if target.annotation is not target.empty:
+                each = each.replace(annotation=target.annotation)
             if each.name not in by_name and each.kind in POSITIONAL and inner.index(target) == place:
                 # As in `def wrapper(first, *args)`: callers know it by the function's name for it.
                 each = each.replace(name=target.name, kind=each.POSITIONAL_ONLY)
@@ -110,41 +130,59 @@ def _through(own: list[Parameter], call: _Call, inner: list[Parameter]) -> list[
     return sorted(found.values(), key=lambda each: max(each.kind, Parameter.POSITIONAL_OR_KEYWORD))
 
 
+@functools.lru_cache(maxsize=256)
+def _source_nodes(code: CodeType) -> list[ast.AST]:
+    try:
+        return list(ast.walk(ast.parse(textwrap.dedent(inspect.getsource(code)))))
+    except (OSError, SyntaxError):
+        return []
+
+
 def _read_call(wrapper: Any) -> _Call:
-    names = set()
+    callees = set()
     for name, cell in zip(wrapper.__code__.co_freevars, wrapper.__closure__ or (), strict=True):
         with suppress(ValueError):  # The variable has no value yet.
             if cell.cell_contents is wrapper.__wrapped__:
-                names.add(name)
-    return _find_call(wrapper.__code__, frozenset(names))
+                callees.add(name)
+    nodes = _source_nodes(wrapper.__code__)
+    _, args, kwargs = inspect.getargs(wrapper.__code__)
+    popped, calls = [], set()
+    for node in nodes:
+        match node:
+            case ast.Call(ast.Attribute(ast.Name(name), "pop"), [ast.Constant(str(key)), *_]):
+                if name == kwargs and key.isidentifier() and not keyword.iskeyword(key):
+                    popped.append(key)
+            case ast.Call() if (given := _passed_to(callees, node)) is not None:
+                spread = [f"*{ast.unparse(each.value)}" for each in node.keywords if each.arg is None]
+                calls.add(((*given, *spread), frozenset(each.arg for each in node.keywords)))
+    if len(calls) != 1:
+        return _Call(popped=tuple(popped))
+    passed, keywords = calls.pop()
+    leading = tuple(takewhile(lambda source: not source.startswith("*"), passed))
+    only_its_own = {f"*{args}", f"*{kwargs}"}.issuperset(passed[len(leading) :])
+    adds = any(_may_add_to(args, kwargs, node) for node in nodes)
+    return _Call(leading, keywords, tuple(popped), only_its_own and not adds)
 
 
-@functools.lru_cache(maxsize=256)
-def _find_call(code: CodeType, callees: frozenset[str]) -> _Call:
-    try:
-        nodes = list(ast.walk(ast.parse(textwrap.dedent(inspect.getsource(code)))))
-    except (OSError, SyntaxError):
-        return _Call()
-    _, args, kwargs = inspect.getargs(code)
-    every_call = [node for node in nodes if isinstance(node, ast.Call)]
-    popped = tuple(
-        key.value
-        for node in every_call
-        for key in node.args[:1]
-        if ast.unparse(node.func) == f"{kwargs}.pop"
-        and isinstance(key, ast.Constant)
-        and isinstance(key.value, str)
-        and key.value.isidentifier()
-        and not keyword.iskeyword(key.value)
-    )
-    calls = [node for node in every_call if ast.unparse(node.func) in callees]
-    if len({ast.dump(node) for node in calls}) != 1:
-        return _Call(popped=popped)
-    given = [ast.unparse(each) for each in calls[0].args]
-    leading = tuple(takewhile(lambda source: not source.startswith("*"), given))
-    spread = [source.removeprefix("*") for source in given[len(leading) :]]
-    spread += [ast.unparse(each.value) for each in calls[0].keywords if each.arg is None]
-    # Any other mention of `args` or `kwargs` might be a change to them.
-    mentions = sum(isinstance(node, ast.Name) and node.id in (args, kwargs) for node in nodes)
-    untouched = {args, kwargs}.issuperset(spread) and mentions == len(spread) * len(calls)
-    return _Call(leading, frozenset(each.arg for each in calls[0].keywords), popped, untouched)
+def _passed_to(callees: set[str], call: ast.Call) -> list[str] | None:
+    """The source of the positional arguments, if this is a call of the wrapped function."""
+    sources = [ast.unparse(each) for each in (call.func, *call.args)]
+    is_runner = sources[0].rpartition(".")[2] in _RUNNERS
+    for place, source in enumerate(sources if is_runner else sources[:1]):
+        if source in callees:
+            return sources[place + 1 :]
+    return None
+
+
+def _may_add_to(args: str | None, kwargs: str | None, node: ast.AST) -> bool:
+    match node:
+        case ast.Name(name, ast.Store()) | ast.Subscript(ast.Name(name), _, ast.Store()):
+            return name in (args, kwargs)
+        case ast.Attribute(ast.Name(name), method):
+            return name == kwargs and method not in ("get", "items", "keys", "values", "copy", "pop")
+        case ast.Assign(value=ast.Name(name)) | ast.AnnAssign(value=ast.Name(name)):
+            return name == kwargs
+        case ast.Call() if ast.unparse(node.func).rpartition(".")[2] not in _READERS:
+            given = [*node.args, *(each.value for each in node.keywords if each.arg)]
+            return any(ast.unparse(each) == kwargs for each in given)
+    return False

@@ -120,6 +120,27 @@ def transparent(function):
     return wrapper
 
 
+def logged(function):
+    @functools.wraps(function)
+    def wrapper(*args, **kwargs):
+        logging.debug("%s %s %s", args, kwargs, f"{kwargs.get('day')} {len(args)}")
+        return function(*args, **kwargs)
+
+    return wrapper
+
+
+def supplies_through_a_helper(function):
+    def fill(arguments):
+        arguments["db"] = Session()
+
+    @functools.wraps(function)
+    def wrapper(*args, **kwargs):
+        fill(kwargs)
+        return function(*args, **kwargs)
+
+    return wrapper
+
+
 def db_first(db: Session, day: date):
     return f"{db} {day:%b}"
 
@@ -151,6 +172,7 @@ DAY = date(2026, 3, 1)
         (supplies_keyword(db_first), {}),
         (supplies_if_absent(db_last), {}),
         (supplies_if_absent(db_first), {}),
+        (supplies_through_a_helper(db_first), {}),
         (SuppliesAsAClass(db_first), {}),
         (reorders(db_first), {}),
         (adds_options(supplies_first(db_first)), {"shout": True, "prefix": "a "}),
@@ -178,6 +200,41 @@ async def test_a_wrapper_that_takes_no_keywords_is_given_the_payload_by_position
     assert (await run(by_position_only(db_last), {"day": DAY})).result == "None Mar"
 
 
+async def test_a_wrapper_finds_a_leading_context_in_its_args():
+    def handler(ctx: Context, day: date):
+        return day.month
+
+    @functools.wraps(handler)
+    def wrapper(*args, **kwargs):
+        return [args[0].attempt, handler(*args, **kwargs)]
+
+    assert (await run(wrapper, {"day": DAY})).result == [1, 3]
+
+
+async def test_a_wrapper_may_ask_for_a_context_of_its_own():
+    def with_attempt(function):
+        @functools.wraps(function)
+        def wrapper(ctx: Context, *args, **kwargs):
+            return [ctx.attempt, function(*args, **kwargs)]
+
+        return wrapper
+
+    assert (await run(with_attempt(db_last), {"day": DAY})).result == [1, "None Mar"]
+    assert (await run(with_attempt(db_last), args=[DAY])).result == [1, "None Mar"]
+
+
+async def test_a_wrapper_may_supply_an_argument_as_it_calls_through_a_thread():
+    def offloaded(function):
+        @functools.wraps(function)
+        async def wrapper(*args, **kwargs):
+            return await asyncio.to_thread(function, Session(), *args, **kwargs)
+
+        return wrapper
+
+    assert (await run(offloaded(db_first), args=[DAY])).result == "session Mar"
+    assert (await run(offloaded(db_first), {"day": DAY})).result == "session Mar"
+
+
 async def test_a_runs_context_does_not_fill_what_the_decorator_supplies():
     app = App()
     workflow = Workflow("w").fan_out("each", app.task(supplies_first(db_first)), items_from="days")
@@ -189,6 +246,8 @@ async def test_a_runs_context_does_not_fill_what_the_decorator_supplies():
 async def test_a_decorator_does_not_hide_a_bad_payload():
     with pytest.raises(InvalidInput, match="needs 'day'"):
         await run(supplies_first(db_first))
+    with pytest.raises(InvalidInput, match="needs 'day'"):
+        await run(logged(db_last))
     with pytest.raises(InvalidInput, match="no parameter 'dya'"):
         await run(supplies_if_absent(db_first), {"dya": DAY})
 
