@@ -8,6 +8,7 @@ from typing import Any, ParamSpec, TypeVar, Unpack, overload
 
 from .actors.contract.requests import NewSchedule
 from .actors.tasks.task import Executor, Task
+from .actors.tasks.task_version import SharedDigests
 from .schedules import ScheduleOptions, Target, new_schedule
 from .workflow.definition.task_spec import Limit
 from .workflow.errors import InvalidInput
@@ -33,6 +34,7 @@ class App:
         self._schedules: dict[str, NewSchedule] = {}
         self._tasks: dict[str, Task[..., Any]] = {}
         self._limits: dict[str, Limit] = {}
+        self._digests: SharedDigests = {}
 
     @property
     def tasks(self) -> Mapping[str, Task[..., Any]]:
@@ -115,6 +117,7 @@ class App:
                 executor=executor,
                 options=overrides,
                 local_names=local_names,
+                digests=self._digests,
             )
             if task.name in self._tasks:
                 raise InvalidInput(f"this app already has a task named {task.name!r}; give one a name=")

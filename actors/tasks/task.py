@@ -11,7 +11,7 @@ from ...workflow.options import Overrides, check_name
 from ..contract.payload_check import PayloadCheck
 from .binding import Binder, compile_binder, unusable_annotations
 from .signature import Signature, layers
-from .task_version import DerivedVersion
+from .task_version import DerivedVersion, SharedDigests
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -32,6 +32,7 @@ class Task(Generic[P, R]):
         executor: Executor | None = None,
         options: Overrides = (),
         local_names: Mapping[str, Any] | None = None,
+        digests: SharedDigests | None = None,
     ) -> None:
         if isinstance(function, Task):
             function = function.function
@@ -50,7 +51,7 @@ class Task(Generic[P, R]):
         _refuse_unbound_method(self.name, function, self._signature)
         self._options = options
         self.limits = self._check_limits(limits)
-        self._version = DerivedVersion(function) if version is None else _check_version(version)
+        self._version = DerivedVersion(function, digests) if version is None else _check_version(version)
         self._declaration: TaskDeclaration | None = None
         self._settled: TaskDeclaration | None = None
         """The declaration, once its version can change no more."""

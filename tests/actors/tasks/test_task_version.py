@@ -3,6 +3,8 @@ import subprocess
 import sys
 
 import pytest
+from callboard import App
+from callboard.actors.tasks import digest
 from callboard.actors.tasks.task_version import DerivedVersion
 
 SOURCE = """
@@ -21,7 +23,7 @@ def price(items, rate=2, *, marker=object(), kinds=frozenset("abcdef")):
 
 
 def version(source, filename="a.py"):
-    names = {}
+    names = {"__name__": "shop"}
     exec(compile(source, filename, "exec"), names)
     return DerivedVersion(names["price"]).get()
 
@@ -71,3 +73,57 @@ def test_the_version_is_the_same_in_another_process_with_another_hash_seed():
     environment = os.environ | {"PYTHONHASHSEED": "12345"}
     printed = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
     assert printed.strip() == version(SOURCE)
+
+
+GRAPH = """
+class Depot:
+    def __init__(self, name): self.name, self.routes = name, []
+DEPOTS = [Depot(n) for n in range(200)]
+for depot in DEPOTS: depot.routes += DEPOTS
+DEPOTS[-1].name = 1
+def price(): return DEPOTS
+"""
+CHAIN = """
+CHAIN = [1]
+for _ in range(5000): CHAIN = [CHAIN, CHAIN]
+def price(chain=CHAIN): return CHAIN
+"""
+
+
+@pytest.mark.parametrize("source", [GRAPH, CHAIN], ids=["graph", "chain"])
+def test_objects_that_are_shared_or_refer_to_each_other_are_read_once_and_to_the_end(source):
+    assert version(source) == version(source) != version(source.replace("1", "2"))
+
+
+def test_an_apps_tasks_read_a_large_constant_once_between_them():
+    reads = []
+
+    class Table(list):
+        def __iter__(self):
+            reads.append(1)
+            return super().__iter__()
+
+    app, table = App(), Table(range(5000))
+    assert len({app.task(lambda: table, name=name).version for name in "abc"}) == 1
+    assert len(reads) == 1
+
+
+def test_a_constant_too_large_to_read_shares_its_version_with_no_other(monkeypatch):
+    monkeypatch.setattr(digest, "_MOST_PARTS", 100)
+    source = "TABLE = [*range(200), 1]\ndef price(): return TABLE"
+    assert version(source) != version(source.replace("1]", "2]"))
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import functools\n@functools.singledispatch\ndef h(x): ...\nh.register(int, lambda x: %d)",
+        "class Pricer:\n def __init__(self, r): self.r = r\n def go(self): ...\nh = Pricer(%d).go",
+        "class Pricer:\n __slots__ = ['r']\nh = Pricer()\nh.r = %d",
+        "import pydantic\nclass Rate(pydantic.BaseModel):\n r: int\nh = {'a': Rate(r=%d)}",
+    ],
+    ids=["singledispatch", "instance", "slots", "model"],
+)
+def test_what_a_constant_holds_counts(source):
+    source += "\ndef price(): return h"
+    assert version(source % 2) == version(source % 2) != version(source % 9)
