@@ -9,6 +9,7 @@ import os
 import re
 import sys
 import sysconfig
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from importlib.machinery import PathFinder, SourceFileLoader
@@ -138,16 +139,18 @@ class _Dependencies:
     def _follow_function(self, function: FunctionType) -> None:
         uses = _uses(function.__code__)
         for path in uses.paths:
-            value = _look_up(function, path[0])
-            if value is _MISSING:
-                if not hasattr(builtins, path[0]) and path not in uses.changed:
+            if path[0] in uses.rebound:
+                continue
+            if (value := _look_up(function, path[0])) is _MISSING:
+                if not hasattr(builtins, path[0]):
                     self.undefined.append(functools.partial(_is_defined, function, path[0]))
                 continue
             value, length = self._attribute(value, path)
-            if path[:length] not in uses.changed:
-                self._add(f"{function.__name__} {'.'.join(path[:length])}", value)
-            elif issubclass(type(value), list | dict | set):
+            if path[:length] in uses.changed and issubclass(type(value), list | dict | set | deque):
                 self._state.add(id(value))
+                self._note(type(value))
+            else:
+                self._add(f"{function.__name__} {'.'.join(path[:length])}", value)
         for module in uses.imports:
             self._follow_import(module, function.__globals__.get("__package__"))
 
@@ -235,38 +238,46 @@ class _Uses(NamedTuple):
     paths: list[tuple[str, ...]]
     """Such as ("pricing", "RATE") for `pricing.RATE`."""
     changed: set[tuple[str, ...]]
+    """The paths that the code changes, if they lead to containers."""
+    rebound: set[str]
     imports: list[str]
 
 
 @functools.lru_cache(maxsize=8192)
 def _uses(code: CodeType) -> _Uses:
-    paths: dict[tuple[str, ...], None] = {}
-    changed: set[tuple[str, ...]] = set()
-    imports: list[str] = []
+    uses = _Uses([], set(), set(), [])
     for each, local in _with_nested(code, frozenset()):
         steps = [step for step in dis.get_instructions(each) if step.opname != "EXTENDED_ARG"]
+        # In `name[key] = value` the store starts at the same place in the source as the name does.
+        stores = {_start(step) for step in steps if step.opname == "STORE_SUBSCR"} - {None}
         for place, step in enumerate(steps):
             if step.opname == "IMPORT_NAME":
                 level, names = steps[place - 2].argval, steps[place - 1].argval
                 module = "." * level + step.argval
                 # In `from shop import pricing`, the name may be that of a module.
-                imports += (module, *(module + "." * bool(step.argval) + name for name in names or ()))
+                within = module + "." * bool(step.argval)
+                uses.imports.extend([module, *(within + name for name in names or ())])
             elif step.opname.endswith("DEREF") and step.argval in local:
                 continue
             elif step.opname in _REBINDS:
-                changed.add((step.argval,))
+                uses.rebound.add(step.argval)
             elif step.opname in _READS and not step.argval.startswith("__"):
                 end = place + 1
                 while steps[end].opname in ("LOAD_ATTR", "LOAD_METHOD"):
                     end += 1
                 path = tuple(step.argval for step in steps[place:end])
-                paths[path] = None
-                following = [step.opname for step in steps[end : end + 2]]
+                if path not in uses.paths:
+                    uses.paths.append(path)
                 if path[-1] in _MUTATORS:
-                    changed.add(path[:-1])
-                elif following[1:] in (["STORE_SUBSCR"], ["COPY"]):  # `name[key] = ...`, `name[key] += ...`
-                    changed.add(path)
-    return _Uses(list(paths), changed, imports)
+                    uses.changed.add(path[:-1])
+                elif _start(step) in stores:
+                    uses.changed.add(path)
+    return uses
+
+
+def _start(step: dis.Instruction) -> tuple[int | None, int] | None:
+    at = step.positions
+    return None if at is None or at.col_offset is None else (at.lineno, at.col_offset)
 
 
 def _with_nested(code: CodeType, local: frozenset[str]) -> Iterator[tuple[CodeType, frozenset[str]]]:

@@ -127,3 +127,30 @@ def test_a_constant_too_large_to_read_shares_its_version_with_no_other(monkeypat
 def test_what_a_constant_holds_counts(source):
     source += "\ndef price(): return h"
     assert version(source % 2) == version(source % 2) != version(source % 9)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "if (y := x * K) > 0: return y",
+        "lo = hi = x + K",
+        "return 0 <= K <= x",
+        "x[K] += 1",
+        "x[0] = TABLE[x]",
+        "x[TABLE[x]] += 1",
+        "return x in TABLE or x",
+        "return Vat.add(x)",
+        "return Vat().update(x)",
+    ],
+)
+def test_reading_a_constant_is_not_taken_for_changing_it(body):
+    source = f"K = %d\nTABLE = [K]\nclass Vat:\n add = update = lambda *_: K\ndef price(x):\n {body}"
+    assert version(source % 2) != version(source % 9)
+
+
+@pytest.mark.parametrize(
+    "body", ["SEEN[x] = 1", "SEEN[str(x) if x else 0] += 1", "SEEN.pop()", "global SEEN; SEEN = SEEN.copy()"]
+)
+def test_what_the_task_changes_does_not_count(body):
+    source = f"SEEN = [%d]\ndef price(x):\n {body}\n return len(SEEN)"
+    assert version(source % 2) == version(source % 9)
