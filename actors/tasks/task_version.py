@@ -39,7 +39,11 @@ class DerivedVersion:
         self._project = _Project(getattr(self._layers[-1], "__globals__", {}))
         self._shared = {} if shared is None else shared
         # Read now, before a call can change a mutable default.
-        own = [_with_defaults(each) if type(each) is FunctionType else each for each in self._layers]
+        own = [
+            _with_defaults(each) if type(each) is FunctionType else each
+            for each in self._layers
+            if not inspect.ismethod(each) and not self._project.owns(type(each))
+        ]
         self._own = Digest(own, self._project.owns, reprs=True)
         self._undefined: list[Callable[[], bool]] = []
         self._text = ""

@@ -154,3 +154,8 @@ def test_reading_a_constant_is_not_taken_for_changing_it(body):
 def test_what_the_task_changes_does_not_count(body):
     source = f"SEEN = [%d]\ndef price(x):\n {body}\n return len(SEEN)"
     assert version(source % 2) == version(source % 9)
+
+
+def test_a_bound_methods_version_covers_its_instance_but_not_the_library_objects_in_it():
+    source = "from pathlib import Path\nclass P:\n def go(self): ...\np=P()\np.x=%d,Path(%r)\nprice=p.go"
+    assert version(source % (1, "a")) == version(source % (1, "b")) != version(source % (2, "a"))
