@@ -25,6 +25,11 @@ async def with_keywords(order: int, dry_run: bool = False, **more):
 
 
 @app.task
+async def search(created_at=None, **filters):
+    return filters
+
+
+@app.task
 async def undo(result, reason: str = "", notify: bool = True): ...
 
 
@@ -55,6 +60,8 @@ TYPO = "no parameter 'dryrun'; did you mean 'dry_run'"
         (with_context, {"order": 1, "dryrun": True}, None, TYPO),
         (with_context, {"note": 1}, None, "needs 'order'"),
         (with_keywords, {"order": 1, "dryrun": True}, None, TYPO),
+        (search, {"craeted_at": 1}, None, "did you mean 'created_at'"),
+        (search, {"createAt": 1}, None, "did you mean 'created_at'"),
     ],
 )
 async def test_every_way_of_making_a_job_refuses_it(task, payload, args, cause):
@@ -88,6 +95,7 @@ async def test_one_bad_payload_stops_a_batch_and_a_handler_is_told_too():
         ("refund", {"order": 1, "note": "by name, nothing is checked"}, None, "refunded"),
         (with_context, {"note": 1, "line2": "b"}, [1], {"note": 1, "line2": "b"}),
         (with_keywords, {"order": 1, "dry_run": True, "dryrun": 2}, None, {"dryrun": 2}),
+        (search, {"created_after": 1}, None, {"created_after": 1}),
     ],
 )
 async def test_what_the_task_can_read_is_accepted(task, payload, args, result):
