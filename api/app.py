@@ -1,5 +1,6 @@
 """The registry of an application's tasks, limits and schedules."""
 
+import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import PurePath
@@ -29,7 +30,7 @@ class App:
 
     def __init__(self, name: str | None = None) -> None:
         self.name = None if name is None else check_name(name, "the app's name")
-        self._home = _calling_file()
+        self._file = _calling_file()
         self._schedule_files: dict[str, str] = {}
         self._schedules: dict[str, NewSchedule] = {}
         self._tasks: dict[str, Task[..., Any]] = {}
@@ -50,7 +51,7 @@ class App:
 
     @property
     def schedule_files(self) -> Mapping[str, str]:
-        """Of the schedules that are declared outside the file that makes the app."""
+        """By schedule, the file that declares it, relative to the app's own file, unless it is that one."""
         return MappingProxyType(self._schedule_files)
 
     @property
@@ -58,8 +59,10 @@ class App:
         """What a later version of this app has in common with it, and another app has not."""
         if self.name:
             return [f"app {self.name}"]
-        tasks = [f"task {self._home}:{task}" for task in self._tasks]
-        return tasks or [f"schedule {self._home}:{name}" for name in self._schedules]
+        # A file's name, unlike a module's, is the same whether it is run or imported.
+        home = self._file.parent.name if self._file.stem == "__init__" else self._file.stem
+        tasks = [f"task {home}:{task}" for task in self._tasks]
+        return tasks or [f"schedule {home}:{name}" for name in self._schedules]
 
     @overload
     def task(
@@ -157,8 +160,8 @@ class App:
         if plan.name in self._schedules:
             raise InvalidInput(f"this app already has a schedule named {plan.name!r}")
         self._schedules[plan.name] = plan
-        if (file := _calling_file()) != self._home:
-            self._schedule_files[plan.name] = file
+        if (file := _calling_file()) != self._file:
+            self._schedule_files[plan.name] = os.path.relpath(file, self._file.parent)
 
     def _add_limit(self, limit: Limit) -> Limit:
         known = self._limits.setdefault(limit.name, limit)
@@ -167,10 +170,8 @@ class App:
         return known
 
 
-def _calling_file() -> str:
-    """A file's name, unlike a module's, is the same whether it is run or imported."""
-    path = PurePath(sys._getframe(2).f_code.co_filename)
-    return path.parent.name if path.stem == "__init__" else path.stem
+def _calling_file() -> PurePath:
+    return PurePath(os.path.abspath(sys._getframe(2).f_code.co_filename))
 
 
 def _check_count(count: int, what: str) -> int:

@@ -394,6 +394,15 @@ async def test_a_secret_that_cannot_be_stored_is_in_no_traceback(caplog):
     assert "hunter2" not in f"{view.error} {view.attempts} {caplog.text}"
 
 
+def test_schedule_files_of_one_name_are_told_apart_wherever_the_project_is():
+    for root in ("/releases/1", "/releases/2"):
+        names = {"App": App}
+        exec(compile("app = App()", f"{root}/app.py", "exec"), names)
+        for file in ("app.py", "billing/crons.py", "mail/crons.py"):
+            exec(compile(f"app.schedule({file[0]!r}, '@daily', 't')", f"{root}/{file}", "exec"), names)
+        assert names["app"].schedule_files == {"b": "billing/crons.py", "m": "mail/crons.py"}
+
+
 @App().task
 def top_level(): ...
 
