@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Iterable, Mapping, Set
 from typing import Any, Generic, Literal, ParamSpec, TypeAlias, TypeVar, get_args
 
@@ -76,6 +77,8 @@ class Task(Generic[P, R]):
         if self._settled is not None:
             return self._settled
         version, known = self.version, self._declaration
+        if known is None:
+            self._refuse_outer_decorator()
         if known is None or known.version is not version:
             known = TaskDeclaration(self.name, version, self._options, self.limits, *self._read_signature())
             self._declaration = known
@@ -96,6 +99,16 @@ class Task(Generic[P, R]):
     @functools.cached_property
     def arguments_for(self) -> Binder:
         return compile_binder(self._signature)
+
+    def _refuse_outer_decorator(self) -> None:
+        """Only once the module has bound the function's name can it be seen that something wraps the task."""
+        module = sys.modules.get(self.__module__)
+        outer = getattr(module, "__dict__", {}).get(getattr(self, "__qualname__", None))
+        if any(layer is self for layer in layers(outer)[1:]) and not isinstance(outer, Task):
+            raise InvalidInput(
+                f"task {self.name!r} has a decorator above @app.task, which its jobs would skip: "
+                "move @app.task to the top"
+            )
 
     def _read_signature(self) -> tuple[tuple[Parameter, ...], bool, bool]:
         parameters = []

@@ -11,7 +11,7 @@ from datetime import date
 from typing import TYPE_CHECKING, Annotated
 
 import pytest
-from callboard import App, Context, InvalidInput, Workflow
+from callboard import App, Context, Engine, InvalidInput, Workflow
 from callboard.testing import TestEngine
 from pydantic import (
     BaseModel,
@@ -401,6 +401,20 @@ def test_schedule_files_of_one_name_are_told_apart_wherever_the_project_is():
         for file in ("app.py", "billing/crons.py", "mail/crons.py"):
             exec(compile(f"app.schedule({file[0]!r}, '@daily', 't')", f"{root}/{file}", "exec"), names)
         assert names["app"].schedule_files == {"b": "billing/crons.py", "m": "mail/crons.py"}
+
+
+upside_down = App()
+
+
+@transparent
+@upside_down.task
+def wrapped_too_late(): ...
+
+
+async def test_a_decorator_that_jobs_would_skip_is_refused():
+    with pytest.raises(InvalidInput, match=r"'wrapped_too_late' has a decorator above @app\.task"):
+        async with Engine(":memory:", upside_down):
+            pass
 
 
 @App().task
