@@ -6,31 +6,19 @@ from datetime import UTC, datetime
 from hashlib import sha256
 from typing import Any, Self, Unpack
 
+from . import inputs
+from .actors.contract import views
 from .actors.contract.new_jobs import EnqueueOptions, new_jobs, task_name
 from .actors.contract.requests import DeadLetterFilter, JobFilter, NewJob, Paging, RunFilter, check_key
 from .actors.contract.service import Service
-from .actors.contract.views import (
-    DeadLetterView,
-    GateView,
-    JobView,
-    Page,
-    QueueView,
-    RunSummary,
-    ScheduleView,
-    Stats,
-    WorkerView,
-)
 from .actors.telemetry.tracing import sending
-from .filters import DeadLetterOptions, JobListOptions, PageOptions, RunListOptions, make_filter
 from .handles import JobHandle, RunHandle
-from .new_runs import new_run
-from .schedules import ScheduleOptions, Target, declarations_of, new_schedule
+from .inputs import DeadLetterOptions, JobListOptions, PageOptions, RunListOptions, ScheduleOptions, Target
 from .workflow.definition.builder import Workflow
 from .workflow.definition.definition import Definition
 from .workflow.definition.task_spec import Declared, TaskDeclaration
 from .workflow.options import check_integer, check_name, check_queue_name
 from .workflow.size_limits import MIB, Limits
-from .workflow.state.states import JobState, RunState, RunStatus
 from .workflow.values.codec import recode
 
 _BATCH_BYTES = 4 * MIB
@@ -83,7 +71,7 @@ class Operations(ABC):
         idempotency_key: str | None = None,
     ) -> RunHandle:
         """Starts a run, and returns once it is on disk. A repeated key gives the first run."""
-        run = new_run(workflow, self.limits, context, metadata, queue, idempotency_key)
+        run = inputs.new_run(workflow, self.limits, context, metadata, queue, idempotency_key)
         await self._declare(run.definition.declarations)
         with sending("submit", run.definition.name) as run.trace:
             return RunHandle(self, await self.service.submit(run))
@@ -91,12 +79,12 @@ class Operations(ABC):
     def run(self, run_id: str) -> RunHandle:
         return RunHandle(self, check_name(run_id, "the run's id"))
 
-    async def list_runs(self, **filters: Unpack[RunListOptions]) -> Page[RunSummary]:
-        return await self.service.list_runs(make_filter(RunFilter, filters, state=RunState, status=RunStatus))
+    async def list_runs(self, **filters: Unpack[RunListOptions]) -> views.Page[views.RunSummary]:
+        return await self.service.list_runs(inputs.make_filter(RunFilter, filters))
 
-    async def list_gates(self, **paging: Unpack[PageOptions]) -> Page[GateView]:
+    async def list_gates(self, **paging: Unpack[PageOptions]) -> views.Page[views.GateView]:
         """The gates that are waiting for a decision."""
-        return await self.service.list_gates(make_filter(Paging, paging))
+        return await self.service.list_gates(inputs.make_filter(Paging, paging))
 
     # Jobs
 
@@ -134,19 +122,20 @@ class Operations(ABC):
     def job(self, job_id: str) -> JobHandle:
         return JobHandle(self, check_name(job_id, "the job's id"))
 
-    async def list_jobs(self, **filters: Unpack[JobListOptions]) -> Page[JobView]:
-        return await self.service.list_jobs(make_filter(JobFilter, filters, state=JobState))
+    async def list_jobs(self, **filters: Unpack[JobListOptions]) -> views.Page[views.JobView]:
+        return await self.service.list_jobs(inputs.make_filter(JobFilter, filters))
 
     async def cancel_jobs(self, **filters: Unpack[JobListOptions]) -> int:
         """Cancels up to `limit` (100) unfinished jobs, oldest first, and says how many."""
-        return await self.service.cancel_jobs(
-            make_filter(JobFilter, {"limit": 100, **filters}, state=JobState)
-        )
+        where = inputs.make_filter(JobFilter, {"limit": 100, **filters})
+        return await self.service.cancel_jobs(where)
 
-    async def list_dead_letters(self, **filters: Unpack[DeadLetterOptions]) -> Page[DeadLetterView]:
-        return await self.service.list_dead_letters(make_filter(DeadLetterFilter, filters))
+    async def list_dead_letters(
+        self, **filters: Unpack[DeadLetterOptions]
+    ) -> views.Page[views.DeadLetterView]:
+        return await self.service.list_dead_letters(inputs.make_filter(DeadLetterFilter, filters))
 
-    async def get_dead_letter(self, letter_id: int) -> DeadLetterView:
+    async def get_dead_letter(self, letter_id: int) -> views.DeadLetterView:
         return await self.service.get_dead_letter(_letter_id(letter_id))
 
     async def replay_dead_letter(self, letter_id: int) -> JobHandle:
@@ -163,17 +152,17 @@ class Operations(ABC):
         *,
         replace: bool = False,
         **options: Unpack[ScheduleOptions],
-    ) -> ScheduleView:
+    ) -> views.ScheduleView:
         """Starts a task or a workflow at the times that `cron` names. A name in use needs `replace`."""
-        plan = new_schedule(name, cron, target, self.limits, **options)
-        await self._declare(declarations_of(target))
+        plan = inputs.new_schedule(name, cron, target, self.limits, **options)
+        await self._declare(inputs.declarations_of(target))
         return await self.service.get_schedule(await self.service.create_schedule(plan, replace))
 
-    async def get_schedule(self, schedule: str) -> ScheduleView:
+    async def get_schedule(self, schedule: str) -> views.ScheduleView:
         return await self.service.get_schedule(check_name(schedule, _SCHEDULE))
 
-    async def list_schedules(self, **paging: Unpack[PageOptions]) -> Page[ScheduleView]:
-        return await self.service.list_schedules(make_filter(Paging, paging))
+    async def list_schedules(self, **paging: Unpack[PageOptions]) -> views.Page[views.ScheduleView]:
+        return await self.service.list_schedules(inputs.make_filter(Paging, paging))
 
     async def pause_schedule(self, schedule: str) -> None:
         await self.service.set_schedule_paused(check_name(schedule, _SCHEDULE), True)
@@ -188,7 +177,7 @@ class Operations(ABC):
 
     # The engine as a whole
 
-    async def list_queues(self) -> list[QueueView]:
+    async def list_queues(self) -> list[views.QueueView]:
         return await self.service.list_queues()
 
     async def pause_queue(self, queue: str) -> None:
@@ -197,13 +186,13 @@ class Operations(ABC):
     async def resume_queue(self, queue: str) -> None:
         await self.service.set_queue_paused(check_queue_name(queue), False)
 
-    async def list_workers(self) -> list[WorkerView]:
+    async def list_workers(self) -> list[views.WorkerView]:
         return await self.service.list_workers()
 
     async def list_tasks(self) -> list[TaskDeclaration]:
         return await self.service.list_tasks()
 
-    async def stats(self) -> Stats:
+    async def stats(self) -> views.Stats:
         return await self.service.stats()
 
     async def clear_cache(self, task: Declared | str | None = None) -> int:

@@ -5,6 +5,7 @@ Each way in (the Python API, REST and RPC) checks a request once, and the servic
 
 from dataclasses import dataclass, field
 from datetime import datetime
+from itertools import chain
 from typing import Literal, Self
 
 from ...workflow.definition.definition import EMPTY_OBJECT, Definition
@@ -13,7 +14,7 @@ from ...workflow.errors import InvalidInput
 from ...workflow.messages import past_limit
 from ...workflow.options import Overrides, check_name, check_queue_name
 from ...workflow.size_limits import Limits
-from ...workflow.values.codec import Json, error_text
+from ...workflow.values.codec import Json, byte_length, error_text
 
 
 def optional_name(name: str | None, what: str) -> str | None:
@@ -22,6 +23,10 @@ def optional_name(name: str | None, what: str) -> str | None:
 
 def check_key(key: str | None) -> str | None:
     return None if key is None else check_name(key, "the idempotency key")
+
+
+def members_bytes(context: dict[str, Json]) -> int:
+    return sum(map(byte_length, chain(context, context.values())))
 
 
 def check_batch_size(jobs: int, limits: Limits, what: str = "a batch") -> None:

@@ -4,6 +4,7 @@ import asyncio
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
 from contextlib import asynccontextmanager
+from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from functools import partial, wraps
 from hashlib import sha256
@@ -45,14 +46,12 @@ def key_reused(key: str, kind: str, first: str | None, now: str) -> Conflict:
     return Conflict(message, "key_reused")
 
 
+@dataclass(slots=True, eq=False)
 class Calls:
-    __slots__ = ("_call_id", "_hub", "_repeated", "_tenant")
-
-    def __init__(self, hub: Hub, tenant: str, call_id: str | None = None, repeated: bool = False) -> None:
-        self._hub = hub
-        self._tenant = tenant
-        self._call_id = call_id
-        self._repeated = repeated
+    _hub: Hub
+    _tenant: str
+    _call_id: str | None = None
+    _repeated: bool = False
 
     def _receipt_id(self, kind: str, key: str) -> str:
         return sha256(recode((self._tenant, kind, key)).encode()).hexdigest()[:40]
@@ -68,12 +67,13 @@ class Calls:
         await self._hub.journal.flushed()
         return value
 
-    async def _stored_run(self, run_id: str) -> StoredRun:
-        if ID_PATTERN.fullmatch(run_id):
-            for row in (await self._as_leader(self._hub.archive.find(RUNS, [run_id]))).values():
-                if row.tenant == self._tenant:
-                    return StoredRun(row)
-        raise not_found("workflow", run_id)
+    async def _own_row(self, table: Table[R], id: str | int, kind: str) -> R:
+        """Raises NotFound for another tenant's row, and for an id that no row could have."""
+        if ID_PATTERN.fullmatch(id) if isinstance(id, str) else 0 < id <= _LARGEST_INTEGER:
+            row: Any = (await self._as_leader(self._hub.archive.find(table, [id]))).get(id)
+            if row is not None and row.tenant == self._tenant:
+                return cast(R, row)
+        raise not_found(kind, id)
 
     async def _job(self, job_id: str) -> Job:
         job = self._hub.jobs.get(job_id)
@@ -104,7 +104,7 @@ class Calls:
         run = read_runs.get(run_id)
         if run is None and run_id not in hub.supervisors:
             with hub.journal.cache.pinned():
-                stored = await self._stored_run(run_id)
+                stored = StoredRun(await self._own_row(RUNS, run_id, "workflow"))
                 parent = stored.parent
                 parents = {parent.run_id: await self._run(parent.run_id)} if parent else {}
                 (run,) = await hub.archive.runs([stored], parents)

@@ -148,11 +148,7 @@ class JobCalls(Calls):
         return Page(views, page.next_cursor, page.total)
 
     async def _letter(self, letter_id: int) -> DeadLetterRow:
-        if isinstance(letter_id, int) and 0 < letter_id < 2**63:
-            for row in (await self._as_leader(self._hub.archive.find(DEAD_LETTERS, [letter_id]))).values():
-                if row.tenant == self._tenant:
-                    return row
-        raise not_found("dead letter", letter_id)
+        return await self._own_row(DEAD_LETTERS, letter_id, "dead letter")
 
     async def _letter_views(self, rows: list[DeadLetterRow]) -> list[DeadLetterView]:
         run_ids = await self._hub.dead_letters.run_ids([row.job_id for row in rows])

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import TYPE_CHECKING, Final, TypeAlias
 
+from cachetools import LRUCache
+
 from ...workflow.definition.task_spec import TaskDeclaration
 from ...workflow.messages import past_limit
 from ...workflow.size_limits import KIB, MIB
@@ -16,6 +18,7 @@ from ...workflow.state.context import PARENT, ContextView, RunContext, Values
 from ...workflow.state.outcome import Outcome
 from ...workflow.values.codec import Json, byte_length
 from ..contract.delivery import Delivery
+from ..contract.requests import members_bytes
 
 if TYPE_CHECKING:
     from ..leader.hub import Hub
@@ -36,7 +39,6 @@ PARCELS_BYTES: Final = 8 * MIB
 
 _SENT_ALONG_BYTES: Final = KIB
 _SENT_ALONG_VALUES: Final = 32
-_MOST_MEASURED_RUNS: Final = 1024
 
 
 @dataclass(slots=True)
@@ -70,7 +72,7 @@ def excerpt(context: Values, depth: int, after: int | None, names: Iterable[str]
 class Packer:
     def __init__(self, hub: "Hub") -> None:
         self._hub = hub
-        self._sizes: dict[str, list[int]] = {}
+        self._sizes = LRUCache[str, list[int]](1024)
         """By run and position, so that each step of a long chain measures only what is new."""
 
     def pack(self, deliveries: list[Delivery], tasks: Iterable[TaskDeclaration]) -> list[Parcel]:
@@ -121,12 +123,8 @@ class Packer:
         return layers + above, size + size_above
 
     def _whole_size(self, run_id: str, context: RunContext, position: int) -> int:
-        sizes = self._sizes.pop(run_id, None) or [
-            sum(map(byte_length, chain(context.own, context.own.values())))
-        ]
-        self._sizes[run_id] = sizes
-        if len(self._sizes) > _MOST_MEASURED_RUNS:
-            del self._sizes[next(iter(self._sizes))]
+        if (sizes := self._sizes.get(run_id)) is None:
+            sizes = self._sizes[run_id] = [members_bytes(context.own)]
         for name, result in context.changes(len(sizes) - 1):
             sizes.append(sizes[-1] + byte_length(result) - byte_length(context.result(name, len(sizes) - 1)))
         return sizes[position]

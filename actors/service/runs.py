@@ -88,7 +88,7 @@ class RunCalls(Calls):
         The run's row is deleted first, so if that is still there the queries saw all of the run.
         """
         if self._hub.retention.removal.has_taken_runs and run_id not in self._hub.supervisors:
-            await self._stored_run(run_id)
+            await self._own_row(RUNS, run_id, "workflow")
 
     async def _command(self, run_id: str, message: Callable[[Turn, *Values], None], *values: *Values) -> None:
         run = await self._run(run_id)

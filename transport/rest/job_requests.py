@@ -14,7 +14,11 @@ from ...workflow.formats.serialize import CONFIG_KEYS
 from ...workflow.options import Overrides, check_name, check_options
 from ...workflow.size_limits import Limits
 from ...workflow.values.codec import encode
+from ..http.call import IDEMPOTENCY_HEADER
 from ..http.queries import Time, clamp
+
+CREATES: dict[str, Any] = {"status": 201, "errors": (409,), "headers": (IDEMPOTENCY_HEADER,)}
+"""The details of a route that creates something, once for each idempotency key."""
 
 
 class JobInputs(WireModel):

@@ -12,26 +12,18 @@ from ...workflow.definition.definition import EMPTY_OBJECT
 from ...workflow.errors import InvalidInput, NotFound
 from ...workflow.formats.parse import WireModel
 from ...workflow.state.states import JobState
-from ..http.call import IDEMPOTENCY_HEADER, ApiCall, validate
+from ..http.call import ApiCall, validate
 from ..http.queries import JobListQuery, WaitQuery
 from ..http.routing import Routes
 from ..http.sse import EVENT_STREAM, LONGEST_STREAM, Messages, message, send_events
 from . import queueflow_views
-from .job_requests import BulkFilter, CreateJob
+from .job_requests import CREATES, BulkFilter, CreateJob
 from .queueflow_shapes import Closed, JobCreated, Paged, QueueFlowJob
 
 routes = Routes("jobs")
 
 
-@routes.on(
-    "POST",
-    "/jobs",
-    body=CreateJob,
-    status=201,
-    reply=JobCreated,
-    errors=(409,),
-    headers=(IDEMPOTENCY_HEADER,),
-)
+@routes.on("POST", "/jobs", body=CreateJob, reply=JobCreated, **CREATES)
 async def create_job(call: ApiCall) -> object:
     """Enqueue a job. A repeated idempotency key gives the first job's id."""
     body = call.body(CreateJob)
@@ -53,15 +45,7 @@ class BatchCreated(Closed):
     count: int
 
 
-@routes.on(
-    "POST",
-    "/jobs/batch",
-    body=CreateBatch,
-    status=201,
-    reply=BatchCreated,
-    errors=(409,),
-    headers=(IDEMPOTENCY_HEADER,),
-)
+@routes.on("POST", "/jobs/batch", body=CreateBatch, reply=BatchCreated, **CREATES)
 async def create_batch_jobs(call: ApiCall) -> object:
     """Enqueue all of these jobs, or none. A repeated idempotency key gives the first batch's ids."""
     ids = await call.service.enqueue(*_batch(call))
@@ -121,16 +105,15 @@ async def list_jobs(call: ApiCall) -> object:
     query = call.query(JobListQuery)
     if query.state and query.status and query.state != query.status:
         raise InvalidInput("state and status mean the same for a job, but are given different values")
-    page = await call.service.list_jobs(
-        JobFilter(
-            task=query.task_name,
-            state=query.state.value if query.state else query.status,
-            queue=query.queue,
-            run_id=query.run_id,
-            idempotency_key=query.idempotency_key,
-            **query.paging(call.limits),
-        )
+    where = JobFilter(
+        task=query.task_name,
+        state=query.state.value if query.state else query.status,
+        queue=query.queue,
+        run_id=query.run_id,
+        idempotency_key=query.idempotency_key,
+        **query.paging(call.limits),
     )
+    page = await call.service.list_jobs(where)
     if call.full:
         return page
     return query.queueflow_page("jobs", [queueflow_views.job(job) for job in page.items], page, call.limits)

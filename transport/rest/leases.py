@@ -12,7 +12,7 @@ from aiohttp import web
 from pydantic import Field
 
 from ...actors.contract.delivery import Delivery
-from ...actors.contract.requests import WorkerProfile
+from ...actors.contract.requests import WorkerProfile, members_bytes
 from ...actors.contract.service import Heartbeat, Standing
 from ...actors.contract.views import JobView
 from ...actors.service.parcels import context_too_large
@@ -21,10 +21,9 @@ from ...workflow.errors import Conflict, EncodingError, NotFound
 from ...workflow.formats.parse import Integer, WireModel
 from ...workflow.options import check_queue_name
 from ...workflow.size_limits import MIB
-from ...workflow.state.context import Values
 from ...workflow.state.outcome import Ending, Outcome
 from ...workflow.state.states import PENDING, RETRYING, RUNNING, JobState
-from ...workflow.values.codec import byte_length, encode, error_text, join_object
+from ...workflow.values.codec import encode, error_text, join_object
 from ..http.call import ApiCall, validate
 from ..http.queries import clamp
 from ..http.replies import JSON_TYPE, dumps
@@ -123,17 +122,12 @@ async def _lease(call: ApiCall, body: LeaseJobs, queue: str) -> object:
     return reply
 
 
-def _context_bytes(context: Values | None) -> int:
-    members = {} if context is None else context.copy()
-    return sum(map(byte_length, chain(members, members.values())))
-
-
 async def _sendable(call: ApiCall, deliveries: list[Delivery]) -> tuple[list[tuple[Delivery, JobView]], int]:
     """Fails the jobs whose context is past the limit. Gives the rest, and about how large they are."""
     most = call.limits.remote_context_bytes
     leased, refused, total = [], [], 0
     for delivery in deliveries:
-        size = _context_bytes(delivery.context)
+        size = 0 if delivery.context is None else members_bytes(delivery.context.copy())
         if size > most:
             refused.append(context_too_large(delivery, size, most))
         else:

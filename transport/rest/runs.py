@@ -21,6 +21,7 @@ from ..http.queries import LARGEST_INTEGER, PageQuery, QueryString, RunListQuery
 from ..http.routing import Routes
 from ..http.sse import EVENT_STREAM, run_history, run_snapshots, send_events
 from . import queueflow_views
+from .job_requests import CREATES
 from .queueflow_shapes import Closed, Paged, QueueFlowWorkflow, WorkflowEvent, WorkflowStepState
 
 routes = Routes("workflows")
@@ -46,15 +47,7 @@ class WorkflowCreated(Closed):
     workflow_id: str
 
 
-@routes.on(
-    "POST",
-    "/workflows",
-    body=CreateWorkflow,
-    status=201,
-    reply=WorkflowCreated,
-    errors=(409,),
-    headers=(IDEMPOTENCY_HEADER,),
-)
+@routes.on("POST", "/workflows", body=CreateWorkflow, reply=WorkflowCreated, **CREATES)
 async def create_workflow(call: ApiCall) -> object:
     """Start a run. A repeated idempotency key gives the first run's id."""
     data = call.json(envelope_depth(call.limits))
@@ -74,17 +67,16 @@ class WorkflowPage(Paged):
 async def list_workflows(call: ApiCall) -> object:
     """List runs. The full view gives summaries, and so loads no run's steps or context."""
     query = call.query(RunListQuery)
-    page = await call.service.list_runs(
-        RunFilter(
-            name=query.name,
-            state=query.state and query.state.value,
-            status=query.status,
-            parent_id=query.parent_id,
-            top_level=query.top_level,
-            idempotency_key=query.idempotency_key,
-            **query.paging(call.limits),
-        )
+    where = RunFilter(
+        name=query.name,
+        state=query.state and query.state.value,
+        status=query.status,
+        parent_id=query.parent_id,
+        top_level=query.top_level,
+        idempotency_key=query.idempotency_key,
+        **query.paging(call.limits),
     )
+    page = await call.service.list_runs(where)
     if call.full:
         return page
     workflows = []

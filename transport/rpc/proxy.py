@@ -1,13 +1,12 @@
 """A `Host` at the other end of a connection."""
 
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable
+from dataclasses import dataclass
 from typing import Any, cast
 
 from ...actors.contract.delivery import Delivery
-from ...actors.contract.requests import WorkerProfile
 from ...actors.contract.service import DEFAULT_TENANT, Service, WorkService
 from ...workflow.errors import Unavailable
-from ...workflow.state.outcome import Outcome
 from ..worker.context_cache import ContextCache
 from ..worker.courier import Courier
 from .connection import Connection
@@ -15,12 +14,10 @@ from .protocol import COURIER, SERVICE, WORK, Operation, with_methods
 
 
 @with_methods(SERVICE)
+@dataclass(slots=True)
 class _RemoteService:
-    __slots__ = ("_connection", "_envelope")
-
-    def __init__(self, connection: Connection, envelope: dict[str, Any]) -> None:
-        self._connection = connection
-        self._envelope = envelope
+    _connection: Connection
+    _envelope: dict[str, Any]
 
     def _call(self, operation: Operation, arguments: dict[str, Any]) -> Awaitable[Any]:
         return self._connection.call(operation, arguments, self._envelope)
@@ -35,17 +32,11 @@ class _RemoteWork:
     def _call(self, operation: Operation, arguments: dict[str, Any]) -> Awaitable[Any]:
         return self._connection.call(operation, arguments, {})
 
-    async def claim(
-        self,
-        worker: str | WorkerProfile,
-        max_jobs: int,
-        lease: float,
-        wait: float,
-        outcomes: Sequence[Outcome] = (),
-    ) -> list[Delivery]:
+    async def claim(self, *values: Any, **keywords: Any) -> list[Delivery]:
+        """Crosses the network as `collect`, which takes the same arguments and the contexts held here."""
         try:
-            copies = self._contexts.latest_copies()
-            haul = await cast(Courier, self).collect(worker, max_jobs, lease, wait, outcomes, copies)
+            copies = keywords["copies"] = self._contexts.latest_copies()
+            haul = await cast(Courier, self).collect(*values, **keywords)
             self._contexts.catch_up(copies, haul.changes)
             return await self._contexts.unpack(haul.parcels)
         except Unavailable:

@@ -7,6 +7,7 @@ import secrets
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from math import inf
 from typing import Any, Final, cast
 
@@ -146,14 +147,12 @@ def _unknown(error: Exception) -> OutcomeUnknown:
 
 
 @with_methods(SERVICE)
+@dataclass(slots=True)
 class _RepeatingService:
-    __slots__ = ("_call_id", "_host", "_repeated", "_tenant")
-
-    def __init__(self, host: RepeatingHost, tenant: str, call_id: str | None, repeated: bool) -> None:
-        self._host = host
-        self._tenant = tenant
-        self._call_id = call_id
-        self._repeated = repeated
+    _host: RepeatingHost
+    _tenant: str
+    _call_id: str | None
+    _repeated: bool
 
     def _call(self, operation: Operation, arguments: dict[str, Any]) -> Awaitable[Any]:
         # Random, because a forked process would repeat a counter's values.
@@ -167,9 +166,9 @@ class _RepeatingService:
 
 
 @with_methods(WORK)
+@dataclass(slots=True)
 class _RepeatingWork:
-    def __init__(self, host: RepeatingHost) -> None:
-        self._host = host
+    _host: RepeatingHost
 
     async def _call(self, operation: Operation, arguments: dict[str, Any]) -> Any:
         if operation.traits.takes == "jobs" and isinstance(arguments["worker"], str):

@@ -82,17 +82,13 @@ async def _answer(
     return await CallBatch(call, operations, request.get("definitions", {})).answer(request["calls"])
 
 
-def _greeting(call: ApiCall) -> Greeting:
-    return Greeting(protocol.VERSION, version(), call.limits)
-
-
 _for_tenants, _for_workers, _for_peers = Routes("calls"), Routes("calls", "worker"), Routes("calls", "worker")
 
 
 @_for_tenants.on("GET", PATHS["tenant"], reply=Greeting)
 async def greet_client(call: ApiCall) -> object:
     """Check a token, and learn the server's limits."""
-    return _greeting(call)
+    return Greeting(protocol.VERSION, version(), call.limits)
 
 
 @_for_tenants.on("POST", PATHS["tenant"], guards_writes=True, **_described("Client", _TENANTS))
@@ -105,7 +101,7 @@ async def call_service(call: ApiCall) -> object:
 @_for_workers.on("GET", PATHS["worker"], reply=Greeting)
 async def greet_worker(call: ApiCall) -> object:
     """Check the worker token, and learn the server's limits."""
-    return _greeting(call)
+    return Greeting(protocol.VERSION, version(), call.limits)
 
 
 @_for_workers.on("POST", PATHS["worker"], **_described("Worker", _WORK))

@@ -49,7 +49,7 @@ class Checker:
             problem = error.errors(include_url=False, include_context=False, include_input=False)[0]
             raise InvalidInput(f"{operation.name}: {show_path(problem['loc'])}: {problem['msg']}") from None
         for name, check in _checks(operation):
-            if shaped[name] is not None:
+            if check is not None and shaped[name] is not None:
                 shaped[name] = check(self, shaped[name], name)
         return shaped
 
@@ -144,13 +144,10 @@ class Checker:
     def process(self, process: AppProcess, what: str) -> AppProcess:
         if not process.marks:
             raise InvalidInput("a process's app needs at least one mark")
-        return AppProcess(
-            check_name(process.id, "the process's id"),
-            check_name(process.release, "the release"),
-            check_name(process.versions, "the release's versions"),
-            process.marks,
-            self.tasks(process.tasks, what),
-        )
+        check_name(process.id, "the process's id")
+        check_name(process.release, "the release")
+        check_name(process.versions, "the release's versions")
+        return replace(process, tasks=self.tasks(process.tasks, what))
 
     def outcome(self, outcome: Outcome) -> Outcome:
         """One bad outcome fails its own job, and does not hold up those that came with it."""
@@ -188,10 +185,6 @@ def _limit(limit: Limit) -> Limit:
 _Check: TypeAlias = Callable[[Checker, Any, str], object]
 
 
-def _shape_is_enough(_: Checker, value: object, __: str) -> object:
-    return value
-
-
 _BY_NAME: Final[dict[str, _Check]] = {
     "max_jobs": lambda _, count, what: check_integer(count, what, 0, MOST_JOBS),
     "depth": lambda _, depth, what: check_integer(depth, what, 0, _LARGEST),
@@ -205,14 +198,14 @@ _FOR_WORKERS: Final[dict[str, _Check]] = {
     "wait": lambda _, length, what: seconds(length, what, most=_LONGEST_POLL)
 }
 # `Json` is only another name for str, so a parameter that is JSON text needs a line in _BY_NAME.
-_BY_TYPE: Final[dict[Any, _Check]] = {
+# None means that the right shape is enough.
+_BY_TYPE: Final[dict[Any, _Check | None]] = {
     **dict.fromkeys((str, str | None), lambda _, name, what: check_name(name, what)),
     **dict.fromkeys((float, float | None), lambda _, length, what: seconds(length, what)),
-    **dict.fromkeys((bool, int, Sequence[str] | None, Sequence[tuple[str, int]]), _shape_is_enough),
+    **dict.fromkeys((bool, int, Sequence[str], Sequence[str] | None, Sequence[tuple[str, int]])),
     **dict.fromkeys((requests.Paging, *requests.Paging.__subclasses__()), Checker.paging),
     **dict.fromkeys((WorkerProfile, str | WorkerProfile), Checker.worker),
-    Sequence[str]: _shape_is_enough,
-    Sequence[DeclaredSchedule]: _shape_is_enough,  # Only the store's own engines send these.
+    Sequence[DeclaredSchedule]: None,  # Only the store's own engines send these.
     AppProcess: Checker.process,
     NewRun: Checker.run,
     NewSchedule: Checker.schedule,
@@ -225,7 +218,7 @@ _BY_TYPE: Final[dict[Any, _Check]] = {
 
 
 @cache
-def _checks(operation: Operation) -> list[tuple[str, _Check]]:
+def _checks(operation: Operation) -> list[tuple[str, _Check | None]]:
     """Raises KeyError for a type with no check, so that no new operation is served unchecked."""
     named = _BY_NAME | _FOR_WORKERS if operation.for_workers else _BY_NAME
     return [(name, named.get(name) or _BY_TYPE[operation.types[name]]) for name in operation.parameters]
@@ -237,12 +230,9 @@ def title(operation: Operation) -> str:
 
 @cache
 def arguments_model(operation: Operation) -> type[BaseModel]:
-    fields: dict[str, Any] = {
-        name: (
-            SENT_AS.get(kind := operation.types[name], kind),
-            ... if each.default is each.empty else each.default,
-        )
-        for name, each in operation.parameters.items()
-    }
+    fields: dict[str, Any] = {}
+    for name, each in operation.parameters.items():
+        kind = operation.types[name]
+        fields[name] = SENT_AS.get(kind, kind), ... if each.default is each.empty else each.default
     _checks(operation)
     return create_model(f"{title(operation)}Arguments", __base__=WireModel, **fields)

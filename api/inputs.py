@@ -1,0 +1,167 @@
+"""From the arguments of `Engine` and `Client` to checked runs, schedules and filters."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
+from datetime import datetime
+from enum import StrEnum
+from typing import Any, Literal, TypeAlias, TypedDict, TypeVar, Unpack, get_args
+
+from .actors.contract.new_jobs import new_jobs, task_name
+from .actors.contract.requests import JobFilter, NewRun, NewSchedule, Paging, RunFilter, members_bytes
+from .actors.leader.schedule import check_schedule
+from .workflow.definition.builder import Workflow
+from .workflow.definition.definition import Definition
+from .workflow.definition.task_spec import Declared, TaskDeclaration
+from .workflow.errors import InvalidInput
+from .workflow.messages import bare, past_limit, show, suggest
+from .workflow.options import Options, check_name
+from .workflow.size_limits import Limits
+from .workflow.state.states import JobState, RunState, RunStatus
+from .workflow.values.codec import byte_length, encode_members, encode_object
+
+Target: TypeAlias = Declared | str | Workflow | Definition
+F = TypeVar("F", bound=Paging)
+
+
+def new_run(
+    workflow: Workflow | Definition,
+    limits: Limits,
+    context: Any = None,
+    metadata: Any = None,
+    queue: str | None = None,
+    idempotency_key: str | None = None,
+) -> NewRun:
+    if not isinstance(workflow, Workflow | Definition):
+        raise InvalidInput(f"expected a Workflow or a built definition, not {type(workflow).__name__}")
+    run = NewRun(
+        workflow.build(),
+        {} if context is None else encode_members(context, "the context", limits),
+        None if metadata is None else encode_object(metadata, "the metadata", limits),
+        queue,
+        idempotency_key,
+    ).checked()
+    # Each is stored as one row. Over HTTP, the limit on a request's size bounds them instead.
+    _check_whole("the workflow", byte_length(run.definition.graph_text), limits)
+    members = run.definition.context | run.context
+    _check_whole("the context", members_bytes(members), limits)
+    if run.definition.optional_values:
+        _check_spelling(members, run.definition.optional_values)
+    return run
+
+
+def _check_spelling(context: dict[str, str], optional: dict[str, str]) -> None:
+    """A context may hold any key, but a misspelt one would silently leave a parameter at its default."""
+    for key in context:
+        if (meant := optional.get(bare(key), key)) not in context:
+            raise InvalidInput(
+                f"the context has {show(key)}, which no step names; did you mean {show(meant)}?"
+            )
+
+
+def _check_whole(what: str, size: int, limits: Limits) -> None:
+    if size > limits.gathered_bytes:
+        limit = past_limit("gathered_bytes", limits.gathered_bytes, "bytes")
+        raise InvalidInput(f"{what} is {size:,} bytes as JSON: {limit}")
+
+
+class ScheduleOptions(Options, total=False):
+    """A task takes `payload`, `args` and a job's options; a workflow takes `context` and `queue`."""
+
+    timezone: str | None
+    overlap: Literal["allow", "skip"] | None
+    metadata: Mapping[str, Any] | None
+    payload: Any
+    args: Sequence[Any] | None
+    context: Any
+
+
+_FOR_WORKFLOWS = ("timezone", "overlap", "metadata", "context", "queue")
+_FOR_TASKS = sorted(ScheduleOptions.__optional_keys__ - {"context"})
+
+
+def new_schedule(
+    name: str, cron: str, target: Target, limits: Limits, **options: Unpack[ScheduleOptions]
+) -> NewSchedule:
+    """Raises InvalidInput."""
+    name = check_name(name, "the schedule's name")
+    given: dict[str, Any] = {key: value for key, value in options.items() if value is not None}
+    is_workflow = isinstance(target, Workflow | Definition)
+    kind, known = ("workflow", _FOR_WORKFLOWS) if is_workflow else ("task", _FOR_TASKS)
+    for key in given:
+        if key not in known:
+            other = {"payload": "context", "context": "payload"}.get(key, key)
+            raise InvalidInput(f"the schedule of a {kind} has no option {show(key)}{suggest(other, known)}")
+    plan = NewSchedule(name, cron, given.pop("timezone", "UTC"), given.pop("overlap", "allow"))
+    if isinstance(target, Workflow | Definition):
+        plan.run = new_run(target, limits, **given)
+    else:
+        (plan.job,) = new_jobs(target, [given.pop("payload", None)], limits, **given)
+    check_schedule(plan)
+    return plan
+
+
+def declarations_of(target: Target) -> Sequence[TaskDeclaration]:
+    if isinstance(target, Workflow | Definition):
+        return target.build().declarations
+    return () if isinstance(target, str) else (target.declaration,)
+
+
+class PageOptions(TypedDict, total=False):
+    created_after: datetime | None
+    created_before: datetime | None
+    limit: int
+    offset: int
+    cursor: str | None
+    oldest_first: bool
+    include_total: bool
+
+
+class RunListOptions(PageOptions, total=False):
+    name: str | None
+    state: str | None
+    status: str | None
+    parent_id: str | None
+    top_level: bool
+    idempotency_key: str | None
+
+
+class JobListOptions(PageOptions, total=False):
+    task: Declared | str | None
+    state: str | None
+    queue: str | None
+    run_id: str | None
+    idempotency_key: str | None
+
+
+class DeadLetterOptions(PageOptions, total=False):
+    task: Declared | str | None
+    queue: str | None
+    replayed: bool | None
+
+
+# A misspelt state would otherwise just match nothing.
+_CHOICES: dict[tuple[type, str], type[StrEnum]] = {
+    (RunFilter, "state"): RunState,
+    (RunFilter, "status"): RunStatus,
+    (JobFilter, "state"): JobState,
+}
+
+
+def make_filter(kind: type[F], options: Mapping[str, Any]) -> F:
+    known: dict[str, Any] = {field.name: field.type for field in fields(kind)}
+    given = {name: value for name, value in options.items() if value is not None}
+    if "task" in given:
+        given["task"] = task_name(given["task"])
+    for name, value in given.items():
+        if name not in known:
+            raise InvalidInput(f"there is no filter {name!r}{suggest(name, known)}")
+        if not isinstance(value, known[name]):
+            wanted, *_ = get_args(known[name]) or (known[name],)  # Without its `| None`.
+            raise InvalidInput(f"{name} must be {wanted.__name__}, not {type(value).__name__}")
+        if isinstance(value, datetime) and value.utcoffset() is None:
+            raise InvalidInput(f"{name} has no time zone: give it one, as in datetime.now(UTC)")
+        if choices := _CHOICES.get((kind, name)):
+            if value not in list(choices):
+                raise InvalidInput(f"{name} must be one of {', '.join(choices)}; not {value!r}")
+            given[name] = str(value)
+    return kind(**given)
