@@ -12,7 +12,7 @@ from ...workflow.values.codec import Json, join_object
 from ..contract.requests import DeadLetterFilter, JobFilter, NewJob
 from ..contract.views import DeadLetterView, JobView, Page, Replayable
 from ..queues.queue import Queue
-from .base import Calls, key_reused, not_found, write
+from .base import Calls, key_reused, write
 from .view_builders import dead_letter_view, job_view
 
 _CANCELLED = "cancelled by user"

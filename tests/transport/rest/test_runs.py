@@ -18,6 +18,11 @@ EVERY_KIND = (
 )
 
 
+def waits_for_news_and_end(api):
+    hub = api.engine.host.hub
+    return hub.changes.waiting and hub.endings.waiting
+
+
 async def test_our_step_kinds_look_plain_by_default_and_exact_in_full(api):
     id = await api.submit(*EVERY_KIND, context={"big": 2**64 - 1, "small": -(2**63)})
     await api.finish(**{"a.b": [1]}), await api.finish(), await api.finish()
@@ -147,8 +152,7 @@ async def test_history_and_the_run_can_be_long_polled(api):
     assert (await api.get(f"workflows/{id}/history", after=2, wait=0.01))["events"] == []
     news = asyncio.create_task(api.get(f"workflows/{id}/history", after=2, wait=60, limit=1))
     end = asyncio.create_task(api.get(f"workflows/{id}", wait=60))
-    hub = api.engine.host.hub
-    await until(lambda: hub.changes.waiting and hub.endings.waiting)
+    await until(lambda: waits_for_news_and_end(api))
     await api.finish()
     assert [(each["number"], each["state"]) for each in (await news)["events"]] == [(3, "running")]
     assert (await end)["status"] == "completed"

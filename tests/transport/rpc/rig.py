@@ -61,6 +61,11 @@ class Rig:
     def engine(self):
         return self.server._engine
 
+    @property
+    def hub(self):
+        """The server's components, for waiting on a state that no call shows."""
+        return self.engine.host.hub
+
     async def client(self, token=KEY, **options):
         return await self.enter(Client(self.relay.url, token, **options))
 

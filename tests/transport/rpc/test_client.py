@@ -101,7 +101,7 @@ async def test_waits_that_begin_one_by_one_do_not_keep_a_connection_each(rig):
 
 
 async def test_a_wait_that_is_cancelled_ends_on_the_server(rig):
-    run, waiting = await (await rig.client()).submit(GATED), rig.engine.host.hub.endings.waiting
+    run, waiting = await (await rig.client()).submit(GATED), rig.hub.endings.waiting
     wait = asyncio.create_task(run.wait())
     await until(lambda: waiting)
     wait.cancel()
@@ -134,7 +134,7 @@ async def test_calls_and_waits_ride_out_a_restart(rig):
     waiting = asyncio.create_task(run.wait())
     rig.relay.loses = lambda request, reply: b'"submit"' in request
     submitting = asyncio.create_task(client.submit(GATED))
-    await until(lambda: len(rig.engine.host.hub.supervisors) == 2)
+    await until(lambda: len(rig.hub.supervisors) == 2)
     await rig.stop()
     rig.relay.loses = lambda request, reply: False
     await rig.start()
@@ -165,7 +165,7 @@ async def test_a_call_that_runs_out_of_time_says_whether_it_may_have_been_stored
 async def test_closing_ends_the_calls_under_way(rig):
     client = await rig.client()
     wait = asyncio.create_task((await client.submit(GATED)).wait())
-    await until(lambda: rig.engine.host.hub.endings.waiting)
+    await until(lambda: rig.hub.endings.waiting)
     await client.close()
     for call in (wait, client.stats()):
         with pytest.raises(Unavailable, match="closed"):

@@ -27,7 +27,7 @@ async def work(rig):
 
 
 async def test_a_claim_whose_client_has_gone_takes_no_job(rig, work):
-    claimants = rig.engine.host.hub.dispatcher.claimants
+    claimants = rig.hub.dispatcher.claimants
     claim = asyncio.create_task(work.claim(WorkerProfile("gone"), 10, 30, 30))
     await until(lambda: claimants)
     claim.cancel()
@@ -131,7 +131,7 @@ async def test_closing_finishes_short_jobs_and_hands_back_the_rest_at_no_cost(ri
     short, long = await rig.engine.enqueue_many("work", [{"name": "short"}, {"name": "long"}])
     await stage.reached("short", "long")
     closing = asyncio.create_task(worker.close())
-    await until(lambda: not rig.engine.host.hub.dispatcher.claimants)
+    await until(lambda: not rig.hub.dispatcher.claimants)
     late = await rig.engine.enqueue("work", {"name": "late"})
     stage.release("short")
     assert (await short.wait(PATIENCE)).state == "completed"
@@ -144,7 +144,7 @@ async def test_closing_finishes_short_jobs_and_hands_back_the_rest_at_no_cost(ri
 
 
 async def test_a_worker_that_cannot_report_before_it_leaves_says_so(rig, stage, monkeypatch):
-    monkeypatch.setattr("callboard.transport.worker.worker._LAST_WORDS", 0.05)
+    monkeypatch.setattr("callboard.remote_worker._GOODBYE_SECONDS", 0.05)
     stage.hold("busy")
     worker = RemoteWorker(rig.server.url, WORKER, stage.app)
     await worker.start()
