@@ -15,7 +15,8 @@ import anyio
 
 from .actors.contract.requests import WorkerProfile
 from .actors.contract.service import DEFAULT_TENANT, Host, Service
-from .actors.leader.leader import Leader, LeaderOptions
+from .actors.leader.leader import Leader
+from .actors.leader.options import LeaderOptions
 from .actors.runtime.clock import Clock, SystemClock
 from .actors.runtime.gc_tuning import relaxed_collector
 from .actors.tasks.task import Task

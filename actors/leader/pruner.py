@@ -6,8 +6,11 @@ returns only once every read that began before it has ended, so a reader who saw
 """
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Final
+from dataclasses import dataclass
+from typing import Any, Final
 
+from ...persistence.journal.journal import Journal
+from ...persistence.records.reader import Reader
 from ...persistence.records.rows import owned_by
 from ...persistence.schema import (
     ATTEMPTS,
@@ -21,11 +24,10 @@ from ...persistence.schema import (
     Table,
 )
 from ...persistence.store import Query, Test
-from ...workflow.errors import NotFound
 from ...workflow.state.states import LIVE_RUN
-
-if TYPE_CHECKING:
-    from .hub import Hub
+from ..queues.live_jobs import LiveJobs
+from ..runtime.clock import Clock
+from .live_runs import LiveRuns
 
 _NOTE_ID: Final = "removal"
 """The note is kept among the receipts, whose other ids are digests."""
@@ -37,25 +39,25 @@ _SLOW_SLICE: Final = 0.25
 _OUTPACE: Final = 4
 
 
+@dataclass(eq=False)
 class Pruner:
-    def __init__(self, hub: "Hub") -> None:
-        self._hub = hub
+    _clock: Clock
+    _journal: Journal
+    _reader: Reader
+    _jobs: LiveJobs
+    _runs: LiveRuns
+
+    def __post_init__(self) -> None:
         self.page_rows = _SMALLEST_SLICE
         """How many things one commit deletes. Large values are slow to free, so it follows the time taken."""
         self.rows_written = 0
         self.has_taken_runs = False
-        self._going: frozenset[str] = frozenset()
         self._may_have_note = True
 
-    def check_not_going(self, run_id: str) -> None:
-        """For a run that was read from the tables, and is about to be revived."""
-        if run_id in self._going:
-            raise NotFound(f"workflow not found: {run_id}")
-
     async def _commit(self, rows: int, *queries: Query) -> None:
-        clock, size = self._hub.clock, self.page_rows
+        clock, size = self._clock, self.page_rows
         began, written = clock.monotonic(), self.rows_written
-        await self._hub.journal.delete(*queries)
+        await self._journal.delete(*queries)
         took = clock.monotonic() - began
         if took > _SLOW_SLICE:
             size //= 2
@@ -67,7 +69,7 @@ class Pruner:
 
     async def _ids(self, table: Table, where: Sequence[Test]) -> list[Any]:
         query = Query(table, where, limit=_IDS_PER_READ, columns=["id"])
-        return [id for (id,) in await self._hub.archive.select(query)]
+        return [id for (id,) in await self._reader.select(query)]
 
     def _slices(self, ids: list[Any]) -> Iterator[list[Any]]:
         start = 0
@@ -81,7 +83,7 @@ class Pruner:
             for part in self._slices(ids):
                 if table is DEFINITIONS:
                     # A run in this batch keeps its definition by the test, and one in a later batch by this.
-                    self._hub.archive.stored_digests.difference_update(part)
+                    self._reader.stored_digests.difference_update(part)
                 await self._commit(len(part), Query(table, [("id", "in", part), *where]))
             if len(ids) < _IDS_PER_READ:
                 return
@@ -93,9 +95,8 @@ class Pruner:
 
     async def jobs(self, page: Query, cutoff: float) -> list[Row]:
         """Deletes those of a page of (id, ended_at) that had ended by the cutoff, and gives the page."""
-        hub = self._hub
-        rows = await hub.archive.select(page)
-        ids = [id for id, ended_at in rows if ended_at <= cutoff and id not in hub.jobs]
+        rows = await self._reader.select(page)
+        ids = [id for id, ended_at in rows if ended_at <= cutoff and id not in self._jobs]
         if ids:
             await self._pass_on_batch_keys(ids)
             await self._commit(len(ids), *_job_rows(ids), Query(RECEIPTS, [("subject", "in", ids)]))
@@ -103,30 +104,29 @@ class Pruner:
 
     async def _pass_on_batch_keys(self, going: list[str]) -> None:
         """A batch's idempotency key hangs on one of its jobs, but must last as long as any of them."""
-        hub, gone = self._hub, set(going)
-        receipts = await hub.archive.select(Query(RECEIPTS, [("subject", "in", going)]))
+        gone = set(going)
+        receipts = await self._reader.select(Query(RECEIPTS, [("subject", "in", going)]))
         for receipt_id, members, _, expires_at in receipts:
             if others := [id for id in members if id not in gone]:
-                left = [id for id in others if id in hub.jobs] or await self._ids(
+                left = [id for id in others if id in self._jobs] or await self._ids(
                     JOBS, [("id", "in", others)]
                 )
                 if left:
-                    hub.journal.put(RECEIPTS, [receipt_id, members, max(left), expires_at])
+                    self._journal.put(RECEIPTS, [receipt_id, members, max(left), expires_at])
 
     # Runs
 
     async def runs(self, page: Query, cutoff: float) -> list[Row]:
         """As `jobs`, for top-level runs."""
-        hub = self._hub
         # Pinned, so that a run which is retried during the reads is still in memory after them.
-        with hub.journal.pinned():
-            rows = await hub.archive.select(page)
+        with self._journal.pinned():
+            rows = await self._reader.select(page)
             roots = [id for id, ended_at in rows if ended_at <= cutoff]
             if roots:
                 # Only an aborted run ends before its descendants.
                 live: list[Test] = [("root_id", "in", roots), ("state", "in", sorted(LIVE_RUN))]
-                busy = {id for (id,) in await hub.archive.select(Query(RUNS, live, columns=["root_id"]))}
-                roots = [id for id in roots if id not in busy and id not in hub.supervisors]
+                busy = {id for (id,) in await self._reader.select(Query(RUNS, live, columns=["root_id"]))}
+                roots = [id for id in roots if id not in busy and id not in self._runs]
         if roots:
             await self._hide(roots, roots)
             await self._finish(roots, roots)
@@ -134,19 +134,18 @@ class Pruner:
 
     async def finish_interrupted(self) -> None:
         if self._may_have_note:
-            for note in (await self._hub.archive.find(RECEIPTS, [_NOTE_ID])).values():
+            for note in (await self._reader.find(RECEIPTS, [_NOTE_ID])).values():
                 await self._finish(*note[1])
             self._may_have_note = False
 
     async def _hide(self, roots: list[str], ids: list[str]) -> None:
-        hub = self._hub
-        self._going = frozenset(ids)
+        self._runs.being_deleted = frozenset(ids)
         self.has_taken_runs = self._may_have_note = True
-        hub.journal.put(RECEIPTS, [_NOTE_ID, [roots, ids], None, None])
+        self._journal.put(RECEIPTS, [_NOTE_ID, [roots, ids], None, None])
         await self._commit(
             len(ids), Query(RUNS, [("id", "in", ids)]), Query(RECEIPTS, [("subject", "in", ids)])
         )
-        self._going, hub.memory.read_runs = frozenset(), {}
+        self._runs.being_deleted, self._runs.read_runs = frozenset(), {}
 
     async def _finish(self, roots: list[str], hidden: list[str]) -> None:
         await self._clear(hidden)
@@ -154,7 +153,7 @@ class Pruner:
             for part in self._slices(descendants):
                 await self._hide(roots, part)
                 await self._clear(part)
-        await self._hub.journal.delete(Query(RECEIPTS, [("id", "=", _NOTE_ID)]))
+        await self._journal.delete(Query(RECEIPTS, [("id", "=", _NOTE_ID)]))
         self._may_have_note = False
 
     async def _clear(self, run_ids: list[str]) -> None:
@@ -168,7 +167,7 @@ class Pruner:
 
     async def _pieces(self, run_ids: list[str]) -> list[str]:
         query = Query(RUN_FACTS, [owned_by(run_ids)], columns=["id"])
-        return [id for (id,) in await self._hub.archive.select(query)]
+        return [id for (id,) in await self._reader.select(query)]
 
 
 def _job_rows(ids: list[str]) -> list[Query]:

@@ -7,10 +7,11 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass, field
 from functools import cache
-from typing import TYPE_CHECKING, Any, Final
+from typing import Any, Final
 
 from pydantic import TypeAdapter
 
+from ...persistence.journal.journal import Journal
 from ...workflow.definition.task_spec import TaskDeclaration
 from ...workflow.rules.releases import (
     DeclaredSchedule,
@@ -22,10 +23,12 @@ from ...workflow.rules.releases import (
 )
 from ...workflow.values.codec import Json
 from ..contract.requests import AppProcess
-from ..runtime.clock import Alarm
-
-if TYPE_CHECKING:
-    from .hub import Hub
+from ..queues.leases import Leases
+from ..queues.limiter import Limiter
+from ..runtime.clock import AlarmClock, Clock
+from ..runtime.turns import Turns
+from .scheduler import Scheduler
+from .settings import Settings
 
 GONE_AFTER: Final = 20
 """Seconds of silence from a process whose death cannot be seen."""
@@ -59,9 +62,17 @@ class _Record:
         return Release(self.marks, _task_list().validate_json(self.tasks), schedules)
 
 
+@dataclass(eq=False)
 class Releases:
-    def __init__(self, hub: "Hub") -> None:
-        self._hub = hub
+    _clock: Clock
+    _journal: Journal
+    _turns: Turns
+    _settings: Settings
+    _limiter: Limiter
+    _leases: Leases
+    _scheduler: Scheduler
+
+    def __post_init__(self) -> None:
         self._records: dict[str, _Record] = {}
         self._processes: dict[str, str] = {}
         """The live ones, each with its release's digest."""
@@ -70,17 +81,19 @@ class Releases:
         """In seconds, for each of those but this one."""
         self._unstored: str | None = None
         self._is_dead: Callable[[str], bool] | None = None
-        self._alarm: Alarm | None = None
+        self._alarm = AlarmClock(self._clock, self._drop_the_dead)
+        self.stop = self._alarm.stop
         self.live: list[Release] = []
         """Oldest first."""
         self._live_digests: list[str] = []
 
-    def restore_release(self, value: list[Any]) -> None:
-        record = _Record(*value)
-        self._records[record.digest] = record
-
-    def restore_processes(self, processes: dict[str, str]) -> None:
-        self._stored = processes
+    def restore(self, settings: list[tuple[str, Any]]) -> None:
+        for kind, value in settings:
+            if kind == "release":
+                record = _Record(*value)
+                self._records[record.digest] = record
+            elif kind == "processes":
+                self._stored = value
 
     def begin(
         self, own: AppProcess | None, is_dead: Callable[[str], bool], passive: bool, outlives_term: bool
@@ -97,11 +110,6 @@ class Releases:
             self._silences.pop(own.id, None)
             self._unstored = None if outlives_term else own.id
         self._settle()
-
-    def stop(self) -> None:
-        self._is_dead = None
-        if self._alarm is not None:
-            self._alarm.cancel()
 
     # Comings and goings
 
@@ -134,21 +142,21 @@ class Releases:
                 self._silences.pop(id, None)
             self._settle()
 
-    def _call_the_roll(self) -> None:
+    def _drop_the_dead(self) -> None:
         """It counts its own calls and not the time, so that nobody is blamed for a stall of the leader's."""
-        hub, is_dead, self._alarm = self._hub, self._is_dead, None
-        if is_dead is not None and hub.journal.problem is None:
+        is_dead = self._is_dead
+        if is_dead is not None and self._journal.problem is None:
             # A process whose loop is blocked still keeps its leases, from a thread.
-            working = {job.holder for job, _, _ in hub.leases.held.values()}
+            working = {job.holder for job, _, _ in self._leases.held.values()}
             self._silences = {id: 0 if id in working else n + 1 for id, n in self._silences.items()}
             if gone := [id for id, n in self._silences.items() if n >= GONE_AFTER or is_dead(id)]:
                 self.leave(*gone)
-                hub.soon()
+                self._turns.soon()
         self._watch()
 
     def _watch(self) -> None:
-        if self._silences and self._alarm is None and self._is_dead is not None:
-            self._alarm = self._hub.clock.call_later(1, self._call_the_roll)
+        if self._silences and not self._alarm.is_set and self._is_dead is not None:
+            self._alarm.set(1)
 
     # The store's memory of releases
 
@@ -181,7 +189,7 @@ class Releases:
         return self._records.pop(forgotten.digest).slot
 
     def _store(self, record: _Record) -> None:
-        self._hub.settings.put("release", (str(record.slot),), astuple(record))
+        self._settings.put("release", (str(record.slot),), astuple(record))
 
     # Putting declarations in force
 
@@ -195,25 +203,28 @@ class Releases:
         return True
 
     def _settle(self) -> None:
-        hub = self._hub
         processes = {id: digest for id, digest in self._processes.items() if id != self._unstored}
         if processes != self._stored:
             self._stored = processes
-            hub.settings.put("processes", (), processes)
+            self._settings.put("processes", (), processes)
         self._watch()
         if not self._read_live():
             return
-        hub.settings.declare(())
+        self.declare(())
         for tenant in sorted({tenant for release in self.live for tenant in release.schedules}):
             in_force = schedules_in_force(self.live, tenant)
             declared = [
-                hub.cron.declare(tenant, schedule, release.marks) for release, schedule in in_force.values()
+                self._scheduler.declare(tenant, schedule, release.marks)
+                for release, schedule in in_force.values()
             ]
             kept = {schedule.id for schedule in declared if schedule is not None}
-            for schedule in hub.cron.of_tenant(tenant):
+            for schedule in self._scheduler.of_tenant(tenant):
                 if schedule.id not in kept and speaks_for(self.live, tenant, schedule.progress.owner):
-                    hub.cron.make_dormant(schedule)
+                    self._scheduler.make_dormant(schedule)
 
-    def overrule(self, tasks: Sequence[TaskDeclaration]) -> list[TaskDeclaration]:
-        """What to declare when a worker attaches with `tasks`: live releases have the last word."""
-        return tasks_in_force([Release((), tasks, {}), *self.live])
+    def declare(self, tasks: Sequence[TaskDeclaration], tenant: str | None = None) -> None:
+        """With no tenant they are a worker's tasks, and live releases overrule them where they differ."""
+        if tenant is None:
+            tasks = tasks_in_force([Release((), tasks, {}), *self.live])
+        if self._settings.declare(tasks, tenant) and tenant is None:
+            self._limiter.review_all()

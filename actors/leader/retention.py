@@ -1,25 +1,26 @@
 """When rows go: those that have expired, always, and finished work once a retention period has passed.
 
-It sleeps until something can be due. `Removal` knows how each kind of thing is deleted safely.
+It sleeps until something can be due. `Pruner` knows how each kind of thing is deleted safely.
 """
 
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from math import inf
-from typing import TYPE_CHECKING, Final
+from typing import Final
 
 from ...persistence.journal.dirty_set import Covered
+from ...persistence.journal.journal import Journal
+from ...persistence.records.reader import Reader
 from ...persistence.schema import CACHE, DEAD_LETTERS, JOBS, RATE_STARTS, RECEIPTS, RUNS, SETTINGS, Row, Table
 from ...persistence.store import Query, Test
 from ...workflow.errors import StoreError, Unavailable
 from ...workflow.ids import MOST_AHEAD
 from ...workflow.state.states import LIVE_JOB, LIVE_RUN, JobState, RunState
-from ..runtime.timers import Timer
+from ..runtime.clock import Clock
+from ..runtime.timers import Timer, Timers
 from .pruner import Pruner
-
-if TYPE_CHECKING:
-    from .hub import Hub
 
 log = logging.getLogger("callboard.retention")
 
@@ -43,10 +44,15 @@ _FINISHED: Final[dict[Table, list[Test]]] = {
 """What goes for its own age. A child run or a step's job goes with its top-level run, and only then."""
 
 
+@dataclass(eq=False)
 class Retention:
-    def __init__(self, hub: "Hub") -> None:
-        self._hub = hub
-        self.removal = Pruner(hub)
+    _clock: Clock
+    _journal: Journal
+    _reader: Reader
+    _timers: Timers
+    _pruner: Pruner
+
+    def __post_init__(self) -> None:
         self.idle = True
         self._period: float | None = None
         self._gap = _LONGEST_GAP
@@ -62,14 +68,14 @@ class Retention:
         if period is None:
             return settings
         self._set_period(period)
-        cutoff = self._hub.clock.now() - period
+        cutoff = self._clock.now() - period
         old = {
             tuple(key): id
             for id, (at, kind, key, paused) in settings
             if kind == "queue" and at < cutoff and not paused
         }
         if old:
-            for tenant, queue, _ in await self._hub.archive.count(Query(JOBS), ["tenant", "queue"]):
+            for tenant, queue, _ in await self._reader.count(Query(JOBS), ["tenant", "queue"]):
                 old.pop((tenant, queue), None)
         self._idle_queues = list(old.values())
         dropped = set(self._idle_queues)
@@ -87,21 +93,21 @@ class Retention:
     async def begin(self) -> None:
         """Before any caller is let in, because one could pause a queue whose row is about to go."""
         if self._idle_queues:
-            await self._hub.journal.delete(Query(SETTINGS, [("id", "in", self._idle_queues)]))
+            await self._journal.delete(Query(SETTINGS, [("id", "in", self._idle_queues)]))
             self._idle_queues = []
         self._wake()
 
     def note(self, covered: Covered) -> None:
         """These changes have left memory, so a sweep can find them."""
-        self.removal.rows_written += len(covered)
+        self._pruner.rows_written += len(covered)
         if self._period is not None or any(table in covered.rows for table in _EXPIRING):
-            self._sweep_by(self._hub.clock.now() + self._gap)
+            self._sweep_by(self._clock.now() + self._gap)
 
     def _sweep_by(self, time: float) -> None:
         if time < self._timer_at:
             if self._timer is not None:
-                self._hub.timers.cancel(self._timer)
-            self._timer, self._timer_at = self._hub.timers.at(time, self._time_is_up), time
+                self._timers.cancel(self._timer)
+            self._timer, self._timer_at = self._timers.at(time, self._time_is_up), time
 
     def _time_is_up(self) -> None:
         self._timer, self._timer_at = None, inf
@@ -112,7 +118,7 @@ class Retention:
         self._due.set()
 
     async def run(self) -> None:
-        clock = self._hub.clock
+        clock = self._clock
         while True:
             await self._due.wait()
             self._due.clear()
@@ -120,7 +126,7 @@ class Retention:
             try:
                 next_at = await self._sweep(began)
             except (Unavailable, StoreError) as error:
-                if self._hub.journal.stopped:
+                if self._journal.stopped:
                     self.idle = True
                     return
                 log.warning("Cannot delete old rows now, and will try again: %s", error)
@@ -132,19 +138,19 @@ class Retention:
 
     async def _sweep(self, now: float) -> float:
         # A sweep goes by the tables, and a deletion would have to write all that they lack in one turn.
-        await self._hub.journal.checkpointed()
-        await self.removal.finish_interrupted()
+        await self._journal.checkpointed()
+        await self._pruner.finish_interrupted()
         times = [await self._expire(table, "expires_at", now) for table in _EXPIRING]
         if (period := self._period) is not None:
-            times.append(period + await self._finished(RUNS, now - period, self.removal.runs))
-            times.append(period + await self._finished(JOBS, now - period, self.removal.jobs))
+            times.append(period + await self._finished(RUNS, now - period, self._pruner.runs))
+            times.append(period + await self._finished(JOBS, now - period, self._pruner.jobs))
             times.append(await self._leftovers(now, period))
         return min(times)
 
     async def _expire(self, table: Table, column: str, time: float) -> float:
-        await self.removal.rows(table, [(column, "<=", time)])
+        await self._pruner.rows(table, [(column, "<=", time)])
         later = Query(table, [(column, ">", time)], limit=_SAMPLE_ROWS, columns=[column])
-        sample: list[float] = [at for (at,) in await self._hub.archive.select(later)]
+        sample: list[float] = [at for (at,) in await self._reader.select(later)]
         return min([*sample, inf if len(sample) < _SAMPLE_ROWS else time + _UNSURE_GAP])
 
     async def _finished(
@@ -154,7 +160,7 @@ class Retention:
         after, earliest = "", inf
         while True:
             where = [*_FINISHED[table], ("id", ">", after)]
-            page = Query(table, where, limit=self.removal.page_rows, columns=["id", "ended_at"])
+            page = Query(table, where, limit=self._pruner.page_rows, columns=["id", "ended_at"])
             rows = await remove(page, cutoff)
             earliest = min([earliest, *(ended_at for _, ended_at in rows if ended_at > cutoff)])
             if len(rows) != page.limit:
@@ -167,12 +173,12 @@ class Retention:
     async def _leftovers(self, now: float, period: float) -> float:
         if now < self._scan_at <= now + period:
             return self._scan_at
-        clock, cutoff = self._hub.clock, now - period
+        clock, cutoff = self._clock, now - period
         began = clock.monotonic()
-        await self.removal.unused_definitions()
+        await self._pruner.unused_definitions()
         # A replay that races with its job's deletion writes the dead letter back.
         orphaned: list[Test] = [("created_at", "<=", cutoff), ("job_id", "missing from", [(JOBS, "id")])]
-        await self.removal.rows(DEAD_LETTERS, orphaned)
+        await self._pruner.rows(DEAD_LETTERS, orphaned)
         next_at = period + await self._expire(CACHE, "stored_at", cutoff)
         self._scan_at = now + min(_REST_PER_SCAN * (clock.monotonic() - began), period)
         return next_at

@@ -8,21 +8,23 @@ import logging
 from collections.abc import Sequence
 from hashlib import sha256
 from math import inf
-from typing import TYPE_CHECKING, Final
+from typing import Final
 
+from ...persistence.journal.journal import Journal
 from ...persistence.schema import SCHEDULES, Row
 from ...persistence.store import Query
 from ...workflow.errors import Conflict, InvalidInput
 from ...workflow.messages import show
 from ...workflow.rules.releases import DeclaredSchedule, same_app
+from ...workflow.rules.turn import World
 from ...workflow.values.codec import decode
 from ..contract.requests import NewJob, NewSchedule
-from ..runtime.runtime import Actor
-from ..runtime.timers import CLOCK_WAS_WRONG, Timer
+from ..queues.live_jobs import LiveJobs
+from ..runtime.clock import Clock
+from ..runtime.runtime import Actor, Runtime
+from ..runtime.timers import CLOCK_WAS_WRONG, Timer, Timers
+from .live_runs import LiveRuns
 from .schedule import Progress, Schedule, check_schedule, restore_plan, restore_schedule, stored_plan
-
-if TYPE_CHECKING:
-    from .hub import Hub
 
 log = logging.getLogger("callboard.cron")
 
@@ -35,14 +37,22 @@ _LOOK_AGAIN_AFTER: Final = 1.0
 
 
 class Scheduler(Actor["Scheduler"]):
-    __slots__ = ("_by_name", "_hub", "_started_at", "_timers", "schedules")
-
-    def __init__(self, hub: "Hub") -> None:
-        super().__init__(hub.runtime)
-        self._hub = hub
+    def __init__(
+        self,
+        runtime: Runtime,
+        clock: Clock,
+        world: World,
+        journal: Journal,
+        timers: Timers,
+        jobs: LiveJobs,
+        runs: LiveRuns,
+    ) -> None:
+        super().__init__(runtime)
+        self._clock, self._world, self._journal, self._timers = clock, world, journal, timers
+        self._jobs, self._runs = jobs, runs
         self.schedules: dict[str, Schedule] = {}
         self._by_name: dict[tuple[str, str], Schedule] = {}
-        self._timers: dict[str, Timer] = {}
+        self._armed: dict[str, Timer] = {}
         self._started_at = inf
 
     def restore(self, rows: list[Row]) -> None:
@@ -52,7 +62,7 @@ class Scheduler(Actor["Scheduler"]):
 
     def start(self) -> None:
         if self._started_at == inf:
-            self._started_at = self._hub.clock.now()
+            self._started_at = self._clock.now()
             for schedule in self.schedules.values():
                 self._arm(schedule, schedule.progress.next_at)
             self.follow_clock()
@@ -67,13 +77,13 @@ class Scheduler(Actor["Scheduler"]):
     # Commands. Each refuses before it has changed anything.
 
     def put(self, tenant: str, plan: NewSchedule, replace: bool, declared: bool = False) -> Schedule:
-        times, now = check_schedule(plan), self._hub.clock.now()
+        times, now = check_schedule(plan), self._clock.now()
         if plan.run is not None:
-            plan.run.definition.size.check(self._hub.world.limits)
+            plan.run.definition.size.check(self._world.limits)
         schedule = self._by_name.get((tenant, plan.name))
         if schedule is None:
             progress = Progress(_must_come(times.next_after(now), plan))
-            schedule = self._add(Schedule(self._hub.world.ids.next(now), tenant, now, plan, progress))
+            schedule = self._add(Schedule(self._world.ids.next(now), tenant, now, plan, progress))
         elif not replace and schedule.progress.dormant_since is None:
             raise Conflict(f"there is already a schedule named {show(plan.name)}", "name_taken")
         elif stored_plan(plan) == stored_plan(schedule.plan) and schedule.progress.dormant_since is None:
@@ -96,7 +106,7 @@ class Scheduler(Actor["Scheduler"]):
         progress = schedule.progress
         if not paused and (progress.paused or progress.ran_out):
             self._follow_clock(schedule)
-            since = max(self._hub.clock.now(), progress.last_due_at)
+            since = max(self._clock.now(), progress.last_due_at)
             progress.next_at = _must_come(schedule.timetable.next_after(since), schedule.plan)
         if paused != progress.paused:
             progress.paused = paused
@@ -124,7 +134,7 @@ class Scheduler(Actor["Scheduler"]):
     def make_dormant(self, schedule: Schedule) -> None:
         if schedule.progress.dormant_since is None:
             log.warning("Schedule %r is dormant: its app no longer declares it", schedule.plan.name)
-            schedule.progress.dormant_since = self._hub.clock.now()
+            schedule.progress.dormant_since = self._clock.now()
             self._changed(schedule)
 
     def remove(self, schedule: Schedule) -> None:
@@ -132,26 +142,26 @@ class Scheduler(Actor["Scheduler"]):
         del self.schedules[schedule.id], self._by_name[schedule.tenant, schedule.plan.name]
         self._disarm(schedule)
         row = [schedule.id, None, schedule.tenant, schedule.plan.name, schedule.created_at]
-        self._hub.journal.put(SCHEDULES, row)
+        self._journal.put(SCHEDULES, row)
 
     def _add(self, schedule: Schedule) -> Schedule:
         self.schedules[schedule.id] = self._by_name[schedule.tenant, schedule.plan.name] = schedule
         return schedule
 
     def _changed(self, schedule: Schedule) -> None:
-        self._hub.journal.put(SCHEDULES, schedule.row())
+        self._journal.put(SCHEDULES, schedule.row())
         self._arm(schedule, schedule.progress.next_at)
 
     # A clock that was wrong
 
     def follow_clock(self) -> None:
-        self._started_at = min(self._started_at, self._hub.clock.now()) if self._started_at != inf else inf
+        self._started_at = min(self._started_at, self._clock.now()) if self._started_at != inf else inf
         for schedule in self.schedules.values():
             self._follow_clock(schedule)
 
     def _follow_clock(self, schedule: Schedule) -> None:
         """Plans afresh if it has fired at, or has skipped, an instant that is now well in the future."""
-        progress, times, now = schedule.progress, schedule.timetable, self._hub.clock.now()
+        progress, times, now = schedule.progress, schedule.timetable, self._clock.now()
         horizon = now + CLOCK_WAS_WRONG
         skipped = progress.next_at > horizon and (times.next_after(horizon) or inf) < progress.next_at
         if skipped or progress.last_due_at > horizon:
@@ -166,20 +176,20 @@ class Scheduler(Actor["Scheduler"]):
     def _arm(self, schedule: Schedule, at: float) -> None:
         self._disarm(schedule)
         if schedule.progress.enabled and self._started_at != inf:
-            self._timers[schedule.id] = self._hub.timers.at(at, self._send_due, schedule)
+            self._armed[schedule.id] = self._timers.at(at, self._send_due, schedule)
 
     def _disarm(self, schedule: Schedule) -> None:
-        if schedule.id in self._timers:
-            self._hub.timers.cancel(self._timers.pop(schedule.id))
+        if schedule.id in self._armed:
+            self._timers.cancel(self._armed.pop(schedule.id))
 
     def _send_due(self, schedule: Schedule) -> None:
         self.tell(Scheduler._came_due, schedule, schedule.progress.next_at)
 
     def _came_due(self, schedule: Schedule, due_at: int) -> None:
-        hub, progress, now = self._hub, schedule.progress, self._hub.clock.now()
+        progress, now = schedule.progress, self._clock.now()
         if schedule.id not in self.schedules or not progress.enabled or progress.next_at != due_at:
             return
-        if hub.journal.problem is not None:
+        if self._journal.problem is not None:
             # A store that takes no commits is downtime too: firings must not pile up behind it.
             self._arm(schedule, now + _LOOK_AGAIN_AFTER)
             return
@@ -197,9 +207,9 @@ class Scheduler(Actor["Scheduler"]):
         self._changed(schedule)
 
     def _fire(self, schedule: Schedule, due_at: int, now: float) -> None:
-        hub, tenant, new = self._hub, schedule.tenant, schedule.firing(due_at)
+        jobs, runs, tenant, new = self._jobs, self._runs, schedule.tenant, schedule.firing(due_at)
         try:
-            started = hub.enqueue(tenant, new, now) if isinstance(new, NewJob) else hub.submit(tenant, new)
+            started = jobs.enqueue(tenant, new, now) if isinstance(new, NewJob) else runs.submit(tenant, new)
         except InvalidInput as error:  # The limits were lowered after it was stored.
             log.error("Schedule %r cannot fire: %s", schedule.plan.name, error)
         else:
@@ -207,7 +217,7 @@ class Scheduler(Actor["Scheduler"]):
 
     def _is_live(self, id: str | None) -> bool:
         """Whatever is unfinished is in memory, after a restart too."""
-        job, supervisor = self._hub.jobs.get(id or ""), self._hub.supervisors.get(id or "")
+        job, supervisor = self._jobs.get(id or ""), self._runs.get(id or "")
         return (job is not None and job.ended_at is None) or (supervisor is not None and supervisor.run.live)
 
 

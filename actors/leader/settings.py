@@ -2,18 +2,19 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cache
 from hashlib import sha256
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pydantic import TypeAdapter
 
+from ...persistence.journal.journal import Journal
 from ...persistence.schema import SETTINGS, Row
 from ...workflow.definition.task_spec import TaskDeclaration
+from ...workflow.rules.catalog import Catalog
 from ...workflow.values.codec import recode
-
-if TYPE_CHECKING:
-    from .hub import Hub
+from ..runtime.clock import Clock
 
 
 @cache
@@ -21,40 +22,44 @@ def _declarations() -> TypeAdapter[TaskDeclaration]:
     return TypeAdapter(TaskDeclaration)
 
 
+@dataclass(eq=False)
 class Settings:
-    def __init__(self, hub: "Hub") -> None:
-        self._hub = hub
-        self._queues: dict[tuple[str, str], bool] = {}
+    _clock: Clock
+    _journal: Journal
+    _catalog: Catalog
+
+    def __post_init__(self) -> None:
+        self.queues: dict[tuple[str, str], bool] = {}
+        """By tenant and name, whether each queue that has been used is paused."""
         self._counters: dict[str, int] = {}
         self._last_declared_at = 0.0
 
-    def restore(self, rows: list[Row]) -> None:
+    def restore(self, rows: list[Row]) -> list[tuple[str, Any]]:
+        """Returns the kind and value of each setting that is another component's to restore."""
+        others = []
         # Sorted by time, because the latest declaration of a shared limit is the one that holds.
         for at, kind, key, value in sorted((row[1] for row in rows), key=lambda setting: setting[0]):
             if kind == "task":
-                self._hub.world.catalog.declare(_declarations().validate_json(value), key[0])
+                self._catalog.declare(_declarations().validate_json(value), key[0])
                 self._last_declared_at = at
-            elif kind == "release":
-                self._hub.releases.restore_release(value)
-            elif kind == "processes":
-                self._hub.releases.restore_processes(value)
             elif kind == "queue":
                 tenant, name = key
-                self._queues[tenant, name] = value
-                self._hub.queue(name).backlog(tenant).paused = value
-            else:
+                self.queues[tenant, name] = value
+            elif kind == "counter":
                 self._counters[key[0]] = value
+            else:
+                others.append((kind, value))
+        return others
 
     def put(self, kind: str, key: tuple[str | None, ...], value: Any) -> None:
-        id, at = f"{kind}:{sha256(recode(key).encode()).hexdigest()[:32]}", self._hub.clock.now()
+        id, at = f"{kind}:{sha256(recode(key).encode()).hexdigest()[:32]}", self._clock.now()
         if kind == "task":  # They are restored in this order, which a clock that steps back must not upset.
             at = self._last_declared_at = max(at, math.nextafter(self._last_declared_at, math.inf))
-        self._hub.journal.put(SETTINGS, [id, (at, kind, key, value)])
+        self._journal.put(SETTINGS, [id, (at, kind, key, value)])
 
-    def declare(self, tasks: Sequence[TaskDeclaration], tenant: str | None = None) -> None:
-        catalog = self._hub.world.catalog
-        if tenant is None:
-            tasks = self._hub.releases.overrule(tasks)
+    def declare(self, tasks: Sequence[TaskDeclaration], tenant: str | None) -> bool:
+        """Puts the tasks in the catalog, and returns whether that changed anything."""
+        catalog = self._catalog
         before = dict(catalog.limits)
         changed = {task.name for task in tasks if catalog.declare(task, tenant)}
         # A task that has not changed itself may still have the last word on a limit that it shares.
@@ -65,14 +70,13 @@ class Settings:
         stored = [task for task in tasks if task.name in changed or not limits.isdisjoint(task.limits)]
         for task in stored:
             self.put("task", (tenant, task.name), _declarations().dump_json(task).decode())
-        if stored and tenant is None:
-            self._hub.limiter.review_all()
+        return bool(stored)
 
     def note_queue(self, tenant: str, name: str, paused: bool | None) -> None:
         """With None, only notes that the tenant has used the queue."""
-        known = self._queues.get((tenant, name))
+        known = self.queues.get((tenant, name))
         if known is None or (paused is not None and paused != known):
-            self._queues[tenant, name] = bool(paused)
+            self.queues[tenant, name] = bool(paused)
             self.put("queue", (tenant, name), bool(paused))
 
     def next_number(self, counter: str) -> int:

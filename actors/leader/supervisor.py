@@ -2,11 +2,14 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby
 from operator import attrgetter
-from typing import TYPE_CHECKING, TypeVarTuple
+from typing import Protocol, TypeVarTuple
 
+from ...persistence.journal.journal import Journal
+from ...persistence.records.reader import Reader
 from ...persistence.schema import CACHE, Row
 from ...workflow.errors import Conflict, NotFound
 from ...workflow.messages import printable
@@ -24,19 +27,22 @@ from ...workflow.rules.turn import (
     TellChild,
     Turn,
     Wake,
+    World,
 )
 from ...workflow.state.job import Job
 from ...workflow.state.run import Run
 from ...workflow.state.states import COMPENSATION_FAILED, COMPLETED, COMPLETED_WITH_FAILURES, LIVE_RUN
 from ...workflow.state.step import CANCEL
 from ...workflow.values.codec import error_text
+from ..queues.live_jobs import LiveJobs
 from ..queues.queue import Queue
-from ..runtime.runtime import Actor, Mail
-from ..runtime.timers import CLOCK_WAS_WRONG, Timer
+from ..runtime.clock import Clock
+from ..runtime.runtime import Actor, Mail, Runtime
+from ..runtime.timers import CLOCK_WAS_WRONG, Timer, Timers
+from ..runtime.turns import Turns
+from ..runtime.watchers import Watchers
+from ..telemetry.activity import Activity
 from ..telemetry.tracing import run_span
-
-if TYPE_CHECKING:
-    from .hub import Hub
 
 log = logging.getLogger("callboard.supervisor")
 run_log = logging.getLogger("callboard.runs")
@@ -45,12 +51,36 @@ run_log = logging.getLogger("callboard.runs")
 Values = TypeVarTuple("Values")
 
 
-class Supervisor(Actor[Turn]):
-    __slots__ = ("_ending", "_hub", "_timers", "family", "run")
+class _Supervisors(Protocol):
+    def get(self, run_id: str, /) -> "Supervisor | None": ...
+    def __getitem__(self, run_id: str, /) -> "Supervisor": ...
+    def supervise(self, run: Run) -> "Supervisor": ...
 
-    def __init__(self, hub: "Hub", run: Run) -> None:
-        super().__init__(hub.runtime)
-        self._hub = hub
+
+@dataclass(eq=False, slots=True)
+class RunServices:
+    """What every supervisor works with."""
+
+    runtime: Runtime
+    clock: Clock
+    world: World
+    journal: Journal
+    timers: Timers
+    activity: Activity
+    endings: Watchers
+    changes: Watchers
+    turns: Turns
+    reader: Reader
+    jobs: LiveJobs
+    runs: _Supervisors = field(init=False)
+
+
+class Supervisor(Actor[Turn]):
+    __slots__ = ("_ending", "_services", "_timers", "family", "run")
+
+    def __init__(self, services: RunServices, run: Run) -> None:
+        super().__init__(services.runtime)
+        self._services = services
         self.run = run
         self._ending = None if run.state in LIVE_RUN else (run.retries, run.state)
         """The last ending that was counted. A run that has ended can still gain facts."""
@@ -59,8 +89,8 @@ class Supervisor(Actor[Turn]):
         """For a top-level run, its descendants that are in memory."""
 
     def receive(self, mail: Mail) -> None:
-        hub = self._hub
-        turn = Turn(self.run, hub.world, hub.runtime.now)
+        services = self._services
+        turn = Turn(self.run, services.world, services.runtime.now)
         aborted = False
         for message, values in mail:
             try:
@@ -72,8 +102,8 @@ class Supervisor(Actor[Turn]):
 
     def ask(self, message: Callable[[Turn, *Values], None], *values: *Values) -> None:
         """A whole turn for a user's command, whose refusal is raised to the caller."""
-        self._hub.drain()
-        turn = Turn(self.run, self._hub.world, self._hub.clock.now())
+        self._services.turns.drain()
+        turn = Turn(self.run, self._services.world, self._services.clock.now())
         aborted = False
         try:
             message(turn, *values)
@@ -83,35 +113,35 @@ class Supervisor(Actor[Turn]):
             self._abort(turn, fault)
             aborted = True
         self._act(turn, aborted)
-        self._hub.drain()
+        self._services.turns.drain()
 
     def _abort(self, turn: Turn, fault: Exception) -> None:
         log.error("Run %s met a fault in the engine", self.run.id, exc_info=fault, extra={"run": self.run.id})
         machine.abort(turn, error_text(f"internal error in Callboard: {type(fault).__name__}: {fault}"))
 
     def _act(self, turn: Turn, aborted: bool) -> None:
-        hub, run = self._hub, self.run
+        services, run = self._services, self.run
         for effect in turn.effects:
             if type(effect) is Job:
-                hub.add_job(effect)
+                services.jobs.add(effect)
             else:
                 self._carry_out(effect, turn.now)
         if run.journaled == run.log_start + len(run.log):
             return
-        hub.journal.touch_run(run)
-        if hub.changes.waiting:
-            hub.changes.notify(run.id)
+        services.journal.touch_run(run)
+        if services.changes.waiting:
+            services.changes.notify(run.id)
         if run.state not in LIVE_RUN:
-            hub.endings.notify(run.id)
+            services.endings.notify(run.id)
             if self._ending != (ending := (run.retries, run.state)):
                 if run.state != COMPLETED and not aborted:
                     self._log_failure()
                 self._ending = ending
-                hub.activity.run_ended(run)
+                services.activity.run_ended(run)
                 if run.trace is not None and (record := run_span(run)) is not None:
-                    hub.journal.after(record)
+                    services.journal.after(record)
             while self._timers:
-                hub.timers.cancel(self._timers.popitem()[1])
+                services.timers.cancel(self._timers.popitem()[1])
         elif self._ending is not None:
             # A rollback that is tried again does not count in `retries`, and may end as it did before.
             self._ending = (self._ending[0], run.state)
@@ -133,42 +163,44 @@ class Supervisor(Actor[Turn]):
         ]
         why = "; ".join(filter(None, (run.error, *stuck[:1]))) or "a child run could not be undone"
         text = printable(f"Run {run.id} of workflow {run.definition.name!r} ended {run.state}: {why}")
-        self._hub.journal.after(partial(run_log.log, level, "%s", text, extra={"run": run.id}))
+        self._services.journal.after(partial(run_log.log, level, "%s", text, extra={"run": run.id}))
 
     def _carry_out(self, effect: Effect, now: float) -> None:
-        hub, run = self._hub, self.run
+        services, run = self._services, self.run
         match effect:
             case ChildEnded():
                 # The parent is gone only if it was aborted.
-                if (parent := hub.supervisors.get(effect.parent.run_id)) is not None:
+                if (parent := services.runs.get(effect.parent.run_id)) is not None:
                     parent.tell(machine.child_ended, effect)
             case StartChild(child, paused):
-                hub.archive.keep(child.definition)
-                hub.supervise(child).tell(machine.start, paused)
+                services.reader.keep(child.definition)
+                services.runs.supervise(child).tell(machine.start, paused)
             case Wake(index, at):
                 self._timers = self._timers or {}
                 if index in self._timers:
-                    hub.timers.cancel(self._timers.pop(index))
+                    services.timers.cancel(self._timers.pop(index))
                 if at is not None:
-                    self._timers[index] = hub.timers.at(at, self._wake, index, at)
+                    self._timers[index] = services.timers.at(at, self._wake, index, at)
             case LookUp(index, key):
-                hub.archive.ask(CACHE, key, partial(self._cache_answered, index, run.retries, key))
+                services.reader.ask(CACHE, key, partial(self._cache_answered, index, run.retries, key))
             case Remember(key, task, result, ttl):
-                hub.journal.put(
+                services.journal.put(
                     CACHE, [key, result, now, None if ttl is None else now + ttl, run.tenant, task]
                 )
             case StopJob(job_id, error, let_finish):
-                job = hub.jobs[job_id]
-                hub.queue_of(job).tell(Queue.stop, job, error, let_finish)
+                job = services.jobs[job_id]
+                services.jobs.queue_of(job).tell(Queue.stop, job, error, let_finish)
             case HoldJobs(job_ids, held):
-                for queue, jobs in groupby(map(hub.jobs.__getitem__, job_ids), attrgetter("options.queue")):
-                    hub.queues[queue].tell(Queue.hold, list(jobs), held)
+                for queue, jobs in groupby(
+                    map(services.jobs.__getitem__, job_ids), attrgetter("options.queue")
+                ):
+                    services.jobs.queues[queue].tell(Queue.hold, list(jobs), held)
             case TellChild(child_id, order, number):
-                hub.supervisors[child_id].tell(machine.parent_orders, order, number)
+                services.runs[child_id].tell(machine.parent_orders, order, number)
             case Expand(index):
-                hub.expansions.append((self, index))
+                services.turns.expansions.append((self, index))
             case StopMore(index):
-                hub.stopping.append((self, index))
+                services.turns.stopping.append((self, index))
 
     def _wake(self, index: int, at: float) -> None:
         self.tell(machine.wake, index, at)
@@ -176,9 +208,9 @@ class Supervisor(Actor[Turn]):
     def _cache_answered(self, index: int, retries: int, key: str, row: Row | Exception | None) -> None:
         # An entry that cannot be read is a miss: running the step is always right.
         result = None
-        now = self._hub.clock.now()
+        now = self._services.clock.now()
         # One that was stored by a clock far ahead of this one is of unknown age.
         if isinstance(row, list) and (row[3] is None or row[2] - CLOCK_WAS_WRONG < now < row[3]):
             result = row[1]
         self.tell(machine.cache_answered, index, retries, key, result)
-        self._hub.soon()
+        self._services.turns.soon()

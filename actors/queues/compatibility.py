@@ -7,16 +7,15 @@ job is looked at.
 import asyncio
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Final, NamedTuple
+from typing import Any, Final, NamedTuple
 
 from ...workflow.definition.task_spec import TaskDeclaration
 from ...workflow.state.job import Job
 from ...workflow.values.codec import decode
 from ..contract.requests import WorkerProfile
-from ..runtime.clock import Alarm
-
-if TYPE_CHECKING:
-    from ..leader.hub import Hub
+from ..runtime.clock import Alarm, Clock
+from ..runtime.turns import Turns
+from .worker_registry import WorkerRegistry
 
 EXPECTED_FOR: Final = 5.0
 """Seconds that the last leader's workers get to reach a new one, before others take their jobs."""
@@ -35,9 +34,9 @@ class Fence:
 class Sieve:
     """What one worker must pass over during one claim."""
 
-    def __init__(self, readers: "Readers", hub: "Hub", signatures: dict[str, TaskDeclaration]) -> None:
+    def __init__(self, readers: "Readers", turns: Turns, signatures: dict[str, TaskDeclaration]) -> None:
         self._readers = readers
-        self._hub = hub
+        self._turns = turns
         self._signatures = signatures
         self._passed_over = 0
 
@@ -53,7 +52,7 @@ class Sieve:
             return None
         self._passed_over += 1
         if self._passed_over == _MOST_PASSED_OVER:
-            asyncio.get_running_loop().call_soon(self._hub.soon)
+            asyncio.get_running_loop().call_soon(self._turns.soon)
         return self._readers.fence(barred)
 
     @property
@@ -63,8 +62,10 @@ class Sieve:
 
 
 class Readers:
-    def __init__(self, hub: "Hub") -> None:
-        self._hub = hub
+    def __init__(self, clock: Clock, turns: Turns, workers: WorkerRegistry) -> None:
+        self._clock = clock
+        self._turns = turns
+        self._workers = workers
         self.disputed: dict[str, dict[TaskDeclaration, set[tuple[str, ...] | None]]] = {}
         """By task, where workers disagree: each signature, and the queues of the workers that have it."""
         self._signatures: dict[str, dict[str, TaskDeclaration]] = {}
@@ -77,13 +78,12 @@ class Readers:
     def expect(self, *releases: Iterable[TaskDeclaration]) -> None:
         """For a new leader, which has the stored declarations but has yet to hear from their workers."""
         self._expected = [WorkerProfile(f" {n}", tasks=tuple(tasks)) for n, tasks in enumerate(releases)]
-        self._expected_until = self._hub.clock.monotonic() + EXPECTED_FOR
+        self._expected_until = self._clock.monotonic() + EXPECTED_FOR
 
     def review(self) -> None:
         """Call it when a worker has come or gone."""
-        hub = self._hub
-        workers = [member.profile for member in hub.roster.present() if member.profile.concurrency != 0]
-        if hub.clock.monotonic() < self._expected_until:
+        workers = [member.profile for member in self._workers.present() if member.profile.concurrency != 0]
+        if self._clock.monotonic() < self._expected_until:
             workers += self._expected
         theirs = {
             worker.id: {task.name: _signature(task) for task in worker.tasks or ()} for worker in workers
@@ -101,19 +101,19 @@ class Readers:
             self.disputed = disputed
             while self._fences:
                 self._fences.popitem()[1].barred = frozenset()
-            hub.soon()
+            self._turns.soon()
         # Nothing announces that a worker has gone silent.
         if disputed and self._alarm is None:
-            self._alarm = hub.clock.call_later(_REVIEW_EVERY, self._ring)
+            self._alarm = self._clock.call_later(_REVIEW_EVERY, self._ring)
 
     def _ring(self) -> None:
         self._alarm = None
-        if not self._hub.journal.stopped:
+        if not self._turns.stopped:
             self.review()
 
     def sieve(self, worker_id: str) -> Sieve | None:
         signatures = self._signatures.get(worker_id)
-        return Sieve(self, self._hub, signatures) if signatures else None
+        return Sieve(self, self._turns, signatures) if signatures else None
 
     def fence(self, barred: frozenset[TaskDeclaration]) -> Fence:
         return self._fences.setdefault(barred, Fence(barred))

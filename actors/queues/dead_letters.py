@@ -1,17 +1,18 @@
-"""The record that a job leaves when it fails for good, and its replay."""
+"""Replays and settles dead letters: the records that a queue writes for jobs that fail for good."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
+from ...persistence.journal.journal import Journal
+from ...persistence.records.reader import Reader
 from ...persistence.schema import DEAD_LETTERS, JOBS, RUNS, Row
 from ...persistence.store import Query
 from ...workflow.errors import Conflict, InvalidInput
+from ...workflow.rules.turn import World
 from ...workflow.state.job import Job
 from ...workflow.values.codec import Json, decode, recode
-
-if TYPE_CHECKING:
-    from ..leader.hub import Hub
+from ..runtime.clock import Clock
+from .live_jobs import LiveJobs
 
 
 @dataclass(slots=True)
@@ -21,18 +22,17 @@ class StepLetter:
     """The ids of its job, of that job's run, and of each run above that."""
 
 
+@dataclass(eq=False)
 class DeadLetters:
-    def __init__(self, hub: "Hub") -> None:
-        self._hub = hub
-
-    def add(self, job: Job, reason: str, now: float) -> None:
-        number = self._hub.settings.next_number(DEAD_LETTERS.name)
-        row = [number, None, None, job.tenant, job.id, job.options.queue, job.task, reason, job.error, now]
-        self._hub.journal.put(DEAD_LETTERS, row)
+    _clock: Clock
+    _world: World
+    _journal: Journal
+    _reader: Reader
+    _jobs: LiveJobs
 
     def replay(self, letter: Row, old: Job, context: dict[str, Json] | None) -> Job:
         """The new job has the old one's inputs and `Context.idempotency_key`, and belongs to no run."""
-        hub, now = self._hub, self._hub.clock.now()
+        now = self._clock.now()
         number, replayed_at, replay_job_id, *fixed = letter
         if replay_job_id is not None:
             raise Conflict(
@@ -40,7 +40,7 @@ class DeadLetters:
             )
         if replayed_at is not None:
             raise Conflict(f"dead letter {number} was settled by a retry of run {old.run_id}", "run_retried")
-        size, most = sum(map(len, (context or {}).values())), hub.world.limits.remote_context_bytes
+        size, most = sum(map(len, (context or {}).values())), self._world.limits.remote_context_bytes
         if size > most:
             raise InvalidInput(
                 f"its context is over {most:,} bytes (Limits.remote_context_bytes); retry the run"
@@ -48,29 +48,28 @@ class DeadLetters:
         metadata = recode(
             decode(old.metadata) | {"replayed_from_job": old.id, "replayed_from_dead_letter": number}
         )
-        id = hub.world.ids.next(now)
+        id = self._world.ids.next(now)
         job = Job(
             id, old.tenant, old.task, old.options, now, now, old.payload, old.args, metadata, old.handler_key
         )
         job.leading, job.context, job.trace = old.leading, context, old.trace
-        hub.add_job(job)
-        hub.journal.weight += size
-        hub.journal.put(DEAD_LETTERS, [number, now, id, *fixed])
+        self._jobs.add(job)
+        self._journal.weight += size
+        self._journal.put(DEAD_LETTERS, [number, now, id, *fixed])
         return job
 
     async def run_ids(self, job_ids: list[str]) -> dict[str, str]:
         """The run of each of these failed jobs that has one."""
-        hub = self._hub
-        with hub.journal.pinned():
+        with self._journal.pinned():
             query = Query(JOBS, [("id", "in", job_ids)], columns=["id", "run_id"])
-            pairs = await hub.archive.select(query) if job_ids else []
-            pairs += ([id, hub.jobs[id].run_id] for id in job_ids if id in hub.jobs)
+            pairs = await self._reader.select(query) if job_ids else []
+            pairs += ([id, self._jobs[id].run_id] for id in job_ids if id in self._jobs)
         return {id: run_id for id, run_id in pairs if run_id is not None}
 
     async def of_family(self, root_id: str) -> list[StepLetter]:
         """The letters of a run that has ended, and of its descendants."""
-        await self._hub.journal.checkpointed()
-        select = self._hub.archive.select
+        await self._journal.checkpointed()
+        select = self._reader.select
         children = await select(Query(RUNS, [("root_id", "=", root_id)], columns=["id", "parent_id"]))
         parents = {row[0]: row[1] for row in children}
         failed = Query(
@@ -88,7 +87,7 @@ class DeadLetters:
 
     def settle(self, letters: list[StepLetter], redone: Iterable[str]) -> None:
         """Closes those whose work a retry does again. The journal must be pinned since they were read."""
-        journal, ids, now = self._hub.journal, set(redone), self._hub.clock.now()
+        journal, ids, now = self._journal, set(redone), self._clock.now()
         for letter in letters:
             number, replayed_at, _, *fixed = journal.recent(DEAD_LETTERS, letter.row[0]) or letter.row
             if replayed_at is None and not ids.isdisjoint(letter.sources):

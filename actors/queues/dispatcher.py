@@ -1,116 +1,72 @@
 """Matches the workers that have free slots with the queues that have jobs."""
 
-from collections.abc import Callable
+import logging
+from collections import Counter
+from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
+from itertools import islice
+from typing import Final
 
+from ...persistence.journal.journal import Journal, Waiter, release
 from ...workflow.state.job import Job
-from ...workflow.state.states import RUNNING
+from ...workflow.state.outcome import Outcome
 from ..contract.delivery import Delivery
 from ..contract.requests import WorkerProfile
+from ..runtime.clock import Clock
+from ..runtime.turns import Turns
 from .compatibility import Readers
+from .leases import Leases
+from .limiter import Limiter
+from .live_jobs import LiveJobs
 from .queue import Queue
+from .worker_registry import Claimant, Processes, WorkerRegistry
 
-if TYPE_CHECKING:
-    from ..leader.hub import Hub
+log = logging.getLogger("callboard")
 
-
-class Claimant:
-    """A worker's offer of slots: standing for the leader's own worker, and for one call from any other."""
-
-    __slots__ = ("claimed", "deliver", "id", "lease", "queues", "revoke", "room", "slots", "tasks")
-
-    def __init__(
-        self,
-        profile: WorkerProfile,
-        slots: int,
-        lease: float,
-        deliver: Callable[[list[Delivery]], None],
-        revoke: Callable[[str, int], None] | None = None,
-    ) -> None:
-        self.id = profile.id
-        self.queues = None if profile.queues is None else frozenset(profile.queues)
-        self.tasks = None if profile.tasks is None else frozenset(task.name for task in profile.tasks)
-        self.slots = slots
-        self.lease = lease
-        self.deliver = deliver
-        self.revoke = revoke
-        self.claimed = False
-        """It has been given jobs, which reach it once their claims are on disk."""
-        self.room: int | None = None
-        """Bytes of values after which it is given no further job."""
-
-    def works(self, queue: str) -> bool:
-        return self.queues is None or queue in self.queues
+_MOST_WARNINGS: Final = 100
 
 
-class Processes:
-    """A worker has far fewer child processes than slots, and is given no job that would wait for one."""
-
-    def __init__(self, profile: WorkerProfile) -> None:
-        self.tasks = frozenset(profile.process_tasks)
-        self.other_tasks = frozenset(task.name for task in profile.tasks or ()) - self.tasks
-        self._count = profile.processes
-        self._running: list[tuple[Job, int]] = []
-
-    def take(self, job: Job) -> None:
-        self._running.append((job, job.deliveries))
-
-    def all_busy(self) -> bool:
-        if len(self._running) >= self._count:
-            self._running = [
-                (job, token)
-                for job, token in self._running
-                if job.state == RUNNING and job.deliveries == token
-            ]
-        return len(self._running) >= self._count
-
-
+@dataclass(eq=False)
 class Dispatcher:
-    def __init__(self, hub: "Hub") -> None:
-        self._hub = hub
-        self.ready: dict[str, Queue] = {}
-        """The queues that may have a job to claim; the one served longest ago is first."""
-        self.local: Claimant | None = None
-        self.claimants: dict[Claimant, None] = {}
-        self.readers = Readers(hub)
-        self._processes: dict[str, Processes] = {}
+    _clock: Clock
+    _journal: Journal
+    _turns: Turns
+    _workers: WorkerRegistry
+    _compatibility: Readers
+    _limiter: Limiter
+    _leases: Leases
+    _jobs: LiveJobs
+
+    def __post_init__(self) -> None:
+        self.claims: dict[Waiter, None] = {}
+        """Other processes' claims that are waiting for an answer."""
+        self._warned_of: set[tuple[str, str]] = set()
 
     def welcome(self, profile: WorkerProfile, local: bool = False) -> None:
-        self._hub.roster.add(profile, local)
+        self._workers.add(profile, local)
         if profile.tasks is not None:
-            self.readers.review()
+            self._compatibility.review()
         if profile.process_tasks:
-            members = self._hub.roster.members
-            self._processes = {id: each for id, each in self._processes.items() if id in members}
-            processes = self._processes[profile.id] = Processes(profile)
-            for job, _, _ in self._hub.leases.held.values():
+            workers, processes = self._workers, Processes(profile)
+            workers.processes = {id: each for id, each in workers.processes.items() if id in workers.members}
+            workers.processes[profile.id] = processes
+            for job, _, _ in self._leases.held.values():
                 if job.holder == profile.id and job.task in processes.tasks:
                     processes.take(job)
 
-    def processes_of(self, claimant: Claimant) -> Processes | None:
-        return self._processes.get(claimant.id)
-
-    def task_test(self, claimant: Claimant, queue: str) -> Callable[[str], bool]:
-        if claimant.tasks is not None:
-            return claimant.tasks.__contains__
-        # A worker that cannot name its tasks would fail those that are meant for the engine's processes.
-        ours = self._hub.roster.engine_tasks(queue)
-        return lambda task: task not in ours
-
     def dispatch(self) -> None:
-        if not self.ready:
+        if not self._jobs.ready:
             return
-        hub, limited = self._hub, self._hub.limiter.occupied
-        for claimant, jobs in self._share_out(self._pairs(), hub.clock.now()).items():
-            del self.claimants[claimant]
-            if claimant is self.local:
-                self.claimants[claimant] = None
+        limited = self._limiter.occupied
+        for claimant, jobs in self._share_out(self._pairs(), self._clock.now()).items():
+            del self._workers.claimants[claimant]
+            if claimant is self._workers.local:
+                self._workers.claimants[claimant] = None
             else:
                 claimant.claimed = True
-                hub.leases.begin(jobs)
+                self._leases.begin(jobs)
             deliveries = [_delivery(job, job.id in limited) for job in jobs]
-            hub.journal.after(partial(claimant.deliver, deliveries))
+            self._journal.after(partial(claimant.deliver, deliveries))
 
     def _share_out(self, pairs: list[tuple[Queue, list[Claimant]]], now: float) -> dict[Claimant, list[Job]]:
         """Equally, round after round, so that no queue starves and no worker hoards a short backlog."""
@@ -130,28 +86,54 @@ class Dispatcher:
                     if jobs:
                         claimant.slots -= len(jobs)
                         claims.setdefault(claimant, []).extend(jobs)
-                        self.ready[queue.name] = self.ready.pop(queue.name)
+                        self._jobs.ready[queue.name] = self._jobs.ready.pop(queue.name)
                     if not claimant.slots or not most or len(jobs) < most:
                         claimants.remove(claimant)
             pairs = [pair for pair in pairs if pair[1]] if sharing else []
         return claims
 
     def _pairs(self) -> list[tuple[Queue, list[Claimant]]]:
-        free = [claimant for claimant in self.claimants if claimant.slots > 0]
+        free = [claimant for claimant in self._workers.claimants if claimant.slots > 0]
         pairs = []
-        for queue in list(self.ready.values()) if free else ():
+        for queue in list(self._jobs.ready.values()) if free else ():
             if not queue.size:
-                del self.ready[queue.name]
+                del self._jobs.ready[queue.name]
             elif claimants := [claimant for claimant in free if claimant.works(queue.name)]:
                 pairs.append((queue, claimants))
         return pairs
 
-    def revoke(self, job: Job) -> None:
-        local = self.local
-        if local is not None and local.revoke is not None and job.holder == local.id:
-            self._hub.journal.after(partial(local.revoke, job.id, job.deliveries))
-        else:
-            self._hub.roster.note_revoked(job)
+    def hand_back(self, deliveries: list[Delivery]) -> None:
+        """Releases jobs whose worker left while their claims were being committed."""
+        for delivery in deliveries:
+            self._jobs.report(Outcome(delivery.job_id, delivery.token, "released"))
+        self._turns.soon()
+
+    def fail_claims(self) -> None:
+        for claim in self.claims:
+            if not claim.done():
+                claim.set_exception(self._journal.unknown_outcome())
+
+    def release_claims(self) -> None:
+        for claim in self.claims:
+            release(claim)
+
+    def warn_of_unserved(self) -> None:
+        """Once for each task. A caller who has misspelt one would otherwise wait for ever in silence."""
+        backlogs = [backlog for queue in self._jobs.queues.values() for backlog in queue.backlogs.values()]
+        heads = (lane[0][3] for backlog in backlogs for lane in backlog.lanes.values())
+        places = {(job.task, job.options.queue): job for job in heads if job.ended_at is None}
+        for place in islice((each for each in places if each not in self._warned_of), _MOST_WARNINGS):
+            if len(self._warned_of) < _MOST_WARNINGS and not self._workers.serves(places[place]):
+                self._warned_of.add(place)
+                log.warning("No worker serves task %r on queue %r, so its jobs are waiting", *place)
+
+    def running(self, tenant: str) -> Counter[str]:
+        """The tenant's running jobs, by worker."""
+        counts = Counter(job.holder for job, _, _ in self._leases.held.values() if job.tenant == tenant)
+        if self._workers.local is not None:
+            _, _, everywhere = self._jobs.backlog_sizes().get(tenant, (0, 0, 0))
+            counts[self._workers.local.id] += everywhere - counts.total()
+        return counts
 
 
 def _delivery(job: Job, limited: bool) -> Delivery:

@@ -1,36 +1,39 @@
 """The leases of jobs that run in other processes. Heartbeats are not stored: a new leader starts afresh."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from math import inf
-from typing import TYPE_CHECKING, Final
+from typing import Final
 
+from ...persistence.journal.journal import Journal
 from ...workflow.state.job import Job
 from ...workflow.state.outcome import Outcome
-from ..runtime.clock import Alarm
-from .stragglers import Stragglers
-
-if TYPE_CHECKING:
-    from ..leader.hub import Hub
+from ..runtime.clock import AlarmClock, Clock
+from ..runtime.turns import Turns
 
 # One alarm and a scan serve every lease, because nearly all of them end long before they expire.
 _LEAST_BETWEEN_SCANS: Final = 0.05
-_LATE: Final = 0.5
-_GRACE_WHEN_LATE: Final = 1.0
+LATE: Final = 0.5
+"""An alarm that is this many seconds late shows that the leader itself was stalled."""
+GRACE_WHEN_LATE: Final = 1.0
 
 
+@dataclass(eq=False)
 class Leases:
-    def __init__(self, hub: "Hub") -> None:
-        self._hub = hub
+    _clock: Clock
+    _journal: Journal
+    _turns: Turns
+    _report: Callable[[Outcome], None]
+
+    def __post_init__(self) -> None:
         self.held: dict[str, tuple[Job, float, float]] = {}
         """By job: when its lease expires, and when its attempt times out, on the monotonic clock."""
-        self.stragglers = Stragglers(hub)
-        self._alarm: Alarm | None = None
+        self._alarm = AlarmClock(self._clock, self._scan)
+        self.stop = self._alarm.stop
         self._alarm_at = inf
-        self._stopped = False
 
     def begin(self, jobs: Iterable[Job]) -> None:
-        clock = self._hub.clock
-        now, wall = clock.monotonic(), clock.now()
+        now, wall = self._clock.monotonic(), self._clock.now()
         for job in jobs:
             left = min(job.claimed_at - wall, 0) + job.options.timeout if job.watched else inf
             self.held[job.id] = (job, now + job.lease, now + left)
@@ -38,43 +41,33 @@ class Leases:
 
     def extend(self, job: Job, seconds: float) -> None:
         if job.id in self.held:
-            expires_at = self._hub.clock.monotonic() + seconds
+            expires_at = self._clock.monotonic() + seconds
             self.held[job.id] = (job, expires_at, self.held[job.id][2])
             self._look_at(expires_at)
 
     def end(self, job: Job) -> None:
         self.held.pop(job.id, None)
 
-    def stop(self) -> None:
-        self._stopped = True
-        self.stragglers.stop()
-        if self._alarm is not None:
-            self._alarm.cancel()
-
     def _look_at(self, when: float) -> None:
-        if when >= self._alarm_at or self._stopped:
-            return
-        if self._alarm is not None:
-            self._alarm.cancel()
-        self._alarm_at = when
-        self._alarm = self._hub.clock.call_later(max(when - self._hub.clock.monotonic(), 0), self._scan)
+        if when < self._alarm_at:
+            self._alarm_at = when
+            self._alarm.set(max(when - self._clock.monotonic(), 0))
 
     def _scan(self) -> None:
-        hub, now = self._hub, self._hub.clock.monotonic()
+        now = self._clock.monotonic()
         late, self._alarm_at = now - self._alarm_at, inf
-        if late > _LATE or hub.journal.problem is not None:
+        if late > LATE or self._journal.problem is not None:
             # This process was stalled, or is refusing reports: the silence may not be the workers' fault.
-            return self._look_at(now + _GRACE_WHEN_LATE)
+            return self._look_at(now + GRACE_WHEN_LATE)
         soonest = inf
         for job, expires_at, times_out_at in self.held.values():
             if times_out_at <= min(now, expires_at):
                 error = f"the attempt timed out after {job.options.timeout:g}s"
-                hub.report(Outcome(job.id, job.deliveries, "timed_out", error=error, handler="running"))
+                self._report(Outcome(job.id, job.deliveries, "timed_out", error=error, handler="running"))
             elif expires_at <= now:
-                hub.report(
-                    Outcome(job.id, job.deliveries, "lost", error="lease expired: the worker went silent")
-                )
+                error = "lease expired: the worker went silent"
+                self._report(Outcome(job.id, job.deliveries, "lost", error=error))
             else:
                 soonest = min(soonest, expires_at, times_out_at)
         self._look_at(max(soonest, now + _LEAST_BETWEEN_SCANS))
-        hub.soon()
+        self._turns.soon()

@@ -2,18 +2,19 @@
 
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
 from hashlib import sha256
-from typing import TYPE_CHECKING, Any, Final, TypeAlias
+from typing import Any, Final, TypeAlias
 
+from ...persistence.journal.journal import Journal
 from ...persistence.schema import RATE_STARTS, Row
 from ...workflow.definition.predicate import MISSING, follow
 from ...workflow.definition.task_spec import Limit, TaskDeclaration
+from ...workflow.rules.turn import World
 from ...workflow.state.job import SUSPECT_AFTER_LOSSES, Job
 from ...workflow.values.codec import decode, recode
-from ..runtime.timers import Timer
-
-if TYPE_CHECKING:
-    from ..leader.hub import Hub
+from ..runtime.clock import Clock
+from ..runtime.timers import CLOCK_WAS_WRONG, Timer, Timers
 
 BucketKey: TypeAlias = tuple[str, str]
 """A limit's name, and a digest of the value of its key."""
@@ -40,9 +41,14 @@ class Bucket:
             self.on_room.pop()()
 
 
+@dataclass(eq=False)
 class Limiter:
-    def __init__(self, hub: "Hub") -> None:
-        self._hub = hub
+    _clock: Clock
+    _world: World
+    _journal: Journal
+    _timers: Timers
+
+    def __post_init__(self) -> None:
         self._buckets: dict[BucketKey, Bucket] = {}
         self.occupied: dict[str, list[Bucket]] = {}
         """By running job: occupancy follows from the leases, so it cannot drift from them."""
@@ -58,8 +64,8 @@ class Limiter:
             rate = self._limit(bucket).rate
             if rate is not None:
                 bucket.starts.append(now)
-                row = [self._hub.world.ids.next(now), now + rate[1], (bucket.name, bucket.key, now)]
-                self._hub.journal.put(RATE_STARTS, row)
+                row = [self._world.ids.next(now), now + rate[1], (bucket.name, bucket.key, now)]
+                self._journal.put(RATE_STARTS, row)
         return None
 
     def holding_back(self, job: Job, now: float) -> Bucket | None:
@@ -98,14 +104,15 @@ class Limiter:
             bucket.wake()
             self._review(bucket)
 
-    def forget_starts_after(self, time: float) -> None:
-        """They were noted by a clock that was wrong, and would hold their places until it caught up."""
+    def follow_clock(self) -> None:
+        """Forgets starts noted while the clock was far ahead, which would count until it caught up."""
+        time = self._clock.now() + CLOCK_WAS_WRONG
         for bucket in self._buckets.values():
             bucket.starts = deque(start for start in bucket.starts if start <= time)
         self.review_all()
 
     def keys(self, job: Job) -> tuple[BucketKey, ...]:
-        task = self._hub.world.catalog.limited.get(job.task)
+        task = self._world.catalog.limited.get(job.task)
         keys = [(limit.name, _key(job, task, limit)) for limit in task.limits] if task else []
         if job.losses >= SUSPECT_AFTER_LOSSES:
             keys.append((_SUSPECTS.name, ""))
@@ -123,7 +130,7 @@ class Limiter:
         return self._buckets.get((name, key)) or self._buckets.setdefault((name, key), Bucket(name, key))
 
     def _limit(self, bucket: Bucket) -> Limit:
-        return self._hub.world.catalog.limits.get(bucket.name, _SUSPECTS)
+        return self._world.catalog.limits.get(bucket.name, _SUSPECTS)
 
     def _first_full(self, keys: tuple[BucketKey, ...], now: float) -> Bucket | None:
         buckets = (self._buckets[key] for key in keys if key in self._buckets)
@@ -140,14 +147,14 @@ class Limiter:
 
     def _review(self, bucket: Bucket, now: float | None = None) -> None:
         """Wakes the lanes that wait for it, forgets it once unused, and looks again as starts expire."""
-        if self._has_room(bucket, self._hub.clock.now() if now is None else now):
+        if self._has_room(bucket, self._clock.now() if now is None else now):
             bucket.wake()
         rate = self._limit(bucket).rate
         if bucket.timer is not None:
-            self._hub.timers.cancel(bucket.timer)
+            self._timers.cancel(bucket.timer)
             bucket.timer = None
         if bucket.starts and rate is not None:
-            bucket.timer = self._hub.timers.at(bucket.starts[0] + rate[1], self._review, bucket)
+            bucket.timer = self._timers.at(bucket.starts[0] + rate[1], self._review, bucket)
         elif not bucket.running:
             self._buckets.pop((bucket.name, bucket.key), None)
 

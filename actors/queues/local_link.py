@@ -10,8 +10,8 @@ from ...workflow.values.codec import Json
 from ..contract.delivery import Delivery, Key, Receiver, slots_freed
 from ..contract.requests import WorkerProfile
 from ..leader.hub import Hub
-from .dispatcher import Claimant
 from .queue import Queue
+from .worker_registry import Claimant
 
 
 class LocalLink:
@@ -34,9 +34,9 @@ class LocalLink:
         """`running`, `outcomes` and `stragglers` are what the worker has from an earlier leader."""
         hub, claimant = self._hub, self._claimant
         self._worker, claimant.revoke = worker, worker.revoke
-        hub.settings.declare(self._profile.tasks or ())
-        hub.dispatcher.local = claimant
-        hub.dispatcher.claimants[claimant] = None
+        hub.releases.declare(self._profile.tasks or ())
+        hub.workers.local = claimant
+        hub.workers.claimants[claimant] = None
         hub.dispatcher.welcome(self._profile, local=True)
 
         claimant.slots -= len(running) + slots_freed(outcomes)
@@ -45,17 +45,17 @@ class LocalLink:
             hub.leases.end(job)
         recorded = {(job.id, job.deliveries) for job in ours}
         started = {(delivery.job_id, delivery.token) for delivery in running}
-        hub.leases.stragglers.keep_only(claimant.id, {*started, *stragglers})
+        hub.stragglers.keep_only(claimant.id, {*started, *stragglers})
         for key in sorted(recorded - started - {(outcome.job_id, outcome.token) for outcome in outcomes}):
-            hub.report(Outcome(*key, "released"))
+            hub.jobs.report(Outcome(*key, "released"))
         for outcome in outcomes:
             self.report(outcome)
         for key in sorted(started - recorded):
             worker.revoke(*key)
-        hub.soon()
+        hub.turns.soon()
 
     def stop_claiming(self) -> None:
-        self._hub.dispatcher.claimants.pop(self._claimant, None)
+        self._hub.workers.claimants.pop(self._claimant, None)
         self._worker = None
 
     def unacknowledged(self) -> list[Outcome]:
@@ -64,26 +64,26 @@ class LocalLink:
 
     def _deliver(self, deliveries: list[Delivery]) -> None:
         if self._worker is None:
-            self._hub.hand_back(deliveries)
+            self._hub.dispatcher.hand_back(deliveries)
         else:
             self._worker.deliver(deliveries)
 
     def report(self, outcome: Outcome) -> None:
         hub = self._hub
         if hub.journal.weight >= BATCH_BYTES:
-            hub.late_reports += 1
+            hub.turns.late_reports += 1
             self._late.append(outcome)
             hub.journal.after(self._report_late)
         else:
             self._claimant.slots += outcome.handler != "ended_since"
-            hub.report(outcome)
+            hub.jobs.report(outcome)
             if not self._unstored:
                 hub.journal.after(partial(self._stored, 1))
             self._unstored.append(outcome)
-        hub.soon()
+        hub.turns.soon()
 
     def _report_late(self) -> None:
-        self._hub.late_reports -= 1
+        self._hub.turns.late_reports -= 1
         self.report(self._late.popleft())
 
     def _stored(self, count: int) -> None:
@@ -95,5 +95,5 @@ class LocalLink:
     def progress(self, job_id: str, token: int, value: Json) -> None:
         job = self._hub.jobs.get(job_id)
         if job is not None:
-            self._hub.queue_of(job).tell(Queue.note_progress, job, token, value)
-            self._hub.soon()
+            self._hub.jobs.queue_of(job).tell(Queue.note_progress, job, token, value)
+            self._hub.turns.soon()

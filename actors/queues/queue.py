@@ -1,50 +1,85 @@
 """The actor that owns the jobs of one queue, from when they are made until they end."""
 
 from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING
+from random import Random
 
+from ...persistence.journal.journal import Journal
 from ...persistence.records.rows import attempt_row
-from ...persistence.schema import ATTEMPTS
+from ...persistence.schema import ATTEMPTS, DEAD_LETTERS
 from ...workflow.rules.machine import job_changed
+from ...workflow.rules.turn import Turn, World
 from ...workflow.state.job import Attempt, Job
 from ...workflow.state.outcome import Outcome
 from ...workflow.state.states import LIVE_JOB, RUNNING
 from ...workflow.values.codec import Json
-from ..runtime.runtime import Actor, Mail
+from ..leader.settings import Settings
+from ..runtime.clock import Clock
+from ..runtime.runtime import Actor, Mail, Runtime
+from ..runtime.timers import Timers
+from ..runtime.watchers import Watchers
+from ..telemetry.activity import Activity
 from .backlog import Backlog
+from .compatibility import Readers
+from .leases import Leases
+from .limiter import Limiter
+from .stragglers import Stragglers
+from .worker_registry import Claimant, WorkerRegistry
 
-if TYPE_CHECKING:
-    from ..leader.hub import Hub
-    from .dispatcher import Claimant
+
+@dataclass(eq=False, slots=True)
+class QueueServices:
+    """What every queue works with."""
+
+    runtime: Runtime
+    clock: Clock
+    world: World
+    journal: Journal
+    timers: Timers
+    activity: Activity
+    endings: Watchers
+    changes: Watchers
+    random: Random
+    settings: Settings
+    workers: WorkerRegistry
+    compatibility: Readers
+    limiter: Limiter
+    leases: Leases
+    stragglers: Stragglers
+    runs: Mapping[str, Actor[Turn]] = field(init=False)
+    """The supervisors. It is set last, because they send mail to the queues too."""
+    ready: dict[str, "Queue"] = field(default_factory=dict)
+    """The queues that may have a job to claim; the one served longest ago is first."""
 
 
 class Queue(Actor["Queue"]):
-    __slots__ = ("_hub", "_now", "_turns", "backlogs", "name")
+    __slots__ = ("_now", "_services", "_tenants", "backlogs", "name")
 
-    def __init__(self, hub: "Hub", name: str) -> None:
-        super().__init__(hub.runtime)
-        self._hub = hub
+    def __init__(self, services: QueueServices, name: str) -> None:
+        super().__init__(services.runtime)
+        self._services = services
         self._now = 0.0
         self.name = name
         self.backlogs: dict[str, Backlog] = {}
-        self._turns: dict[str, Backlog] = {}
+        self._tenants: dict[str, Backlog] = {}
         """The tenants that may have a job to claim; the one served longest ago is first."""
 
     def receive(self, mail: Mail) -> None:
-        self._now = self._hub.runtime.now
+        self._now = self._services.runtime.now
         super().receive(mail)
 
     def backlog(self, tenant: str) -> Backlog:
         backlog = self.backlogs.get(tenant)
         if backlog is None:
-            backlog = self.backlogs[tenant] = Backlog(self._hub.limiter, partial(self._ready, tenant))
-            self._hub.settings.note_queue(tenant, self.name, paused=None)
+            backlog = self.backlogs[tenant] = Backlog(self._services.limiter, partial(self._ready, tenant))
+            self._services.settings.note_queue(tenant, self.name, paused=None)
         return backlog
 
     def _ready(self, tenant: str) -> None:
-        self._turns.setdefault(tenant, self.backlogs[tenant])
-        self._hub.dispatcher.ready[self.name] = self
+        self._tenants.setdefault(tenant, self.backlogs[tenant])
+        self._services.ready[self.name] = self
 
     # Messages
 
@@ -53,7 +88,7 @@ class Queue(Actor["Queue"]):
         if job.state == RUNNING:
             backlog.running += 1
         elif job.due_at > self._now and job.due_at > job.created_at:
-            backlog.delayed[job.id] = self._hub.timers.at(job.due_at, self._send_due, job)
+            backlog.delayed[job.id] = self._services.timers.at(job.due_at, self._send_due, job)
         else:
             backlog.add(job)
 
@@ -68,55 +103,55 @@ class Queue(Actor["Queue"]):
     def bring_forward(self, job: Job, due_at: float) -> None:
         """For a retry that was planned by a clock that was wrong."""
         if (timer := self.backlogs[job.tenant].delayed.pop(job.id, None)) is not None:
-            self._hub.timers.cancel(timer)
+            self._services.timers.cancel(timer)
             job.due_at = due_at
-            self._hub.journal.touch_job(job)
+            self._services.journal.touch_job(job)
             self.add(job)
 
     def report(self, job: Job, outcome: Outcome) -> None:
         if job.state != RUNNING or job.deliveries != outcome.token:
-            return self._hub.leases.stragglers.hear(outcome)
+            return self._services.stragglers.hear(outcome)
         if outcome.handler == "running":
-            self._hub.leases.stragglers.begin(job, outcome.ending)
+            self._services.stragglers.begin(job, outcome.ending)
         self._end_lease(job)
         due_at = job.due_at
         if outcome.ending == "completed":
             job.complete(outcome.result, self._now)
         else:
-            attempt, last = job.fall_short(outcome, self._now, self._hub.random)
-            self._keep(job, attempt)
+            attempt, last = job.fall_short(outcome, self._now, self._services.random)
+            self._store_attempt(job, attempt)
             if last is None:
                 self.add(job)
             else:
-                self._hub.dead_letters.add(job, last, self._now)
-        self._hub.activity.attempt_ended(job, due_at, self._now)
+                self._add_dead_letter(job, last)
+        self._services.activity.attempt_ended(job, due_at, self._now)
         self._changed(job)
 
     def note_progress(self, job: Job, token: int, value: Json) -> None:
         if job.state == RUNNING and job.deliveries == token:
             job.progress = value
-            self._hub.journal.touch_job(job)
+            self._services.journal.touch_job(job)
 
     def stop(self, job: Job, error: str, let_finish: bool) -> None:
         if job.state not in LIVE_JOB:
             return
         if let_finish and job.mid_attempt:
             job.finishing = True
-            self._hub.journal.touch_job(job)
+            self._services.journal.touch_job(job)
             return
         backlog = self.backlogs[job.tenant]
         if job.state == RUNNING:
-            self._hub.dispatcher.revoke(job)
-            self._hub.leases.stragglers.begin(job, "cancelled")
+            self._services.workers.revoke(job)
+            self._services.stragglers.begin(job, "cancelled")
             self._end_lease(job)
         elif job.id in backlog.delayed:
-            self._hub.timers.cancel(backlog.delayed.pop(job.id))
+            self._services.timers.cancel(backlog.delayed.pop(job.id))
         else:
             backlog.remove(job)
         attempt = job.cancel(error, self._now)
-        self._hub.activity.job_cancelled(job)
+        self._services.activity.job_cancelled(job)
         if attempt is not None:
-            self._keep(job, attempt)
+            self._store_attempt(job, attempt)
         self._changed(job)
 
     def hold(self, jobs: list[Job], held: bool) -> None:
@@ -128,7 +163,7 @@ class Queue(Actor["Queue"]):
 
     def set_paused(self, tenant: str, paused: bool) -> None:
         self.backlog(tenant).paused = paused
-        self._hub.settings.note_queue(tenant, self.name, paused)
+        self._services.settings.note_queue(tenant, self.name, paused)
         self._ready(tenant)
 
     # Claims are made between turns, as the last thing before a batch is sealed.
@@ -137,19 +172,19 @@ class Queue(Actor["Queue"]):
     def size(self) -> int:
         """At least as many as can be claimed."""
         for tenant in [
-            tenant for tenant, backlog in self._turns.items() if backlog.paused or not backlog.lanes
+            tenant for tenant, backlog in self._tenants.items() if backlog.paused or not backlog.lanes
         ]:
-            del self._turns[tenant]
-        return sum(len(backlog.due) for backlog in self._turns.values())
+            del self._tenants[tenant]
+        return sum(len(backlog.due) for backlog in self._tenants.values())
 
-    def claim(self, claimant: "Claimant", most: int, now: float) -> list[Job]:
-        hub, turns = self._hub, self._turns
-        serves, limited = hub.dispatcher.task_test(claimant, self.name), hub.world.catalog.limited
-        readers, processes = hub.dispatcher.readers, hub.dispatcher.processes_of(claimant)
+    def claim(self, claimant: Claimant, most: int, now: float) -> list[Job]:
+        services, tenants = self._services, self._tenants
+        serves, limited = services.workers.task_test(claimant, self.name), services.world.catalog.limited
+        readers, processes = services.compatibility, services.workers.processes.get(claimant.id)
         if processes is not None and processes.all_busy():
             serves = processes.other_tasks.__contains__
         sieve = readers.sieve(claimant.id) if readers.disputed else None
-        streams = deque(backlog.claimable(serves, sieve, limited, now) for backlog in turns.values())
+        streams = deque(backlog.claimable(serves, sieve, limited, now) for backlog in tenants.values())
         several = len(streams) > 1
         jobs: list[Job] = []
         while streams and len(jobs) < most and claimant.room != 0:
@@ -157,10 +192,10 @@ class Queue(Actor["Queue"]):
             if job is None:
                 streams.popleft()
                 continue
-            turns[job.tenant].running += 1
+            tenants[job.tenant].running += 1
             if several:
                 streams.rotate(-1)
-                turns[job.tenant] = turns.pop(job.tenant)
+                tenants[job.tenant] = tenants.pop(job.tenant)
             job.claim(claimant.id, claimant.lease, claimant.tasks is None, now)
             self._changed(job)
             jobs.append(job)
@@ -174,24 +209,29 @@ class Queue(Actor["Queue"]):
         return jobs
 
     def _end_lease(self, job: Job) -> None:
-        hub = self._hub
+        services = self._services
         self.backlogs[job.tenant].running -= 1
-        if hub.leases.held:
-            hub.leases.end(job)
-        if hub.limiter.occupied:
-            hub.limiter.release(job)
+        if services.leases.held:
+            services.leases.end(job)
+        if services.limiter.occupied:
+            services.limiter.release(job)
 
-    def _keep(self, job: Job, attempt: Attempt) -> None:
+    def _store_attempt(self, job: Job, attempt: Attempt) -> None:
         if attempt is not job.latest_uncounted:
-            self._hub.journal.put(ATTEMPTS, attempt_row(job, attempt))
+            self._services.journal.put(ATTEMPTS, attempt_row(job, attempt))
+
+    def _add_dead_letter(self, job: Job, reason: str) -> None:
+        number = self._services.settings.next_number(DEAD_LETTERS.name)
+        row = [number, None, None, job.tenant, job.id, self.name, job.task, reason, job.error, self._now]
+        self._services.journal.put(DEAD_LETTERS, row)
 
     def _changed(self, job: Job) -> None:
-        hub = self._hub
-        hub.journal.touch_job(job)
+        services = self._services
+        services.journal.touch_job(job)
         # The run is gone only if it was aborted.
-        if job.run_id is not None and (supervisor := hub.supervisors.get(job.run_id)) is not None:
+        if job.run_id is not None and (supervisor := services.runs.get(job.run_id)) is not None:
             supervisor.tell(job_changed, job, job.state)
-        if hub.changes.waiting:
-            hub.changes.notify(job.id)
-        if job.ended_at is not None and job.id in hub.endings.waiting:
-            hub.endings.notify(job.id)
+        if services.changes.waiting:
+            services.changes.notify(job.id)
+        if job.ended_at is not None and job.id in services.endings.waiting:
+            services.endings.notify(job.id)

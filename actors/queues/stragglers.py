@@ -6,22 +6,21 @@ stored in the commit that ends the attempt, so a new leader gives out no place t
 
 from collections.abc import Callable, Container
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Final, NamedTuple
+from typing import Final, NamedTuple
 
+from ...persistence.journal.journal import Journal
 from ...persistence.schema import SETTINGS, Row
 from ...workflow.state.job import Job
 from ...workflow.state.outcome import Outcome
 from ..contract.delivery import Key
-from ..runtime.clock import Alarm
-from .limiter import BucketKey
-
-if TYPE_CHECKING:
-    from ..leader.hub import Hub
+from ..runtime.clock import AlarmClock, Clock
+from ..runtime.turns import Turns
+from .leases import GRACE_WHEN_LATE, LATE
+from .limiter import BucketKey, Limiter
+from .worker_registry import WorkerRegistry
 
 _SETTING: Final = "stragglers"
 _LOOK_EVERY: Final = 0.25
-_LATE: Final = 0.5
-_GRACE_WHEN_LATE: Final = 1.0
 
 
 class Straggler(NamedTuple):
@@ -43,13 +42,19 @@ class _Entry:
     """On the monotonic clock. A worker in the leader's process has no lease to keep up."""
 
 
+@dataclass(eq=False)
 class Stragglers:
-    def __init__(self, hub: "Hub") -> None:
-        self._hub = hub
+    _clock: Clock
+    _journal: Journal
+    _turns: Turns
+    _limiter: Limiter
+    _workers: WorkerRegistry
+
+    def __post_init__(self) -> None:
         self.held: dict[Key, _Entry] = {}
-        self._stored: dict[Key, tuple[Any, ...]] = {}
         self._is_dead: Callable[[str], bool] | None = None
-        self._alarm: Alarm | None = None
+        self._alarm = AlarmClock(self._clock, self._look)
+        self.stop = self._alarm.stop
         self._alarm_at = 0.0
 
     def restore(self, settings: list[Row]) -> list[Row]:
@@ -62,19 +67,14 @@ class Stragglers:
     def watch(self, is_dead: Callable[[str], bool]) -> None:
         """Once recovery is over. From then on, those whose workers are gone are let go."""
         self._is_dead = is_dead
-        now = self._alarm_at = self._hub.clock.monotonic()
+        now = self._alarm_at = self._clock.monotonic()
         for entry in self.held.values():
             entry.expires_at = now + entry.straggler.lease
         self._look()
 
-    def stop(self) -> None:
-        self._is_dead = None
-        if self._alarm is not None:
-            self._alarm.cancel()
-
     def begin(self, job: Job, ending: str) -> None:
         """Before the job gives up its own places."""
-        if places := self._hub.limiter.places(job):
+        if places := self._limiter.places(job):
             self._add(Straggler(job.id, job.deliveries, job.tenant, ending, job.holder, job.lease, places))
             self._store()
             if not self._is_local(job.holder):
@@ -82,7 +82,7 @@ class Stragglers:
 
     def extend(self, key: Key, seconds: float) -> None:
         if (entry := self.held.get(key)) is not None:
-            entry.expires_at = self._hub.clock.monotonic() + seconds
+            entry.expires_at = self._clock.monotonic() + seconds
 
     def hear(self, outcome: Outcome) -> None:
         """Of an attempt that had already ended."""
@@ -98,48 +98,43 @@ class Stragglers:
 
     def _add(self, straggler: Straggler) -> None:
         key = (straggler.job_id, straggler.token)
-        self.held[key] = _Entry(straggler, self._hub.clock.monotonic() + straggler.lease)
-        self._stored[key] = tuple(straggler)
-        self._hub.limiter.occupy(straggler.places)
+        self.held[key] = _Entry(straggler, self._clock.monotonic() + straggler.lease)
+        self._limiter.occupy(straggler.places)
 
     def _end(self, keys: list[Key]) -> None:
         for key in keys:
-            del self._stored[key]
-            self._hub.limiter.vacate(self.held.pop(key).straggler.places)
+            self._limiter.vacate(self.held.pop(key).straggler.places)
         if keys:
             self._store()
-            self._hub.soon()
+            self._turns.soon()
 
     def _store(self) -> None:
         """As one row, because there are few, and deleting a row costs a checkpoint."""
-        setting = (self._hub.clock.now(), _SETTING, (_SETTING,), list(self._stored.values()))
-        self._hub.journal.put(SETTINGS, [_SETTING, setting])
+        stragglers = [tuple(entry.straggler) for entry in self.held.values()]
+        setting = (self._clock.now(), _SETTING, (_SETTING,), stragglers)
+        self._journal.put(SETTINGS, [_SETTING, setting])
 
     def _is_local(self, holder: str) -> bool:
-        local = self._hub.dispatcher.local
+        local = self._workers.local
         return local is not None and local.id == holder
 
     def _elsewhere(self) -> dict[Key, _Entry]:
         return {key: each for key, each in self.held.items() if not self._is_local(each.straggler.holder)}
 
     def _look_later(self) -> None:
-        if self._alarm is None and self._is_dead is not None and self._elsewhere():
-            self._alarm_at = self._hub.clock.monotonic() + _LOOK_EVERY
-            self._alarm = self._hub.clock.call_later(_LOOK_EVERY, self._look)
+        if not self._alarm.is_set and self._is_dead is not None and self._elsewhere():
+            self._alarm_at = self._clock.monotonic() + _LOOK_EVERY
+            self._alarm.set(_LOOK_EVERY)
 
     def _look(self) -> None:
-        self._alarm, now, entries = None, self._hub.clock.monotonic(), self._elsewhere()
-        if now - self._alarm_at > _LATE or self._hub.journal.problem is not None:
+        now, entries = self._clock.monotonic(), self._elsewhere()
+        if now - self._alarm_at > LATE or self._journal.problem is not None:
             # This process was stalled, or is refusing calls: the silence may not be the workers' fault.
             for entry in entries.values():
-                entry.expires_at = max(entry.expires_at, now + _GRACE_WHEN_LATE)
+                entry.expires_at = max(entry.expires_at, now + GRACE_WHEN_LATE)
         elif self._is_dead is not None:
             dead = set(filter(self._is_dead, {each.straggler.holder for each in entries.values()}))
             self._end(
-                [
-                    key
-                    for key, each in entries.items()
-                    if each.expires_at <= now or each.straggler.holder in dead
-                ]
+                [key for key, it in entries.items() if it.expires_at <= now or it.straggler.holder in dead]
             )
         self._look_later()

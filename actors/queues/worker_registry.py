@@ -1,25 +1,74 @@
-"""Which workers there are, so that a waiting job can say whether any could take it."""
+"""Which workers there are, what each can run, and which of them have free slots."""
 
 import asyncio
-import logging
-from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import islice
-from typing import TYPE_CHECKING, Final
+from functools import partial
+from typing import Final
 
+from ...persistence.journal.journal import Journal
 from ...workflow.definition.task_spec import TaskDeclaration
 from ...workflow.state.job import Job
+from ...workflow.state.states import RUNNING
+from ..contract.delivery import Delivery
 from ..contract.requests import WorkerProfile
+from ..runtime.clock import Clock
+from ..runtime.watchers import Watchers
 
-if TYPE_CHECKING:
-    from ..leader.hub import Hub
-
-log = logging.getLogger("callboard")
-
-_MOST_WARNINGS: Final = 100
 FORGOTTEN_AFTER: Final = 90.0
 ENGINE_PREFIX: Final = "engine-"
 """Starts the id of the worker in an engine's process, whether that leads or follows."""
+
+
+class Claimant:
+    """A worker's offer of slots: standing for the leader's own worker, and for one call from any other."""
+
+    __slots__ = ("claimed", "deliver", "id", "lease", "queues", "revoke", "room", "slots", "tasks")
+
+    def __init__(
+        self,
+        profile: WorkerProfile,
+        slots: int,
+        lease: float,
+        deliver: Callable[[list[Delivery]], None],
+        revoke: Callable[[str, int], None] | None = None,
+    ) -> None:
+        self.id = profile.id
+        self.queues = None if profile.queues is None else frozenset(profile.queues)
+        self.tasks = None if profile.tasks is None else frozenset(task.name for task in profile.tasks)
+        self.slots = slots
+        self.lease = lease
+        self.deliver = deliver
+        self.revoke = revoke
+        self.claimed = False
+        """It has been given jobs, which reach it once their claims are on disk."""
+        self.room: int | None = None
+        """Bytes of values after which it is given no further job."""
+
+    def works(self, queue: str) -> bool:
+        return self.queues is None or queue in self.queues
+
+
+class Processes:
+    """A worker has far fewer child processes than slots, and is given no job that would wait for one."""
+
+    def __init__(self, profile: WorkerProfile) -> None:
+        self.tasks = frozenset(profile.process_tasks)
+        self.other_tasks = frozenset(task.name for task in profile.tasks or ()) - self.tasks
+        self._count = profile.processes
+        self._running: list[tuple[Job, int]] = []
+
+    def take(self, job: Job) -> None:
+        self._running.append((job, job.deliveries))
+
+    def all_busy(self) -> bool:
+        if len(self._running) >= self._count:
+            self._running = [
+                (job, token)
+                for job, token in self._running
+                if job.state == RUNNING and job.deliveries == token
+            ]
+        return len(self._running) >= self._count
 
 
 @dataclass(slots=True)
@@ -31,39 +80,57 @@ class Member:
     """Its cancelled deliveries that it has not been told of."""
 
 
+@dataclass(eq=False)
 class WorkerRegistry:
-    def __init__(self, hub: "Hub") -> None:
-        self._hub = hub
+    _clock: Clock
+    _journal: Journal
+    _changes: Watchers
+
+    def __post_init__(self) -> None:
         self.members: dict[str, Member] = {}
         self.joined = asyncio.Event()
         """Set each time that a worker is added. Whoever waits for that clears it."""
-        self._warned_of: set[tuple[str, str]] = set()
+        self.claimants: dict[Claimant, None] = {}
+        """The open offers of slots; the one served longest ago is first."""
+        self.local: Claimant | None = None
+        self.processes: dict[str, Processes] = {}
+        """By worker, for those that run tasks in child processes."""
 
     def add(self, profile: WorkerProfile, local: bool = False) -> None:
         if profile.id not in self.members:
             self.present()
-        self.members[profile.id] = Member(profile, self._hub.clock.now(), local)
+        self.members[profile.id] = Member(profile, self._clock.now(), local)
         self.joined.set()
 
     def seen(self, worker_id: str) -> Member | None:
         member = self.members.get(worker_id)
         if member is not None:
-            member.last_seen_at = self._hub.clock.now()
+            member.last_seen_at = self._clock.now()
         return member
 
-    def note_revoked(self, job: Job) -> None:
-        """A QueueFlow worker never asks, and learns of it from its next heartbeat."""
+    def revoke(self, job: Job) -> None:
+        """Tells a job's holder that it was cancelled. A QueueFlow worker learns it at its next heartbeat."""
+        local = self.local
+        if local is not None and local.revoke is not None and job.holder == local.id:
+            return self._journal.after(partial(local.revoke, job.id, job.deliveries))
         member = self.members.get(job.holder)
         if member is not None and member.profile.tasks is not None:
             member.revoked.append((job.id, job.deliveries))
-            self._hub.changes.notify(job.holder)
+            self._changes.notify(job.holder)
 
     def present(self) -> list[Member]:
-        for claimant in self._hub.dispatcher.claimants:
+        for claimant in self.claimants:
             self.seen(claimant.id)
-        since = self._hub.clock.now() - FORGOTTEN_AFTER
+        since = self._clock.now() - FORGOTTEN_AFTER
         self.members = {id: member for id, member in self.members.items() if member.last_seen_at > since}
         return list(self.members.values())
+
+    def task_test(self, claimant: Claimant, queue: str) -> Callable[[str], bool]:
+        if claimant.tasks is not None:
+            return claimant.tasks.__contains__
+        # A worker that cannot name its tasks would fail those that are meant for the engine's processes.
+        ours = self.engine_tasks(queue)
+        return lambda task: task not in ours
 
     def engine_tasks(self, queue: str | None = None) -> set[str]:
         """What the engine's own processes run, from that queue or from any."""
@@ -86,24 +153,3 @@ class WorkerRegistry:
             and (profile.tasks is None or any(task.name == job.task for task in profile.tasks))
             for profile in [member.profile for member in self.present()]
         )
-
-    def warn_of_unserved(self) -> None:
-        """Once for each task. A caller who has misspelt one would otherwise wait for ever in silence."""
-        backlogs = [backlog for queue in self._hub.queues.values() for backlog in queue.backlogs.values()]
-        heads = (lane[0][3] for backlog in backlogs for lane in backlog.lanes.values())
-        places = {(job.task, job.options.queue): job for job in heads if job.ended_at is None}
-        for place in islice((each for each in places if each not in self._warned_of), _MOST_WARNINGS):
-            if len(self._warned_of) < _MOST_WARNINGS and not self.serves(places[place]):
-                self._warned_of.add(place)
-                log.warning("No worker serves task %r on queue %r, so its jobs are waiting", *place)
-
-    def running(self, tenant: str) -> Counter[str]:
-        """The tenant's running jobs, by worker."""
-        hub = self._hub
-        counts = Counter(job.holder for job, _, _ in hub.leases.held.values() if job.tenant == tenant)
-        if hub.dispatcher.local is not None:
-            everywhere = sum(
-                queue.backlogs[tenant].running for queue in hub.queues.values() if tenant in queue.backlogs
-            )
-            counts[hub.dispatcher.local.id] += everywhere - counts.total()
-        return counts

@@ -6,7 +6,7 @@ from itertools import count
 from math import inf
 from typing import Any, Final, TypeVarTuple
 
-from .clock import Alarm, Clock
+from .clock import AlarmClock, Clock
 from .virtual_clock import VirtualClock
 
 Values = TypeVarTuple("Values")
@@ -40,7 +40,8 @@ class Timers:
         self._heap: list[tuple[float, int, Timer]] = []
         self._numbers = count()
         self._cancelled = 0
-        self._alarm: Alarm | None = None
+        self._alarm = AlarmClock(clock, self._fire)
+        self.stop = self._alarm.stop
         self._alarm_at = inf
         self._running = False
 
@@ -48,11 +49,6 @@ class Timers:
         """Fires what came due while the engine was down before anything else can happen."""
         self._running = True
         self._fire(most=len(self._heap))
-
-    def stop(self) -> None:
-        self._running = False
-        if self._alarm is not None:
-            self._alarm.cancel()
 
     def at(self, when: float, action: Callable[[*Values], None], *values: *Values) -> Timer:
         timer = Timer(action, values)
@@ -72,14 +68,9 @@ class Timers:
             self._cancelled = 0
 
     def _arm(self, when: float) -> None:
-        if not self._running:
-            return
-        if self._alarm is not None:
-            self._alarm.cancel()
-        self._alarm_at = when
-        self._alarm = self._clock.call_later(
-            min(max(when - self._clock.now(), 0), self._longest_sleep), self._fire
-        )
+        if self._running:
+            self._alarm_at = when
+            self._alarm.set(min(max(when - self._clock.now(), 0), self._longest_sleep))
 
     def _fire(self, most: int = _MOST_PER_TURN) -> None:
         heap, now, fired = self._heap, self._clock.now(), 0

@@ -24,29 +24,31 @@ class LocalService(RunCalls, JobCalls, ScheduleCalls):
     @write
     async def declare_tasks(self, tasks: Sequence[TaskDeclaration]) -> None:
         shared = self._hub.world.catalog.shared
-        self._hub.settings.declare(tuple(task for task in tasks if task.name not in shared), self._tenant)
+        self._hub.releases.declare(tuple(task for task in tasks if task.name not in shared), self._tenant)
 
     async def list_tasks(self, served_here: bool = False) -> list[TaskDeclaration]:
         hub, catalog = self._hub, self._hub.world.catalog
         own = {name: task for (tenant, name), task in catalog.of_tenants.items() if tenant == self._tenant}
         tasks = own | catalog.shared
-        names = hub.roster.engine_tasks() if served_here else tasks
+        names = hub.workers.engine_tasks() if served_here else tasks
         return await self._once_stored([tasks[name] for name in sorted(names)])
 
     async def list_queues(self) -> list[QueueView]:
-        ours = [(name, queue.backlogs.get(self._tenant)) for name, queue in sorted(self._hub.queues.items())]
+        ours = [
+            (name, queue.backlogs.get(self._tenant)) for name, queue in sorted(self._hub.jobs.queues.items())
+        ]
         return await self._once_stored([queue_view(name, each) for name, each in ours if each is not None])
 
     @write
     async def set_queue_paused(self, queue: str, paused: bool) -> None:
-        self._hub.queue(queue).tell(Queue.set_paused, self._tenant, paused)
+        self._hub.jobs.queue(queue).tell(Queue.set_paused, self._tenant, paused)
 
     async def list_workers(self) -> list[WorkerView]:
-        running, members = self._hub.roster.running(self._tenant), self._hub.roster.present()
+        running, members = self._hub.dispatcher.running(self._tenant), self._hub.workers.present()
         return await self._once_stored([worker_view(each, running[each.profile.id]) for each in members])
 
     async def stats(self) -> Stats:
-        reader = self._hub.archive
+        reader = self._hub.reader
         ours: list[Test] = [("tenant", "=", self._tenant)]
         await self._hub.journal.checkpointed()
         jobs = await reader.count(Query(JOBS, ours), ["state"], "retries")
@@ -80,6 +82,6 @@ class LocalService(RunCalls, JobCalls, ScheduleCalls):
         if task is not None:
             where.append(("task", "=", task))
         await hub.journal.checkpointed()
-        entries = await hub.archive.count_rows(Query(CACHE, where))
+        entries = await hub.reader.count_rows(Query(CACHE, where))
         deletions.append(hub.journal.delete(Query(CACHE, where)))
         return entries

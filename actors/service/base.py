@@ -70,7 +70,7 @@ class Calls:
     async def _own_row(self, table: Table[R], id: str | int, kind: str) -> R:
         """Raises NotFound for another tenant's row, and for an id that no row could have."""
         if ID_PATTERN.fullmatch(id) if isinstance(id, str) else 0 < id <= _LARGEST_INTEGER:
-            row: Any = (await self._as_leader(self._hub.archive.find(table, [id]))).get(id)
+            row: Any = (await self._as_leader(self._hub.reader.find(table, [id]))).get(id)
             if row is not None and row.tenant == self._tenant:
                 return cast(R, row)
         raise not_found(kind, id)
@@ -78,8 +78,8 @@ class Calls:
     async def _job(self, job_id: str) -> Job:
         job = self._hub.jobs.get(job_id)
         if job is None and ID_PATTERN.fullmatch(job_id):
-            job = await self._as_leader(self._hub.read_ahead.job(job_id))
-            self._hub.memory.tidy_later()
+            job = await self._as_leader(self._hub.prefetcher.job(job_id))
+            self._hub.eviction.tidy_later()
         if job is None or job.tenant != self._tenant:
             raise not_found("job", job_id)
         return job
@@ -87,7 +87,7 @@ class Calls:
     async def _run(self, run_id: str) -> Run:
         """The live run if memory has it when this returns, else a copy of the finished one."""
         hub = self._hub
-        supervisor = hub.supervisors.get(run_id)
+        supervisor = hub.runs.get(run_id)
         if supervisor is None:
             # One reader at a time, so that the others find its copy and do not replay the run again.
             async with _exclusive(hub, f"run {run_id}"):
@@ -99,22 +99,22 @@ class Calls:
         return run
 
     async def _finished_run(self, run_id: str) -> Run:
-        hub, read_runs = self._hub, self._hub.memory.read_runs
-        hub.memory.read_runs_wanted = True
+        hub, read_runs = self._hub, self._hub.runs.read_runs
+        hub.runs.read_runs_wanted = True
         run = read_runs.get(run_id)
-        if run is None and run_id not in hub.supervisors:
+        if run is None and run_id not in hub.runs:
             with hub.journal.cache.pinned():
                 stored = StoredRun(await self._own_row(RUNS, run_id, "workflow"))
                 parent = stored.parent
                 parents = {parent.run_id: await self._run(parent.run_id)} if parent else {}
-                (run,) = await hub.archive.runs([stored], parents)
-                if run_id in hub.supervisors:
-                    return hub.supervisors[run_id].run
+                (run,) = await hub.reader.runs([stored], parents)
+                if run_id in hub.runs:
+                    return hub.runs[run_id].run
             read_runs[run_id] = run
             if len(read_runs) > _MOST_READ_RUNS:
                 del read_runs[next(iter(read_runs))]
-            hub.memory.tidy_later()
-        return run or hub.supervisors[run_id].run
+            hub.eviction.tidy_later()
+        return run or hub.runs[run_id].run
 
     def _page_size(self, paging: Paging) -> int:
         return min(max(paging.limit, 1), self._hub.world.limits.page_items)
@@ -136,8 +136,8 @@ class Calls:
         offset = 0 if after else min(max(paging.offset, 0), _LARGEST_INTEGER)
         await hub.journal.checkpointed()
         query = Query(table, where + after, not paging.oldest_first, limit + 1, offset)
-        rows: list[Any] = await hub.archive.records(query)
-        total = await hub.archive.count_rows(Query(table, where)) if paging.include_total else None
+        rows: list[Any] = await hub.reader.records(query)
+        total = await hub.reader.count_rows(Query(table, where)) if paging.include_total else None
         return Page(rows[:limit], str(rows[limit - 1].id) if len(rows) > limit else None, total)
 
 
@@ -205,7 +205,7 @@ def write(
         except (Conflict, NotFound):
             await hub.journal.flushed()
             raise
-        hub.drain()
+        hub.turns.drain()
         hub.journal.wake()
         await hub.journal.flushed()
         return reply
@@ -217,7 +217,7 @@ async def _once(calls: Calls, call_id: str, act: Callable[[], Awaitable[T]]) -> 
     hub, id = calls._hub, calls._receipt_id("call", call_id)
     async with _exclusive(hub, id):
         if calls._repeated:
-            receipt = (await hub.archive.find(RECEIPTS, [id])).get(id)
+            receipt = (await hub.reader.find(RECEIPTS, [id])).get(id)
         else:
             receipt = hub.journal.cache.get(RECEIPTS, id)
         if receipt is not None:

@@ -45,10 +45,10 @@ class JobCalls(Calls):
         now, ids = hub.clock.now(), []
         for receipt_id, job in zip(receipt_ids, jobs, strict=True):
             if receipt_id is None:
-                ids.append(hub.enqueue(tenant, job, now).id)
+                ids.append(hub.jobs.enqueue(tenant, job, now).id)
                 continue
             if receipt_id not in receipts:
-                id = hub.enqueue(tenant, job, now).id
+                id = hub.jobs.enqueue(tenant, job, now).id
                 # A retried handler repeats its call, so the receipt is kept for as long as the caller is.
                 caller = self._caller(job)
                 subject = id if caller is None else caller.run_id or caller.id
@@ -81,13 +81,13 @@ class JobCalls(Calls):
         hub = self._hub
         tasks: dict[str, str | None] = {}
         while True:
-            receipts = await hub.archive.find(RECEIPTS, ids)
+            receipts = await hub.reader.find(RECEIPTS, ids)
             job_ids = [id for receipt in receipts.values() for id in receipt.reply if id not in tasks]
             tasks.update((id, hub.jobs[id].task if id in hub.jobs else None) for id in job_ids)
             if not (stored := [id for id in job_ids if id not in hub.jobs]):
                 return receipts, tasks
             query = Query(JOBS, [("id", "in", stored)], columns=["id", "task"])
-            tasks.update((id, task) for id, task in await hub.archive.select(query))
+            tasks.update((id, task) for id, task in await hub.reader.select(query))
 
     async def get_job(self, job_id: str) -> JobView:
         return await self.wait_job(job_id, 0)
@@ -120,10 +120,10 @@ class JobCalls(Calls):
     @write
     async def cancel_job(self, job_id: str) -> None:
         job = await self._job(job_id)
-        self._hub.drain()
+        self._hub.turns.drain()
         if job.state not in LIVE_JOB:
             raise Conflict(f"cannot cancel job {job_id}: it has already ended ({job.state})", "ended")
-        self._hub.queue_of(job).tell(Queue.stop, job, _CANCELLED, False)
+        self._hub.jobs.queue_of(job).tell(Queue.stop, job, _CANCELLED, False)
 
     @write
     async def cancel_jobs(self, where: JobFilter) -> int:
@@ -136,15 +136,15 @@ class JobCalls(Calls):
         where = replace(where, state=None, oldest_first=True)
         limit = min(max(where.limit, 1), hub.world.limits.batch_jobs)
         page = await self._page(JOBS, where, [*_tests(where), ("state", "in", states)], limit)
-        hub.drain()
+        hub.turns.drain()
         jobs = [job for row in page.items if (job := hub.jobs.get(row.id)) and job.state in states]
         for job in jobs:
-            hub.queue_of(job).tell(Queue.stop, job, _CANCELLED, False)
+            hub.jobs.queue_of(job).tell(Queue.stop, job, _CANCELLED, False)
         return len(jobs)
 
     async def list_jobs(self, where: JobFilter) -> Page[JobView]:
         page = await self._page(JOBS, where, _tests(where))
-        views = [job_view(self._hub, job) for job in await self._hub.archive.jobs(page.items)]
+        views = [job_view(self._hub, job) for job in await self._hub.reader.jobs(page.items)]
         return Page(views, page.next_cursor, page.total)
 
     async def _letter(self, letter_id: int) -> DeadLetterRow:
@@ -170,7 +170,7 @@ class JobCalls(Calls):
             await self._hub.journal.checkpointed()
             # Newest first, so that letters which are written during the scan are never reached.
             query = Query(DEAD_LETTERS, tests + older, True, _LETTERS_PER_READ, columns=["id", "job_id"])
-            job_ids = {id: str(job_id) for id, job_id in await self._hub.archive.select(query)}
+            job_ids = {id: str(job_id) for id, job_id in await self._hub.reader.select(query)}
             of_steps = await self._hub.dead_letters.run_ids(list(job_ids.values()))
             ids += (id for id, job_id in job_ids.items() if job_id not in of_steps)
             in_runs += len(of_steps)

@@ -89,8 +89,8 @@ class Packer:
             if it.context is not None:
                 layers, size = self._layers(it.run_id or it.job_id, _as_view(it.context), reads.get(it.task))
                 if size > most:
-                    hub.report(context_too_large(it, size, most))
-                    hub.soon()
+                    hub.jobs.report(context_too_large(it, size, most))
+                    hub.turns.soon()
                     continue
             parcels.append((
                 it.job_id, it.token, it.task, it.tenant, it.queue, it.attempt, it.last_attempt, it.timeout,
@@ -117,7 +117,7 @@ class Packer:
         layers: list[Layer] = [(run_id, view.position, values)]
         if parent is None:
             return layers, size
-        supervisor = self._hub.supervisors.get(run_id)
+        supervisor = self._hub.runs.get(run_id)
         parentage = supervisor.run.parent if supervisor else None
         above, size_above = self._layers(parentage.run_id if parentage else f"{run_id}^", parent, None)
         return layers + above, size + size_above

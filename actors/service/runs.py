@@ -31,23 +31,23 @@ class RunCalls(Calls):
     async def submit(self, run: NewRun) -> str:
         hub = self._hub
         if run.idempotency_key is None:
-            return hub.submit(self._tenant, run).id
+            return hub.runs.submit(self._tenant, run).id
         receipt_id = self._receipt_id("run", run.idempotency_key)
-        for receipt in (await hub.archive.find(RECEIPTS, [receipt_id])).values():
+        for receipt in (await hub.reader.find(RECEIPTS, [receipt_id])).values():
             first_id = str(receipt.subject)
             first = await self._workflow_of(first_id)
             if first not in (None, run.definition.name):
                 raise key_reused(run.idempotency_key, "workflow", first, run.definition.name)
             return first_id
-        run_id = hub.submit(self._tenant, run).id
+        run_id = hub.runs.submit(self._tenant, run).id
         hub.journal.put(RECEIPTS, ReceiptRow(receipt_id, [run_id], run_id, None))
         return run_id
 
     async def _workflow_of(self, run_id: str) -> str | None:
         """None if retention has just deleted the run."""
-        if (supervisor := self._hub.supervisors.get(run_id)) is not None:
+        if (supervisor := self._hub.runs.get(run_id)) is not None:
             return supervisor.run.definition.name
-        rows = await self._hub.archive.select(Query(RUNS, [("id", "in", [run_id])], columns=["name"]))
+        rows = await self._hub.reader.select(Query(RUNS, [("id", "in", [run_id])], columns=["name"]))
         return next((name for (name,) in rows), None)
 
     async def get_run(self, run_id: str) -> RunView:
@@ -77,7 +77,7 @@ class RunCalls(Calls):
         start, batch = run.log_start, run.batch
         facts = run.log[max(after - start, 0) : max(after + limit - start, 0)]
         if after < start:
-            facts = await hub.archive.facts(run_id, after, min(start, after + limit)) + facts
+            facts = await hub.reader.facts(run_id, after, min(start, after + limit)) + facts
         await hub.journal.flushed(batch)
         await self._check_still_there(run_id)
         return events(run.definition, facts[:limit], after + 1)
@@ -87,12 +87,12 @@ class RunCalls(Calls):
 
         The run's row is deleted first, so if that is still there the queries saw all of the run.
         """
-        if self._hub.retention.removal.has_taken_runs and run_id not in self._hub.supervisors:
+        if self._hub.pruner.has_taken_runs and run_id not in self._hub.runs:
             await self._own_row(RUNS, run_id, "workflow")
 
     async def _command(self, run_id: str, message: Callable[[Turn, *Values], None], *values: *Values) -> None:
         run = await self._run(run_id)
-        supervisor = self._hub.supervisors.get(run_id)
+        supervisor = self._hub.runs.get(run_id)
         if supervisor is not None:
             supervisor.ask(message, *values)
         else:
@@ -130,15 +130,15 @@ class RunCalls(Calls):
         # Pinned, so that neither the run nor its letters can leave memory between the reads and the turn.
         with hub.journal.cache.pinned():
             letters = await hub.dead_letters.of_family(run_id)
-            if run_id not in hub.supervisors:
-                stored = await hub.archive.families([run_id])
+            if run_id not in hub.runs:
+                stored = await hub.reader.families([run_id])
                 if not stored:
                     raise not_found("workflow", run_id)
-                if run_id not in hub.supervisors:
+                if run_id not in hub.runs:
                     machine.check_retry(stored[0])
-                    hub.memory.adopt(stored)
-            supervisor = hub.supervisors[run_id]
-            hub.drain()
+                    hub.runs.adopt(stored)
+            supervisor = hub.runs[run_id]
+            hub.turns.drain()
             family = {id: member.run for id, member in (supervisor.family or {}).items()}
             replaced = list(redone(supervisor.run, family)) if letters else []
             supervisor.ask(machine.retry)
@@ -176,7 +176,7 @@ class RunCalls(Calls):
         def gate_indexes(definition: Definition) -> list[int]:
             return [spec.index for spec in definition.steps if spec.traits.takes_decision]
 
-        for number, supervisor in enumerate(list(self._hub.supervisors.values()), 1):
+        for number, supervisor in enumerate(list(self._hub.runs.values()), 1):
             run = supervisor.run
             if run.tenant == self._tenant and start <= run.created_at < end:
                 indexes = gate_indexes(run.definition)

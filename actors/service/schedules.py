@@ -26,14 +26,14 @@ class ScheduleCalls(Calls):
     __slots__ = ()
 
     def _schedule(self, schedule_id: str) -> Schedule:
-        schedule = self._hub.cron.find(self._tenant, schedule_id)
+        schedule = self._hub.scheduler.find(self._tenant, schedule_id)
         if schedule is None:
             raise not_found("cron schedule", schedule_id)
         return schedule
 
     @write
     async def create_schedule(self, schedule: NewSchedule, replace: bool = False) -> str:
-        return self._hub.cron.put(self._tenant, schedule, replace).id
+        return self._hub.scheduler.put(self._tenant, schedule, replace).id
 
     async def get_schedule(self, schedule_id: str) -> ScheduleView:
         try:
@@ -43,13 +43,13 @@ class ScheduleCalls(Calls):
 
     async def list_schedules(self, paging: Paging) -> Page[ScheduleView]:
         page = await self._page(SCHEDULES, paging, [("schedule", "not null", True)])
-        known = self._hub.cron.schedules
+        known = self._hub.scheduler.schedules
         views = [_view(known.get(row.id) or restore_schedule(row)) for row in page.items]
         return await self._once_stored(Page(views, page.next_cursor, page.total))
 
     @write
     async def set_schedule_paused(self, schedule_id: str, paused: bool) -> None:
-        self._hub.cron.set_paused(self._schedule(schedule_id), paused)
+        self._hub.scheduler.set_paused(self._schedule(schedule_id), paused)
 
     async def delete_schedule(self, schedule_id: str) -> None:
         await self._remove(schedule_id)
@@ -66,7 +66,7 @@ class ScheduleCalls(Calls):
                 " pause it, or take it out of the code",
                 "declared",
             )
-        self._hub.cron.remove(schedule)
+        self._hub.scheduler.remove(schedule)
 
     async def _drop_removed_rows(self) -> None:
         journal = self._hub.journal
@@ -89,13 +89,13 @@ class ScheduleCalls(Calls):
         stale = self._long_dormant(process.marks) if is_new else []
         for schedule in stale:
             log.warning("Deleting schedule %r, which has been dormant for over a week", schedule.plan.name)
-            hub.cron.remove(schedule)
+            hub.scheduler.remove(schedule)
         return bool(stale)
 
     def _check_declared(self, plan: NewSchedule, marks: Sequence[str]) -> None:
         if plan.run is not None:
             plan.run.definition.size.check(self._hub.world.limits)
-        old = self._hub.cron.find(self._tenant, plan.name)
+        old = self._hub.scheduler.find(self._tenant, plan.name)
         if old is None or not old.progress.owner or old.progress.dormant_since is not None:
             return
         # An app that schedules the same task or workflow is taken to be the old one, renamed.
@@ -113,7 +113,7 @@ class ScheduleCalls(Calls):
         }
         return [
             schedule
-            for schedule in hub.cron.of_tenant(self._tenant)
+            for schedule in hub.scheduler.of_tenant(self._tenant)
             if (since := schedule.progress.dormant_since) is not None
             and hub.clock.now() - since > DORMANT_FOR
             and same_app(schedule.progress.owner, marks)

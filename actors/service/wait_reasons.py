@@ -27,20 +27,20 @@ def job_waits_for(hub: Hub, job: Job) -> str | None:
                 f"attempt {job.attempt} starts at {show_time(job.due_at)}, after: {(job.error or '')[:200]}"
             )
         return f"it is due at {show_time(job.due_at)}"
-    if hub.queue(queue).backlog(job.tenant).paused:
+    if hub.jobs.queue(queue).backlog(job.tenant).paused:
         return f"queue {queue!r} is paused"
-    if not hub.roster.serves(job):
+    if not hub.workers.serves(job):
         return f"no worker serves task {job.task!r} on queue {queue!r}"
     job = hub.jobs.get(job.id, job)
     full = hub.limiter.holding_back(job, now)
     if full is None:
-        if wanted := hub.dispatcher.readers.wanted(job):
+        if wanted := hub.compatibility.wanted(job):
             return f"{NO_FREE_WORKER} whose version of task {job.task!r} {wanted}"
         return f"{NO_FREE_WORKER} on queue {queue!r}"
     if not full.name:
         return "its worker died several times, so it waits to run apart"
     why = no_room(full.name)
-    if (straggler := hub.leases.stragglers.within((full.name, full.key))) is None:
+    if (straggler := hub.stragglers.within((full.name, full.key))) is None:
         return why
     # Tenants share limits, but may not learn of each other's jobs.
     whose = f"job {straggler.job_id}" if straggler.tenant == job.tenant else "another job"

@@ -15,9 +15,8 @@ from ..contract.delivery import Delivery
 from ..contract.requests import AppProcess, NewJob, WorkerProfile
 from ..contract.service import Heartbeat, Standing
 from ..leader.hub import Hub
-from ..queues.dispatcher import Claimant
 from ..queues.queue import Queue
-from ..queues.worker_registry import Member
+from ..queues.worker_registry import Claimant, Member
 from .admin import LocalService
 from .parcels import PARCELS_BYTES, Excerpt, Packer, Parcel, excerpt
 
@@ -44,16 +43,16 @@ class LocalWorkService:
         hub = self._hub
         await hub.journal.admit()
         change(value)
-        hub.drain()
+        hub.turns.drain()
         hub.journal.wake()
         await hub.journal.flushed()
 
     async def attach(self, worker: WorkerProfile) -> None:
         hub = self._hub
         await hub.journal.admit()
-        hub.settings.declare(worker.tasks or ())
+        hub.releases.declare(worker.tasks or ())
         hub.dispatcher.welcome(worker)
-        hub.soon()
+        hub.turns.soon()
         await hub.journal.flushed()
 
     async def claim(
@@ -72,21 +71,21 @@ class LocalWorkService:
         else:
             worker = self._member(worker).profile
         for outcome in outcomes:
-            hub.report(outcome)
+            hub.jobs.report(outcome)
 
         answered: asyncio.Future[None] = loop.create_future()
         deliveries: list[Delivery] = []
 
         def deliver(claimed: list[Delivery]) -> None:
             if answered.done():
-                hub.hand_back(claimed)
+                hub.dispatcher.hand_back(claimed)
             else:
                 deliveries.extend(claimed)
                 release(answered)
 
         def give_up() -> None:
             if not claimant.claimed:
-                hub.dispatcher.claimants.pop(claimant, None)
+                hub.workers.claimants.pop(claimant, None)
                 release(answered)
 
         def give_up_after_a_dispatch() -> None:
@@ -95,20 +94,20 @@ class LocalWorkService:
 
         claimant = Claimant(worker, max_jobs, lease, deliver)
         claimant.room = room
-        hub.dispatcher.claimants[claimant] = None
-        hub.claims[answered] = None
+        hub.workers.claimants[claimant] = None
+        hub.dispatcher.claims[answered] = None
         hub.journal.wake()
         alarm = loop.call_later(wait, give_up_after_a_dispatch)
         try:
             await answered
         except BaseException:
             answered.cancel()
-            hub.hand_back(deliveries)
+            hub.dispatcher.hand_back(deliveries)
             raise
         finally:
             alarm.cancel()
-            del hub.claims[answered]
-            hub.dispatcher.claimants.pop(claimant, None)
+            del hub.dispatcher.claims[answered]
+            hub.workers.claimants.pop(claimant, None)
         if hub.journal.stopped and not deliveries:
             raise Unavailable(hub.journal.problem)
         return deliveries
@@ -158,29 +157,29 @@ class LocalWorkService:
     async def report(self, outcomes: Sequence[Outcome]) -> list[Standing]:
         hub = self._hub
         await hub.journal.admit()
-        hub.drain()
+        hub.turns.drain()
         standings = [self._standing(outcome.job_id, outcome.token) for outcome in outcomes]
         for outcome in outcomes:
-            hub.report(outcome)
-        hub.drain()
+            hub.jobs.report(outcome)
+        hub.turns.drain()
         await hub.journal.flushed()
         return await self._with_stored([outcome.job_id for outcome in outcomes], standings)
 
     async def heartbeat(self, beats: Sequence[Heartbeat], extend: float) -> list[Standing]:
         hub = self._hub
-        hub.drain()
+        hub.turns.drain()
         standings = [self._standing(beat.job_id, beat.token) for beat in beats]
         batch = 0
         for beat, standing in zip(beats, standings, strict=True):
             if standing == "held":
                 job = hub.jobs[beat.job_id]
                 hub.leases.extend(job, extend)
-                hub.roster.seen(job.holder)
+                hub.workers.seen(job.holder)
                 if beat.progress is not None:
-                    hub.queue_of(job).tell(Queue.note_progress, job, beat.token, beat.progress)
-                    hub.soon()
+                    hub.jobs.queue_of(job).tell(Queue.note_progress, job, beat.token, beat.progress)
+                    hub.turns.soon()
                 continue
-            hub.leases.stragglers.extend((beat.job_id, beat.token), extend)
+            hub.stragglers.extend((beat.job_id, beat.token), extend)
             if standing is not None:
                 batch = max(batch, hub.jobs[beat.job_id].batch)
         # Only news of a lost lease waits for the disk, so that a slow store cannot delay renewals.
@@ -189,8 +188,8 @@ class LocalWorkService:
 
     async def detach(self, worker_id: str, died: bool = False) -> None:
         await self._take_back(worker_id, set(), died)
-        self._hub.roster.members.pop(worker_id, None)
-        self._hub.dispatcher.readers.review()
+        self._hub.workers.members.pop(worker_id, None)
+        self._hub.compatibility.review()
         await self.leave(worker_id)
 
     async def reconcile(self, worker_id: str, holding: Sequence[tuple[str, int]]) -> None:
@@ -199,21 +198,21 @@ class LocalWorkService:
     async def _take_back(self, worker_id: str, kept: set[tuple[str, int]], died: bool) -> None:
         hub = self._hub
         await hub.journal.admit()
-        for claimant in [claimant for claimant in hub.dispatcher.claimants if claimant.id == worker_id]:
-            del hub.dispatcher.claimants[claimant]
+        for claimant in [claimant for claimant in hub.workers.claimants if claimant.id == worker_id]:
+            del hub.workers.claimants[claimant]
             # After the commit, because an answer acknowledges the outcomes that came with the claim.
             hub.journal.after(partial(claimant.deliver, []))
             hub.journal.wake()
         for job, _, _ in hub.leases.held.values():
             if job.holder == worker_id and (job.id, job.deliveries) not in kept:
                 error = "the worker died" if died else None
-                hub.report(Outcome(job.id, job.deliveries, "lost" if died else "released", error=error))
-        hub.drain()
-        hub.leases.stragglers.keep_only(worker_id, kept)
+                hub.jobs.report(Outcome(job.id, job.deliveries, "lost" if died else "released", error=error))
+        hub.turns.drain()
+        hub.stragglers.keep_only(worker_id, kept)
         await hub.journal.flushed()
 
     def _member(self, worker_id: str) -> Member:
-        member = self._hub.roster.seen(worker_id)
+        member = self._hub.workers.seen(worker_id)
         if member is None:
             raise NotFound(f"worker not found: {worker_id}")
         return member
@@ -230,6 +229,6 @@ class LocalWorkService:
         """A job that is not in memory has ended, or never was."""
         pairs = list(zip(job_ids, standings, strict=True))
         missing = [id for id, standing in pairs if standing is None and ID_PATTERN.fullmatch(id)]
-        rows = await self._hub.archive.find(JOBS, missing) if missing else {}
+        rows = await self._hub.reader.find(JOBS, missing) if missing else {}
         stored = {id: cast(Standing, row.state) for id, row in rows.items()}
         return [standing or stored.get(id, "unknown") for id, standing in pairs]

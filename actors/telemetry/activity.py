@@ -5,20 +5,18 @@ is set by a commit, so an idle engine has none.
 """
 
 from collections import Counter, defaultdict, deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Final
+from typing import Final
 
 from ...workflow.state.job import Job
 from ...workflow.state.run import Run
 from ...workflow.state.states import CANCELLED, COMPLETED, FAILED, RETRYING, RunStatus, run_status
 from ...workflow.state.step import CANCEL
 from ..contract.views import ActivityPoint, ActivityView
-from ..runtime.clock import Alarm
+from ..runtime.clock import AlarmClock, Clock
 from .histogram import Histogram
-
-if TYPE_CHECKING:
-    from ..leader.hub import Hub
 
 BUCKETS: Final = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 """The bounds of the totals' histograms, in seconds: QueueFlow's."""
@@ -70,11 +68,15 @@ class _Slot:
         self.backlog = later.backlog
 
 
+@dataclass(eq=False)
 class Activity:
-    def __init__(self, hub: "Hub") -> None:
-        self._hub = hub
-        self._since = self._opened_at = hub.clock.now()
-        self._alarm: Alarm | None = None
+    _clock: Clock
+    _backlog_sizes: Callable[[], dict[str, tuple[int, int, int]]]
+
+    def __post_init__(self) -> None:
+        self._since = self._opened_at = self._clock.now()
+        self._alarm = AlarmClock(self._clock, self._record)
+        self.stop = self._alarm.stop
         self._unsorted: defaultdict[tuple[str, str], _Unsorted] = defaultdict(_Unsorted)
         self._open: defaultdict[str, _Slot] = defaultdict(_Slot)
         self._histories: dict[str, dict[int, deque[_Slot]]] = {}
@@ -104,19 +106,14 @@ class Activity:
         self._open[run.tenant].runs[run_status(run.state, run.cause == CANCEL)] += 1
 
     def committed(self) -> None:
-        if self._alarm is None:
-            clock = self._hub.clock
-            self._opened_at = clock.now()
-            self._alarm = clock.call_later(INTERVALS[0] - self._opened_at % INTERVALS[0], self._close)
+        if not self._alarm.is_set:
+            self._opened_at = self._clock.now()
+            self._alarm.set(INTERVALS[0] - self._opened_at % INTERVALS[0])
 
     def restart_history(self) -> None:
         """After the clock has stepped back. Otherwise all news would go into a slot in the future."""
         self._histories.clear()
-        self._since = self._opened_at = self._hub.clock.now()
-
-    def stop(self) -> None:
-        if self._alarm is not None:
-            self._alarm.cancel()
+        self._since = self._opened_at = self._clock.now()
 
     def _sort(self) -> None:
         for key, unsorted in self._unsorted.items():
@@ -129,23 +126,10 @@ class Activity:
                 counts.durations.add(unsorted.durations)
         self._unsorted.clear()
 
-    def _close(self) -> None:
-        self._alarm = None
-        self._record()
-
     def _record(self) -> None:
         """Adds what is new, and the backlogs as they are, to the slots that the open one lies in."""
         self._sort()
-        backlogs: dict[str, tuple[int, int, int]] = {}
-        for queue in self._hub.queues.values():
-            for tenant, backlog in queue.backlogs.items():
-                due, delayed, running = backlogs.get(tenant, (0, 0, 0))
-                backlogs[tenant] = (
-                    due + len(backlog.due),
-                    delayed + len(backlog.delayed),
-                    running + backlog.running,
-                )
-        for tenant, sizes in backlogs.items():
+        for tenant, sizes in self._backlog_sizes().items():
             history = self._histories.get(tenant)
             if tenant in self._open or sizes != (history[INTERVALS[0]][-1].backlog if history else (0, 0, 0)):
                 self._open[tenant].backlog = sizes
@@ -171,7 +155,7 @@ class Activity:
         self.committed()
         self._record()
         interval = next((each for each in INTERVALS if each * POINTS >= seconds), INTERVALS[-1])
-        now = self._hub.clock.now()
+        now = self._clock.now()
         last = int(now // interval)
         first = max(last - POINTS + 1, int(self._since // interval))
         slots = {slot.number: slot for slot in self._histories.get(tenant, {}).get(interval, ())}

@@ -35,7 +35,7 @@ def read(hub: Hub) -> Reading:
     now, totals = hub.clock.now(), hub.activity.queue_totals()
     queues: defaultdict[str, QueueReading] = defaultdict(QueueReading)
     # A leader keeps its queues in the order that it met them, so no count ever moves to another label.
-    for number, (name, queue) in enumerate(hub.queues.items()):
+    for number, (name, queue) in enumerate(hub.jobs.queues.items()):
         reading = queues[name if number < MOST_QUEUES else OTHER_QUEUES]
         for tenant, backlog in queue.backlogs.items():
             reading.pending += len(backlog.due)
@@ -51,4 +51,4 @@ def read(hub: Hub) -> Reading:
     runs: Counter[str] = Counter()
     for (_, state), count in hub.activity.run_totals.items():
         runs[state] += count
-    return Reading(dict(queues), runs, len(hub.roster.present()))
+    return Reading(dict(queues), runs, len(hub.workers.present()))

@@ -11,7 +11,8 @@ from typing import Final, Literal
 import anyio
 
 from ..actors.contract.service import Host, Service
-from ..actors.leader.leader import Leader, LeaderOptions
+from ..actors.leader.leader import Leader
+from ..actors.leader.options import LeaderOptions
 from ..persistence.store import Deposed, StoreUnavailable
 from ..transport.peers.route import LeaderRoute
 from ..transport.rpc.retry import RepeatingHost

@@ -15,7 +15,7 @@ from ..actors.contract.delivery import slots_freed
 from ..actors.contract.requests import NewJob, WorkerProfile
 from ..actors.contract.service import Host, WorkService
 from ..actors.leader.hub import Hub
-from ..actors.leader.leader import LeaderOptions
+from ..actors.leader.options import LeaderOptions
 from ..actors.queues.local_link import LocalLink
 from ..actors.tasks.task import Task
 from ..actors.telemetry.worker_log import logger

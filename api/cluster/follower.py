@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Final, Self
 
 import anyio
 
-from ..actors.leader.leader import LeaderOptions
+from ..actors.leader.options import LeaderOptions
 from ..persistence.store import Leadership
 from ..transport.peers.address import Address
 from ..transport.peers.handshake import GivingWay, Hello, Purpose

@@ -9,7 +9,8 @@ from typing import Final
 
 import anyio
 
-from ..actors.leader.leader import Leader, LeaderOptions, lead
+from ..actors.leader.leader import Leader, lead
+from ..actors.leader.options import LeaderOptions
 from ..persistence.store import Deposed, Store
 from ..transport.peers.listener import Listener
 from ..workflow.errors import Unavailable
@@ -78,11 +79,11 @@ async def _await_rival(store: Store) -> None:
 async def _call_the_roll(leader: Leader, is_dead: Callable[[str], bool]) -> None:
     hub = leader.hub
     while True:
-        if not hub.leases.held and all(member.local for member in hub.roster.members.values()):
-            hub.roster.joined.clear()
-            await hub.roster.joined.wait()
+        if not hub.leases.held and all(member.local for member in hub.workers.members.values()):
+            hub.workers.joined.clear()
+            await hub.workers.joined.wait()
         await asyncio.sleep(_ROLL_CALL_EVERY)
         holders = {job.holder for job, _, _ in hub.leases.held.values()}
-        for worker_id in filter(is_dead, holders | hub.roster.members.keys()):
+        for worker_id in filter(is_dead, holders | hub.workers.members.keys()):
             with suppress(Unavailable):
                 await leader.work.detach(worker_id, died=True)

@@ -54,7 +54,7 @@ def _job_picture(job, context):
 
 def live_picture(hub):
     """Every run and job in memory, by id."""
-    runs = {id: _run_picture(supervisor.run) for id, supervisor in hub.supervisors.items()}
+    runs = {id: _run_picture(supervisor.run) for id, supervisor in hub.runs.items()}
     return runs | {id: _job_picture(job, job.context) for id, job in hub.jobs.items()}
 
 
@@ -121,10 +121,10 @@ def check_errors(view):
 
 
 def check_memory_is_empty(hub):
-    assert not hub.supervisors, "finished runs stay in memory"
+    assert not hub.runs, "finished runs stay in memory"
     assert not hub.jobs, "finished jobs stay in memory"
-    assert not hub.leases.held and not hub.expansions
-    for queue in hub.queues.values():
+    assert not hub.leases.held and not hub.turns.expansions
+    for queue in hub.jobs.queues.values():
         for backlog in queue.backlogs.values():
             assert not (backlog.due or backlog.delayed or backlog.running)
 

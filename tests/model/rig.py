@@ -10,7 +10,8 @@ from random import Random
 
 from callboard import Workflow
 from callboard.actors.contract.requests import NewRun, WorkerProfile
-from callboard.actors.leader.leader import LeaderOptions, lead
+from callboard.actors.leader.leader import lead
+from callboard.actors.leader.options import LeaderOptions
 from callboard.persistence.sqlite.store import MemoryStore
 from callboard.workflow.definition.task_spec import TaskDeclaration
 from callboard.workflow.state.outcome import Outcome
@@ -130,7 +131,7 @@ class Rig:
     async def report(self, *reports):
         """Each is (delivery, ending, result, retry_after). They share one turn."""
         # A new leader caches no result of a worker that it has not met, whose task versions it cannot know.
-        self.hub.roster.add(self._profile())
+        self.hub.workers.add(self._profile())
         return await self.leader.work.report([_outcome(*report) for report in reports])
 
 

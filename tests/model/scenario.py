@@ -25,8 +25,8 @@ async def play(seed):
     try:
         # Small fan-outs then take several commits to expand and to stop, as large ones do.
         with (
-            patch("callboard.actors.leader.hub.ITEMS_PER_BATCH", scenario.random.choice((1, 2, 500, 500))),
-            patch("callboard.actors.leader.hub.STOPS_PER_BATCH", 1 if seed % 2 else 1000),
+            patch("callboard.actors.runtime.turns.ITEMS_PER_BATCH", scenario.random.choice((1, 2, 500, 500))),
+            patch("callboard.actors.runtime.turns.STOPS_PER_BATCH", 1 if seed % 2 else 1000),
         ):
             await scenario.play()
     except Exception as error:
@@ -271,7 +271,7 @@ class Scenario:
             await self._evict()
         forward = self.model.runs()[path].state != "compensation_failed"
         if allowed := self.model.retry(path):
-            self.reached["retry from the store"] += self.ids[path] not in self.rig.hub.supervisors
+            self.reached["retry from the store"] += self.ids[path] not in self.rig.hub.runs
             self.declined -= {path} if forward else set()
         await self._command(("retry", path), allowed, self.rig.service.retry_run(self.ids[path]))
 
@@ -316,12 +316,12 @@ class Scenario:
         if rig.leader is None:
             return
         self._name_new_runs()
-        self.changed.update(id for id, each in rig.hub.supervisors.items() if each.run.batch == batch.number)
+        self.changed.update(id for id, each in rig.hub.runs.items() if each.run.batch == batch.number)
         if self.dice.random() < self.share_of_commits_checked:
             self.images.append((checkers.live_picture(rig.hub), rig.store.image()))
 
     def _name_new_runs(self):
-        for id, supervisor in sorted(self.rig.hub.supervisors.items()):
+        for id, supervisor in sorted(self.rig.hub.runs.items()):
             if id not in self.paths:
                 self._name(supervisor.run)
 

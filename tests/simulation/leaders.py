@@ -4,7 +4,8 @@ import asyncio
 from itertools import count
 from random import Random
 
-from callboard.actors.leader.leader import LeaderOptions, lead
+from callboard.actors.leader.leader import lead
+from callboard.actors.leader.options import LeaderOptions
 from callboard.persistence.store import Deposed, StoreUnavailable
 from callboard.workflow.errors import OutcomeUnknown, Unavailable
 

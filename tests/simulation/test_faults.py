@@ -5,7 +5,8 @@ import asyncio
 import pytest
 from callboard import NotFound, Unavailable
 from callboard.actors.contract.requests import NewJob, NewSchedule, WorkerProfile
-from callboard.actors.leader.leader import LeaderOptions, lead
+from callboard.actors.leader.leader import lead
+from callboard.actors.leader.options import LeaderOptions
 from callboard.persistence.schema import JOBS
 from callboard.persistence.store import Deposed
 

@@ -28,10 +28,10 @@ _PATIENCE = 1000
 
 # Small values bring to a few jobs what otherwise takes thousands.
 _KNOBS = {
-    "callboard.actors.leader.hub.ITEMS_PER_BATCH": (1, 2, 500),
-    "callboard.actors.leader.hub.STOPS_PER_BATCH": (1, 1, 1000),
+    "callboard.actors.runtime.turns.ITEMS_PER_BATCH": (1, 2, 500),
+    "callboard.actors.runtime.turns.STOPS_PER_BATCH": (1, 1, 1000),
     "callboard.workflow.rules.compensation.CHILDREN_AT_ONCE": (1, 500),
-    "callboard.actors.leader.leader._JOBS_PER_TURN": (1, 5000),
+    "callboard.actors.leader.recovery._JOBS_PER_TURN": (1, 5000),
     "callboard.actors.leader.pruner._SMALLEST_SLICE": (2, 128),
     "callboard.persistence.journal.journal.BATCH_RECORDS": (2, 2048, 2048),
     "callboard.persistence.journal.journal.CHECKPOINT_ROWS": (1, 8, 30, 4096),

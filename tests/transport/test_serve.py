@@ -32,7 +32,7 @@ async def hold():
 @app.task
 async def wreck():
     (hub,) = [each for each in gc.get_objects() if isinstance(each, Hub)]
-    hub.queue("default").tell(lambda queue: 1 / 0)
+    hub.jobs.queue("default").tell(lambda queue: 1 / 0)
 """
 
 

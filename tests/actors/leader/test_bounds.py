@@ -4,7 +4,8 @@ import asyncio
 
 import pytest
 from callboard import App, Engine, Workflow
-from callboard.actors.leader import eviction, hub
+from callboard.actors.leader import live_runs
+from callboard.actors.runtime import turns
 from callboard.persistence.store import Deposed
 from callboard.testing import TestEngine
 from callboard.workflow.rules import compensation, fan_out
@@ -39,7 +40,7 @@ def gated():
 
 
 def packed(engine, run):
-    return is_packed(engine._leader.hub.supervisors[run.id].run)
+    return is_packed(engine._leader.hub.runs[run.id].run)
 
 
 @pytest.mark.parametrize("restart", [False, True])
@@ -82,7 +83,7 @@ async def test_a_fan_out_runs_only_so_far_ahead_unless_a_limit_could_block_it(
 async def test_a_large_fan_out_is_stopped_over_several_batches_and_nothing_starts_meanwhile(
     rig, monkeypatch, of_workflows
 ):
-    monkeypatch.setattr(hub, "STOPS_PER_BATCH", 4)
+    monkeypatch.setattr(turns, "STOPS_PER_BATCH", 4)
     engine, target = await rig.start(), Workflow("child").step("inner", "t") if of_workflows else "t"
     run = await engine.submit(Workflow("fan").fan_out("all", target, items_from="n"), {"n": [*range(30)]})
     await rig.settle()
@@ -95,12 +96,12 @@ async def test_a_large_fan_out_is_stopped_over_several_batches_and_nothing_start
 
 
 async def test_a_crash_part_way_through_stopping_a_fan_out_starts_none_of_the_rest(rig, monkeypatch):
-    monkeypatch.setattr(hub, "STOPS_PER_BATCH", 4)
+    monkeypatch.setattr(turns, "STOPS_PER_BATCH", 4)
     engine = await rig.start()
     run = await engine.submit(Workflow("fan").fan_out("all", "t", items_from="n"), {"n": [*range(30)]})
     await run.cancel()
     rig.store.refusal = Deposed("as a crash")
-    assert rig.hub.stopping
+    assert rig.hub.turns.stopping
     await engine.close()
     rig.store.refusal = None
     engine = await rig.start()
@@ -183,7 +184,7 @@ async def test_a_cancel_reaches_a_paused_run_beneath_one_that_is_already_stoppin
 
 
 async def test_cancelling_a_paused_fan_out_reaches_its_children_a_few_at_a_time(rig, monkeypatch):
-    monkeypatch.setattr(hub, "STOPS_PER_BATCH", 4)
+    monkeypatch.setattr(turns, "STOPS_PER_BATCH", 4)
     engine, child = await rig.start(), Workflow("child").step("inner", "t")
     run = await engine.submit(Workflow("fan").fan_out("all", child, items_from="n"), {"n": [*range(10)]})
     await run.pause()
@@ -198,7 +199,7 @@ async def test_cancelling_a_paused_fan_out_reaches_its_children_a_few_at_a_time(
 async def test_taking_back_a_workers_jobs_answers_its_waiting_claim(rig, call):
     await rig.start()
     claim = asyncio.ensure_future(rig.claim(wait=3600))
-    await until(lambda: rig.hub.claims)
+    await until(lambda: rig.hub.dispatcher.claims)
     await (rig.work.detach("w") if call == "detach" else rig.work.reconcile("w", []))
     assert await asyncio.wait_for(claim, 5) == []
 
@@ -207,21 +208,21 @@ async def test_a_task_that_no_worker_serves_is_named_however_many_were_before_it
     engine = await rig.start()
     for number in range(60):
         await engine.enqueue(f"task{number}")
-    rig.hub.roster.warn_of_unserved()
+    rig.hub.dispatcher.warn_of_unserved()
     await engine.enqueue("misspelt")
-    rig.hub.roster.warn_of_unserved()
+    rig.hub.dispatcher.warn_of_unserved()
     assert caplog.text.count("No worker serves") == 61
 
 
 async def test_a_large_family_leaves_memory_whole_and_can_be_retried(rig, monkeypatch):
-    monkeypatch.setattr(eviction, "_FREED_AT_ONCE", 3)
+    monkeypatch.setattr(live_runs, "_FREED_AT_ONCE", 3)
     engine, child = await rig.start(), Workflow("child").step("inner", "t")
     run = await engine.submit(Workflow("fan").fan_out("all", child, items_from="n"), {"n": [*range(10)]})
-    family = rig.hub.supervisors[run.id].family
+    family = rig.hub.runs[run.id].family
     assert len(family) == 10
     await run.cancel()
     await rig.evict()
-    assert not rig.hub.supervisors
+    assert not rig.hub.runs
     await until(lambda: not family)
     await run.retry()
     await rig.report(await rig.claim())
@@ -239,7 +240,7 @@ async def test_a_grandchilds_undoable_result_is_cached_once_the_top_run_complete
 
 
 async def test_jobs_that_recovery_stops_keep_no_lease(rig, monkeypatch):
-    monkeypatch.setattr(hub, "STOPS_PER_BATCH", 4)
+    monkeypatch.setattr(turns, "STOPS_PER_BATCH", 4)
     engine = await rig.start()
     run = await engine.submit(Workflow("fan").fan_out("all", "t", items_from="n"), {"n": [*range(30)]})
     await rig.claim()

@@ -4,7 +4,8 @@ from datetime import UTC, datetime
 import pytest
 from callboard import App, Conflict, InvalidInput, Limits, NotFound, Workflow
 from callboard.actors.contract.requests import JobFilter, NewJob, NewSchedule, Paging
-from callboard.actors.leader.leader import LeaderOptions, lead
+from callboard.actors.leader.leader import lead
+from callboard.actors.leader.options import LeaderOptions
 from callboard.cluster.membership import Membership
 
 from tests.actors.leader.calendar_rig import DAY, HOUR, MINUTE, START, calendar_rig
@@ -270,7 +271,7 @@ async def test_declaring_again_writes_nothing_and_keeps_the_make_up_firing_and_a
     engine = await rig.start(app, downtime=5 * HOUR + 1)
     await rig.advance(MINUTE)
     before, commits = await engine.list_schedules(), len(rig.store.commits)
-    again = Membership(app, rig.hub.dispatcher.local.id, lambda: engine.host, "default")
+    again = Membership(app, rig.hub.workers.local.id, lambda: engine.host, "default")
     await asyncio.gather(*(again.join() for _ in range(4)))
     engine = await rig.start(app)
     assert len(rig.store.commits) == commits

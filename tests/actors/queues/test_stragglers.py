@@ -162,7 +162,7 @@ async def test_each_way_of_ending_frees_the_place_once(rig, end, restart):
         await rig.work.reconcile("w", [])
     assert len(await rig.claim(worker="other")) == 1
     await rig.start()
-    assert (rig.hub.leases.stragglers.held, await rig.claim()) == ({}, [])
+    assert (rig.hub.stragglers.held, await rig.claim()) == ({}, [])
 
 
 async def test_the_two_reports_may_arrive_in_either_order(rig):

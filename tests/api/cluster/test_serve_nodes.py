@@ -35,7 +35,7 @@ async def test_a_following_node_serves_every_kind_of_caller_through_a_takeover(s
             run = await client.submit(Workflow("w").gate("go").step("s", "work", after="go", queue="q"))
             stream = await http.get(f"/api/v1/workflows/{run.id}/events?view=full", headers=as_tenant)
             polling = asyncio.create_task(lease())
-            await until(lambda: len(leader._leader.hub.claims) == 2)
+            await until(lambda: len(leader._leader.hub.dispatcher.claims) == 2)
             assert (await leader.list_runs()).items == []
             await leader.close()
 

@@ -17,7 +17,7 @@ async def answers(api, lease):
 
 
 def polls(api):
-    return len(api.engine.host.hub.claims)
+    return len(api.engine.host.hub.dispatcher.claims)
 
 
 async def test_a_stale_token_changes_nothing(api):

@@ -134,7 +134,7 @@ async def test_calls_and_waits_ride_out_a_restart(rig):
     waiting = asyncio.create_task(run.wait())
     rig.relay.loses = lambda request, reply: b'"submit"' in request
     submitting = asyncio.create_task(client.submit(GATED))
-    await until(lambda: len(rig.hub.supervisors) == 2)
+    await until(lambda: len(rig.hub.runs) == 2)
     await rig.stop()
     rig.relay.loses = lambda request, reply: False
     await rig.start()

@@ -27,7 +27,7 @@ async def work(rig):
 
 
 async def test_a_claim_whose_client_has_gone_takes_no_job(rig, work):
-    claimants = rig.hub.dispatcher.claimants
+    claimants = rig.hub.workers.claimants
     claim = asyncio.create_task(work.claim(WorkerProfile("gone"), 10, 30, 30))
     await until(lambda: claimants)
     claim.cancel()
@@ -131,7 +131,7 @@ async def test_closing_finishes_short_jobs_and_hands_back_the_rest_at_no_cost(ri
     short, long = await rig.engine.enqueue_many("work", [{"name": "short"}, {"name": "long"}])
     await stage.reached("short", "long")
     closing = asyncio.create_task(worker.close())
-    await until(lambda: not rig.hub.dispatcher.claimants)
+    await until(lambda: not rig.hub.workers.claimants)
     late = await rig.engine.enqueue("work", {"name": "late"})
     stage.release("short")
     assert (await short.wait(PATIENCE)).state == "completed"

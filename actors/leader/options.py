@@ -1,0 +1,34 @@
+"""How a process leads."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from random import Random
+
+from ...workflow.definition.task_spec import TaskDeclaration
+from ...workflow.size_limits import DEFAULT_LIMITS, Limits
+from ..contract.requests import AppProcess
+from ..runtime.clock import Clock, SystemClock
+
+
+def _nobody(holder: str) -> bool:
+    return False
+
+
+@dataclass(frozen=True, slots=True)
+class LeaderOptions:
+    limits: Limits = DEFAULT_LIMITS
+    default_queue: str = "default"
+    clock: Clock = field(default_factory=SystemClock)
+    random: Random = field(default_factory=Random)
+    passive: bool = False
+    """Answers calls, but fires no timers: for a one-shot command that found no leader."""
+    is_dead: Callable[[str], bool] = _nobody
+    """Whether the holder of a running job is known to be gone. Any other gets a fresh lease."""
+    retention: float | None = None
+    """Seconds for which finished work is kept. None is for ever."""
+    declarations: tuple[TaskDeclaration, ...] = ()
+    """This process's tasks. Recovery makes jobs and cache keys, which must not go by the last release's."""
+    process: Callable[[], AppProcess | None] = lambda: None
+    """This process, while it counts as a live one of its app's release."""
+    outlives_term: bool = False
+    """Whether another can take over while this process is still open."""
