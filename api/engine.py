@@ -32,8 +32,7 @@ from .cluster.peers import Peers
 from .cluster.store_location import StoreLocation
 from .operations import Operations
 from .persistence.store import Password, Store
-from .transport.task_groups import first_cause
-from .workflow.errors import InvalidInput, Unavailable
+from .workflow.errors import InvalidInput, Unavailable, first_cause
 from .workflow.options import Duration, check_integer, check_name, check_queue_name, seconds
 from .workflow.size_limits import DEFAULT_LIMITS, Limits
 from .workflow.values.codec import error_text

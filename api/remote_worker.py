@@ -13,7 +13,7 @@ import anyio
 from .actors.contract.requests import WorkerProfile
 from .actors.contract.service import WorkService
 from .actors.runtime.gc_tuning import relaxed_collector
-from .actors.telemetry.worker_log import logger
+from .actors.telemetry.logs import logger
 from .actors.worker.process_import import refuse_during_import
 from .app import App
 from .cluster.membership import Membership

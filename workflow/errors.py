@@ -74,3 +74,10 @@ class Retry(Exception):
         super().__init__(message or "the handler asked for a retry")
         self.after = after
         self.count = count
+
+
+def first_cause(fault: Exception) -> Exception:
+    """Unwraps the exception that a task group has wrapped."""
+    while isinstance(fault, ExceptionGroup):
+        fault = fault.exceptions[0]
+    return fault

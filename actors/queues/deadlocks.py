@@ -13,7 +13,7 @@ from ...workflow.errors import CallboardError
 from ..contract.delivery import Delivery, Key
 from ..contract.views import JobView, RunView
 from ..tasks.task import Task
-from ..telemetry.worker_log import log
+from ..telemetry.logs import log
 from ..worker.outcomes import current_delivery
 
 View = TypeVar("View", JobView, RunView)

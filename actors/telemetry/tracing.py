@@ -15,7 +15,7 @@ from ...workflow.state.outcome import Outcome
 from ...workflow.state.run import Run
 from ...workflow.state.states import CANCELLED, COMPLETED
 from ..contract.delivery import Delivery
-from ..worker.outcomes import current_delivery
+from ..worker.forking import CURRENT_DELIVERY
 
 if TYPE_CHECKING:
     from opentelemetry.context import Context
@@ -61,7 +61,7 @@ def current() -> Trace | None:
     """The calling code's span, or else that of the attempt which it is part of."""
     if tracer() is not None and (trace := _as_text(None)):
         return trace
-    delivery = current_delivery()
+    delivery = CURRENT_DELIVERY.get()
     return None if delivery is None else delivery.trace
 
 

@@ -11,7 +11,7 @@ from importlib import import_module
 from typing import Any, TypeVar
 
 from ...persistence.native_threads import patched
-from ..telemetry.worker_log import logger
+from ..telemetry.logs import logger
 from .gevent_executor import NativeExecutor
 
 T = TypeVar("T")

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
-from ..telemetry.worker_log import logger
+from ..telemetry.logs import logger
 from .forking import CURRENT_DELIVERY
 
 T = TypeVar("T")

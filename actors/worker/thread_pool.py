@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 
 from ...persistence.native_threads import new_lock
 from ...persistence.native_threads import start_thread as start_thread
-from ..telemetry.worker_log import logger
+from ..telemetry.logs import logger
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

@@ -18,8 +18,8 @@ from ..contract.requests import WorkerProfile
 from ..queues.deadlocks import Waits
 from ..runtime.clock import Alarm, Clock
 from ..tasks.task import Task
+from ..telemetry.logs import log, log_outcome, logger
 from ..telemetry.tracing import AttemptSpan, tracer
-from ..telemetry.worker_log import log, log_outcome, logger
 from .django_connections import fresh_connections_for_task
 from .execution import Execution, Switchboard
 from .executor_calls import watch_executor_calls

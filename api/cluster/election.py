@@ -16,8 +16,7 @@ from ..actors.leader.options import LeaderOptions
 from ..persistence.store import Deposed, StoreUnavailable
 from ..transport.peers.route import LeaderRoute
 from ..transport.rpc.retry import RepeatingHost
-from ..transport.task_groups import first_cause
-from ..workflow.errors import StoreError, Unavailable
+from ..workflow.errors import StoreError, Unavailable, first_cause
 from .embedded_worker import EmbeddedWorker
 from .follower import Follower
 from .liveness import is_dead

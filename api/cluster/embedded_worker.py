@@ -18,7 +18,7 @@ from ..actors.leader.hub import Hub
 from ..actors.leader.options import LeaderOptions
 from ..actors.queues.local_link import LocalLink
 from ..actors.tasks.task import Task
-from ..actors.telemetry.worker_log import logger
+from ..actors.telemetry.logs import logger
 from ..actors.worker.worker import Worker, with_processes
 from ..workflow.state.outcome import Outcome
 from ..workflow.values.codec import Json

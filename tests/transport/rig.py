@@ -12,8 +12,8 @@ import aiohttp
 import anyio
 from callboard import Engine
 from callboard.server import Credentials, Server
+from callboard.transport.http.app import ROUTES
 from callboard.transport.http.openapi import describe
-from callboard.transport.http.table import ROUTES
 from jsonschema import Draft202012Validator
 from yarl import URL
 

@@ -12,17 +12,27 @@ from ...workflow.errors import InvalidInput, NotFound
 from ...workflow.messages import show
 from ...workflow.size_limits import DEFAULT_LIMITS, Limits
 from ..dashboard.files import add_dashboard, lead_to_dashboard
+from ..rest import dead_letters, health, jobs, leases, runs, schedules, system
+from ..rpc import routes as remote_routes
 from .auth import Credentials
 from .bodies import RAW_BODIES, BodyReader, TooLarge
 from .call import Api, ApiCall
 from .cors import BrowserPolicy
-from .errors import PROTOCOL_LOG, HttpError, failure_reply
 from .openapi import describe
 from .queries import read_query
-from .replies import json_reply
+from .replies import PROTOCOL_LOG, HttpError, failure_reply, json_reply
 from .routing import API, Route
-from .table import ROUTES
 
+ROUTES: Final[tuple[Route, ...]] = (
+    *runs.routes,
+    *jobs.routes,
+    *leases.routes,
+    *dead_letters.routes,
+    *schedules.routes,
+    *system.routes,
+    *health.routes,
+    *remote_routes.routes,
+)
 API_STATE: Final = web.AppKey("callboard.api", Api)
 """Where `create_app` leaves its Api."""
 

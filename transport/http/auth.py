@@ -10,7 +10,7 @@ from typing import Any, Final, Literal, TypeAlias
 from ...actors.contract.service import DEFAULT_TENANT
 from ...workflow.errors import InvalidInput
 from ...workflow.options import check_name
-from .errors import forbidden, unauthorized
+from .replies import forbidden, unauthorized
 
 Audience: TypeAlias = Literal["tenant", "worker", "anyone"]
 

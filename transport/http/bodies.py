@@ -10,8 +10,7 @@ from aiohttp.http import HttpProcessingError
 from ...workflow.errors import InvalidInput, Unavailable
 from ...workflow.messages import past_limit, show
 from ...workflow.size_limits import KIB
-from .errors import HttpError
-from .replies import JSON_TYPE
+from .replies import JSON_TYPE, HttpError
 
 RAW_BODIES: Final = web.AppKey("callboard.raw_bodies", bool)
 """Set on an application that has aiohttp's own decompression off. aiohttp goes on inflating a body

@@ -3,7 +3,7 @@
 from codecs import BOM_UTF8
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Final, TypeVar
 
 import anyio
@@ -11,6 +11,7 @@ from aiohttp import web
 from pydantic import BaseModel, ValidationError
 
 from ...actors.contract.service import Host, Service
+from ...actors.contract.views import WorkerView
 from ...actors.telemetry.tracing import from_headers
 from ...workflow.errors import InvalidInput, NotFound, Unavailable
 from ...workflow.formats.validation_errors import explain
@@ -139,6 +140,22 @@ class ApiCall:
     def client_gone(self) -> bool:
         transport = self.request.transport
         return transport is None or transport.is_closing()
+
+    async def visible_workers(self) -> list[WorkerView]:
+        """Queues are often named after tenants, so where there may be several, each sees only its own.
+
+        What other tenants have used plays no part, or a missing worker would reveal it.
+        """
+        service = self.host.service(self.tenant)
+        workers = await service.list_workers()
+        if not self.api.credentials.has_several_tenants:
+            return workers
+        own = {queue.name for queue in await service.list_queues()}
+        return [
+            replace(worker, queues=worker.queues and [name for name in worker.queues if name in own])
+            for worker in workers
+            if worker.queues is None or not own.isdisjoint(worker.queues)
+        ]
 
     @contextmanager
     def waiting(self) -> Iterator[anyio.CancelScope]:

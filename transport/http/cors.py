@@ -9,7 +9,7 @@ from aiohttp import hdrs, web
 from ...workflow.errors import InvalidInput
 from ...workflow.messages import show
 from ..peers.address import is_loopback as is_loopback
-from .errors import ERROR_HEADER, REASON_HEADER, forbidden
+from .replies import ERROR_HEADER, REASON_HEADER, forbidden
 
 _ORIGIN: Final = re.compile(r"[a-z][a-z0-9+.-]*://(\[[0-9a-f:]+\]|[a-z0-9_.-]+)(:\d+)?")
 _DEFAULT_PORT: Final = re.compile(r"^(http://.*):80$|^(https://.*):443$")

@@ -11,8 +11,7 @@ from pydantic import TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaMode
 
 from ..rest.queueflow_shapes import ErrorBody
-from .errors import ERROR_HEADER, REASON_HEADER
-from .replies import JSON_TYPE
+from .replies import ERROR_HEADER, JSON_TYPE, REASON_HEADER
 from .routing import Route
 
 _ERRORS: Final = {

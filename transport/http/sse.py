@@ -15,8 +15,7 @@ from ...actors.contract.views import RunView
 from ...workflow.errors import CallboardError
 from ..rest import queueflow_views
 from .call import ApiCall
-from .errors import log
-from .replies import dumps
+from .replies import dumps, log
 
 EVENT_STREAM: Final = "text/event-stream"
 HEARTBEAT_EVERY: Final = 15.0

@@ -13,7 +13,6 @@ from ...workflow.options import check_queue_name
 from ..http.call import ApiCall
 from ..http.queries import QueryString, clamp
 from ..http.routing import Routes
-from ..http.tenancy import visible_workers
 from . import queueflow_views
 from .queueflow_shapes import Closed, QueueControl, QueueStats, StatsSnapshot
 
@@ -119,7 +118,7 @@ async def list_workers(call: ApiCall) -> object:
 
     Where there may be several tenants, only the queues that this one has used are shown, with their workers.
     """
-    return {"workers": await visible_workers(call)}
+    return {"workers": await call.visible_workers()}
 
 
 class ClearCache(WireModel):

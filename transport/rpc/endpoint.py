@@ -13,8 +13,7 @@ from pydantic import TypeAdapter, ValidationError
 from yarl import URL
 
 from ...workflow.errors import AccessDenied, CallboardError, InvalidInput, OutcomeUnknown, Unavailable
-from ..http.errors import ERROR_HEADER, rebuild_error
-from ..http.replies import JSON_TYPE
+from ..http.replies import ERROR_HEADER, JSON_TYPE, rebuild_error
 from ..http.routing import API
 from .protocol import KEEP_ALIVE_EVERY, PATHS, VERSION, Greeting, Role
 

@@ -18,9 +18,8 @@ from ...workflow.options import check_name
 from ...workflow.size_limits import KIB
 from ...workflow.state.outcome import Outcome
 from ..http.call import ApiCall
-from ..http.errors import log
+from ..http.replies import log
 from ..http.sse import LONGEST_STREAM
-from ..http.tenancy import visible_workers
 from ..worker.courier import Courier, Haul
 from .protocol import ANSWERS_TYPE, COURIER, KEEP_ALIVE_EVERY, Operation, sent_error
 from .validation import Checker
@@ -90,7 +89,7 @@ class CallBatch:
         if operation.for_workers:
             return getattr(Courier(host.work) if name in COURIER else host.work, name)
         if name == "list_workers" and from_tenant:
-            return partial(visible_workers, self._call)
+            return self._call.visible_workers
         if not operation.traits.writes or (call_id := sent.get("id")) is None:
             return getattr(host.service(tenant), name)
         # The method's name is added, so that an id used twice cannot replay another method's reply.

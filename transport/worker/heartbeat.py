@@ -11,7 +11,7 @@ from math import inf
 from typing import Final, TypeAlias
 
 from ...actors.contract.service import Heartbeat, WorkService
-from ...actors.telemetry.worker_log import logger
+from ...actors.telemetry.logs import logger
 from ...actors.worker.thread_pool import start_thread
 from ...actors.worker.worker import Worker
 from ...workflow.errors import CallboardError

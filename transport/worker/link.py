@@ -11,7 +11,7 @@ from typing import Final
 from ...actors.contract.delivery import Delivery, Key, Receiver, slots_freed
 from ...actors.contract.requests import NewJob, WorkerProfile
 from ...actors.contract.service import Heartbeat, WorkService
-from ...actors.telemetry.worker_log import logger
+from ...actors.telemetry.logs import logger
 from ...workflow.errors import AccessDenied, CallboardError, InvalidInput, NotFound
 from ...workflow.state.outcome import Outcome
 from ...workflow.values.codec import Json, error_text

@@ -14,9 +14,8 @@ from ...actors.contract.service import WorkService
 from ...actors.runtime.clock import SystemClock
 from ...actors.tasks.task import Task
 from ...actors.worker.worker import Worker, with_processes
-from ...workflow.errors import Unavailable
+from ...workflow.errors import Unavailable, first_cause
 from ...workflow.size_limits import Limits
-from ..task_groups import first_cause
 from .heartbeat import Opener, run_with_pulse
 from .link import RemoteLink
 

@@ -13,7 +13,7 @@ from ...metrics import EngineCollector
 from ...server import listen, url_of
 from ...transport.http.auth import Credentials
 from ...transport.http.cors import BrowserPolicy
-from ...transport.http.errors import PROTOCOL_LOG, failure_reply
+from ...transport.http.replies import PROTOCOL_LOG, failure_reply
 from ...transport.peers.address import is_loopback
 from ...workflow.errors import InvalidInput
 from ..exits import Failure

@@ -8,7 +8,7 @@ from typing import Any, Self, TypeVar
 
 import anyio
 
-from ...actors.telemetry.worker_log import logger
+from ...actors.telemetry.logs import logger
 from ...actors.worker.spawned_tasks import run_despite_exits
 from ..exits import Exit
 from ..output.terminal import say

@@ -10,7 +10,7 @@ from contextlib import ExitStack, aclosing, suppress
 from typing import Final
 
 from ...actors.contract.service import WorkService
-from ...actors.telemetry.worker_log import logger
+from ...actors.telemetry.logs import logger
 from ...actors.worker.process_pool import kill_when_closed
 from ...remote_worker import new_worker_id
 from ...transport.rpc.connection import Connection

@@ -5,8 +5,8 @@ import jwt
 import pytest
 from callboard import App, Client, InvalidInput
 from callboard.server import ApiKey, Credentials
+from callboard.transport.http.app import ROUTES
 from callboard.transport.http.auth import parse_api_keys
-from callboard.transport.http.table import ROUTES
 
 from tests.transport.rig import WORKER, served, step
 

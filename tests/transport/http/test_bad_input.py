@@ -5,9 +5,8 @@ import callboard
 import pytest
 from callboard import Limits
 from callboard.transport.http import bodies
-from callboard.transport.http.app import API_STATE
-from callboard.transport.http.errors import failure_reply, rebuild_error
-from callboard.transport.http.table import ROUTES
+from callboard.transport.http.app import API_STATE, ROUTES
+from callboard.transport.http.replies import failure_reply, rebuild_error
 from multidict import CIMultiDict
 
 from tests.transport.rig import served, step, until

@@ -1,7 +1,7 @@
 import subprocess
 import sys
 
-from callboard.transport.http.table import ROUTES
+from callboard.transport.http.app import ROUTES
 from openapi_spec_validator import validate
 from ruamel.yaml import YAML
 
