@@ -16,7 +16,7 @@ from .open import is_file, open_durable
 from .schema import DEFINITIONS, RUNS
 from .sqlite.store import FileStore
 from .store import Password, Query, StoreUnavailable, Test
-from .transfer import DurableStore, Entry, Part, Rows
+from .transfer import DurableStore, Part
 
 Location: TypeAlias = str | os.PathLike[str]
 
@@ -95,7 +95,7 @@ async def copy(
 ) -> None:
     """Moves everything, live runs included, into an empty store. If it fails, the target stays empty.
 
-    It leads both meanwhile, so that no work can be acknowledged by the source and missed by the copy.
+    It leads both stores while it copies, so the source cannot accept work that the copy would miss.
     """
     async with _opened(source, create=False, password=password) as old:
         epoch = await old.try_lead()
@@ -134,9 +134,9 @@ async def _check_contents(store: DurableStore) -> list[str]:
     async with aclosing(store.export()) as parts:
         async for part in parts:
             match part:
-                case Rows(table, rows) if not _is_json(rows):
+                case (table, rows) if not _is_json(rows):
                     problems.append(f"table {table.name} holds a value that is not JSON")
-                case Entry(entry):
+                case bytes(entry):
                     entries += 1
                     if not _is_json(entry, entry_text):
                         problems.append(f"entry {entries} of the journal is not JSON")

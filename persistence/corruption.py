@@ -18,7 +18,7 @@ def damaged(what: str) -> StoreError:
 
 @contextmanager
 def reading(what: str) -> Iterator[None]:
-    """Around code that takes stored data to have the shape in which it was written."""
+    """Reports an error in decoding stored data as damage to the store."""
     try:
         yield
     except (ValueError, TypeError, LookupError, AttributeError, AssertionError, IllegalTransition) as error:
@@ -28,7 +28,8 @@ def reading(what: str) -> Iterator[None]:
 def check_live_work(runs: Sequence[Run], jobs: Sequence[Job]) -> None:
     """A step and its job change in one commit, so they differ only if a row or a run's last facts are gone.
 
-    `runs` has the runs of all these jobs. One that was retried may have been aborted before, in mid turn.
+    `runs` must include the run of every job. A retried run is exempt from some checks, because it may
+    have been aborted in the middle of a turn.
     """
     by_id = {run.id: run for run in runs}
     live = {job.id for job in jobs} | {run.id for run in runs if run.live}

@@ -10,7 +10,7 @@ from .store import Password, Store
 from .transfer import DurableStore
 
 _KINDS = 'a file\'s path, ":memory:" or a postgresql:// URL'
-# What is meant for a server must never become the name of a file, least of all with a password in it.
+# A mistyped connection string must not be taken for a file name, since it may hold a password.
 _MEANT_FOR_A_SERVER = re.compile(
     r"""["']?([\w+.:-]{2,}://|postgres(ql)?:)|(.*\s)?(host|dbname|password)=""", re.I
 )

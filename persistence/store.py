@@ -60,8 +60,8 @@ class Batch:
     """Counts from 1 in each epoch."""
     content: bytes | Checkpoint
     ahead: Sequence[Put] = ()
-    """The puts with which the next checkpoint will begin. They hold nothing that the journal will not, once
-    this batch is in it. So a store may apply them in order while it is idle, and then skip them."""
+    """The first puts of the next checkpoint. Once this batch is committed the journal covers them, so a
+    store may apply them in order while it is idle, and skip them in the checkpoint."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,36 +1,16 @@
 """A whole store as a stream of parts, for copying and checking it."""
 
 from collections.abc import AsyncGenerator, AsyncIterator
-from dataclasses import dataclass
 from typing import Protocol, TypeAlias
 
 from ..workflow.errors import StoreError
 from .schema import Table
-from .store import Store
+from .store import Put, Store
 
 _PART_BYTES = 1 << 20
 
-
-@dataclass(frozen=True, slots=True)
-class Epoch:
-    """The last epoch, which a copy carries on from so that none is ever used twice."""
-
-    number: int
-
-
-@dataclass(frozen=True, slots=True)
-class Rows:
-    table: Table
-    rows: bytes
-    """A JSON array."""
-
-
-@dataclass(frozen=True, slots=True)
-class Entry:
-    entry: bytes
-
-
-Part: TypeAlias = Epoch | Rows | Entry
+Part: TypeAlias = int | Put | bytes
+"""The last epoch (a copy continues from it, so none is used twice), some rows, or a journal entry."""
 
 
 class PartWriter:
@@ -45,13 +25,13 @@ class PartWriter:
         self._text += b"," + row
         return len(self._text) >= _PART_BYTES
 
-    def take(self) -> Rows:
+    def take(self) -> Put:
         text, self._text = self._text, bytearray()
-        return Rows(self._table, b"[" + text[1:] + b"]")
+        return self._table, b"[" + text[1:] + b"]"
 
 
 class DurableStore(Store, Protocol):
-    """A store opened for one chore, and closed after it whatever happens."""
+    """A store on disk, which can be backed up, copied and checked."""
 
     def export(self) -> AsyncGenerator[Part, None]:
         """Everything as it was at one instant, whoever is writing."""

@@ -26,11 +26,11 @@ class CheckpointPolicy:
         self._changes = changes
         self._compressor = Compressor()
         self.full_wanted = False
-        """Until it is made, every batch takes some live work to the tables."""
+        """A full checkpoint is due. Until it is made, each batch encodes some of the live work."""
 
     @property
     def room(self) -> int:
-        """For users' values in the next batch, each of which may be journaled in both a job and its run.
+        """Bytes of users' values that the next batch may take. Each may be journaled twice: job and run.
 
         It runs out halfway from `JOURNAL_BYTES` to the journal's limit. Reaching that limit would leave one
         turn to encode all the live work that is left.

@@ -1,10 +1,11 @@
-"""What the tables lack, and the order in which they are given it.
+"""The changes that the journal has and the tables do not, and when each is encoded for the tables.
 
-Work that has come to rest is encoded for the tables soon. Live work is left for as long as the journal
-can hold it, since it will change again and only its last state need be written.
+Resting work (ended jobs, and ended or parked runs) is encoded soon. Live work is left for as long as the
+journal can hold it, since it will change again and only its last state need be written.
 """
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import Final
 
@@ -20,24 +21,22 @@ _PIECE_FACTS: Final = 2048
 """A longer piece would make each page of a history, and each part of a replay, slow."""
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Covered:
     """What one checkpoint brings into the tables, so that memory may then forget it."""
 
-    __slots__ = ("jobs", "journal_bytes", "puts", "rows", "runs")
-
-    def __init__(self) -> None:
-        self.jobs: list[Job] = []
-        self.runs: list[Run] = []
-        self.rows: Rows = {}
-        self.puts: tuple[Put, ...] = ()
-        """Those encoded so far, which the store can write while the loop works."""
-        self.journal_bytes = 0
+    jobs: list[Job] = field(default_factory=list)
+    runs: list[Run] = field(default_factory=list)
+    rows: Rows = field(default_factory=dict)
+    puts: tuple[Put, ...] = ()
+    """The rows encoded so far, which the store may write before the checkpoint."""
+    journal_bytes: int = 0
 
     def __len__(self) -> int:
         return len(self.jobs) + len(self.runs) + sum(map(len, self.rows.values()))
 
     def drop_facts(self) -> None:
-        """Once the checkpoint has committed, and not before: until then history is read from the log."""
+        """Only after the checkpoint commits: until then a run's history is read from its log in memory."""
         for run in self.runs:
             run.log = run.log[run.tabled - run.log_start :]
             run.log_start = run.tabled
@@ -48,12 +47,12 @@ class DirtySet:
         self.next = Covered()
         self.journal_bytes = 0
         self.rows_since_emptied = 0
-        """How many the tables have been given since the journal was last empty."""
+        """Rows encoded for the tables since the journal was last empty."""
         self._jobs: dict[Job, None] = {}
         self._runs: dict[Run, bool] = {}
         """With whether the run's row changed. Most only gain facts."""
         self._new_runs: dict[str, Run] = {}
-        """Those of them that have no row yet, by id."""
+        """The changed runs that have never been stored, by id."""
         self._rows: Rows = {}
         self._resting_jobs: list[Job] = []
         self._resting_runs: list[Run] = []
@@ -109,7 +108,7 @@ class DirtySet:
         return Checkpoint(self.next.puts, deletions)
 
     def _take(self, live_jobs: Iterable[Job], live_runs: Iterable[Run]) -> None:
-        """Encodes these, and all that rests, for the next checkpoint."""
+        """Encodes the given live work, and all resting work, for the next checkpoint."""
         all_jobs, all_runs = self._jobs, self._runs
         jobs: list[Job] = []
         runs: dict[Run, bool] = {}

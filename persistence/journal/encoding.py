@@ -29,14 +29,14 @@ Rows: TypeAlias = dict[Table, dict[Any, Any]]
 PART_BYTES: Final = 64 * MIB
 """Both databases refuse a value of a gigabyte, and one turn can copy a result any number of times."""
 _STRETCH_BYTES: Final = MIB
-"""Of journal, folded at once. Decoded rows are many times their text, and decoding them holds the loop."""
+"""How much journal is decoded at once. Decoding blocks the loop, and rows are far larger than their text."""
 
 
 def journal_entry(rows: Rows, jobs: list[Job], runs: list[Run], journal_bytes: int) -> bytes | None:
     """One batch's changes. Fixed columns are journaled only once.
 
-    None if the journal would then pass PART_BYTES, and a full checkpoint must take its place. So no piece
-    that is written beside the journal is ever split, and each starts where one of the journal's does.
+    None if the journal would then pass PART_BYTES: a full checkpoint must be made instead. Because of that
+    limit, no piece of history is split while the journal has its facts, so a replay finds matching ids.
     """
     job_rows = []
     for job in jobs:
@@ -103,7 +103,7 @@ def _parts(table: Table, rows: list[Any]) -> Iterator[bytes]:
 
 
 def fold(entries: Iterable[bytes]) -> Iterator[tuple[Put, ...]]:
-    """The puts of the checkpoint that a journal amounts to, a stretch at a time. It calls no rule.
+    """Turns a journal into the puts of one checkpoint, a stretch at a time, without running any rule.
 
     A piece that the tables already have is replaced by the journal's shorter one, so none overlap.
     """

@@ -52,7 +52,7 @@ class Journal:
         self._loop = asyncio.get_running_loop()
 
         self.number = 1
-        """The open batch's."""
+        """The number of the open batch."""
         self.committed = 0
         self.problem: str | None = None
         """Why nothing can be committed."""
@@ -150,7 +150,7 @@ class Journal:
         return self._loop.create_future()
 
     def after(self, callback: Callable[[], None]) -> None:
-        """Calls back once everything so far is on disk. Whoever adds one sees to `wake`."""
+        """Calls back once everything so far is on disk. The caller must also call `wake`."""
         self._callbacks.append(callback)
 
     def release_after(self, waiters: list[Waiter]) -> None:
@@ -187,7 +187,7 @@ class Journal:
         await waiter
 
     def tidy(self) -> None:
-        """Frees what it can, and has the rest checkpointed unless partial checkpoints are coming anyway."""
+        """Evicts what it can, and asks for a full checkpoint unless partial ones are being made anyway."""
         self.evictor.evict_all()
         if self.evictor.checkpointed <= max(self._emptied, self._last_tidied):
             self._policy.full_wanted |= self._tables_lag
@@ -317,7 +317,7 @@ class Journal:
         if self.problem is None:
             self.problem = problem
             log.error("Still waiting: %s", self.problem)
-        self._turn_away()
+        self._fail_waiters()
         if self.on_stall is not None:
             self.on_stall()
 
@@ -330,9 +330,9 @@ class Journal:
         self.stopped = True
         self.problem = why
         self._alarm.stop()
-        self._turn_away(*[waiter for _, waiter in self.evictor.waiting])
+        self._fail_waiters(*[waiter for _, waiter in self.evictor.waiting])
 
-    def _turn_away(self, *others: Waiter) -> None:
+    def _fail_waiters(self, *others: Waiter) -> None:
         self.backpressure.release_all()
         for waiter in (*self._sealed_waiters, *self._waiters, *self._waiting_for_tables, *others):
             if not waiter.done():

@@ -8,11 +8,11 @@ STALL_SECONDS: Final = 30.0
 """After one commit has taken about this long, its callers are told that their outcome is unknown."""
 
 _TICKS: Final = 3
-"""The time is counted in parts, so that a blocked loop does not pass for a stalled store."""
+"""The time is counted in parts, so that a blocked event loop is not mistaken for a stalled store."""
 
 
 class StallAlarm:
-    """One timer serves many commits: when it rings, it turns to whichever is in flight."""
+    """Uses one timer for many commits. When it fires, it checks whichever commit is in flight."""
 
     def __init__(self, on_stall: Callable[[str], None]) -> None:
         self._on_stall = on_stall

@@ -11,7 +11,7 @@ from typing import Any
 
 from ...workflow.errors import StoreError
 from ..store import StoreUnavailable
-from .hosts import FAULTS, Connection, Hosts, cause_of, may_pass
+from .hosts import FAULTS, Connection, Hosts, cause_of, is_transient
 
 CALL_SECONDS = 10.0
 BULK_SECONDS = 120.0
@@ -57,13 +57,13 @@ class Session:
         self._unreplicated = False
         self._was_connected = False
         self._refusal: str | None = None
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self.callers = 0
 
     def transaction(
         self, seconds: float, isolation: str = "READ COMMITTED", **settings: str
     ) -> AbstractAsyncContextManager[Connection]:
-        """`use`, in a transaction that commits when the block ends, unless the block's last statement did."""
+        """Like `use`, inside a transaction. It commits when the block ends, unless the block already has."""
         return self.use(seconds, isolation, _assignments("LOCAL", settings))
 
     @asynccontextmanager
@@ -74,7 +74,7 @@ class Session:
         """
         self.callers += 1
         try:
-            async with asyncio.timeout(seconds), self._turn:
+            async with asyncio.timeout(seconds), self._lock:
                 connection = await self._connected()
                 try:
                     if isolation or self._in_each_transaction:
@@ -136,7 +136,7 @@ class Session:
 
     def _explain(self, error: Exception) -> StoreError:
         name, cause = self._location.name, self._location.safe(cause_of(error))
-        if may_pass(error):
+        if is_transient(error):
             return StoreUnavailable(f"{name} cannot be used now: {cause}")
         return StoreError(f"{name}: {cause}")
 
@@ -153,7 +153,7 @@ class Session:
     def disown(self) -> None:
         """In a forked child, which must leave the parent's socket alone."""
         self._refusal = f"{self._location.name} was opened before a fork: open it again in this process"
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
 
 def _assignments(scope: str, settings: dict[str, str]) -> str:

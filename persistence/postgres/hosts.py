@@ -16,17 +16,17 @@ Connection = Any
 FAULTS = (asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError, OSError)
 
 # SQLSTATEs: connection, standby, idle too long, rollback, resources, lock, shutdown or timeout, I/O.
-_PASSING_STATES = ("08", "25006", "25P03", "40", "53", "55P03", "57", "58")
+_TRANSIENT_STATES = ("08", "25006", "25P03", "40", "53", "55P03", "57", "58")
 
 
 class _ReadOnly(Exception):
     pass
 
 
-def may_pass(error: Exception) -> bool:
+def is_transient(error: Exception) -> bool:
     state = getattr(error, "sqlstate", None)
     return (
-        bool(state.startswith(_PASSING_STATES)) if state else not isinstance(error, ValueError | NoPassword)
+        bool(state.startswith(_TRANSIENT_STATES)) if state else not isinstance(error, ValueError | NoPassword)
     )
 
 
@@ -35,7 +35,7 @@ def cause_of(error: Exception) -> str:
 
 
 class Hosts:
-    """One store's connections share this, and so whatever one of them has found out."""
+    """Shared by a store's connections, so each tries the host that last worked first."""
 
     def __init__(self, location: Location, password: Password | None, *, must_write: bool) -> None:
         self.location = location
@@ -63,7 +63,7 @@ class Hosts:
             connection = await self._log_in(host, must_write)
             connection = connection or await self._log_in(host, must_write)
         except BaseException:
-            # After a cancel too: a caller with less patience than a silent host needs must still get past it.
+            # Also when cancelled, or a caller with a short timeout would try the same silent host for ever.
             self._order.sort(key=host.__eq__)
             raise
         self._order.sort(key=host.__ne__)
@@ -117,8 +117,8 @@ class Hosts:
                 cause = f"the PostgreSQL URL is wrong: {cause}"
             causes.append(f"{host.name}: {cause}" if len(faults) > 1 else cause)
         text = location.safe("; ".join(causes))
-        # A log-in that has worked will work again: passwords are rotated, and failovers shut everyone out.
-        if self._has_connected or any(map(may_pass, faults.values())):
+        # Once a log-in has worked, a refusal is taken as temporary: a rotated password, or a failover.
+        if self._has_connected or any(map(is_transient, faults.values())):
             return StoreUnavailable(f"{location.name} cannot be used now: {text}")
         return StoreError(f"{location.name}: {text}")
 

@@ -53,7 +53,7 @@ SELECT relname FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
 WHERE nspname = $1 AND relname = ANY($2::text[]) AND relpersistence = 'u'
 """
 
-# The statements that give a table the owner and the grants of one that every format has.
+# Builds the statements that copy the owner and grants of `progress` to a table that a migration added.
 _SAME_ACCESS = """
 SELECT format('ALTER TABLE %I OWNER TO %s', $1::text, relowner::regrole)
 FROM pg_class WHERE oid = 'progress'::regclass

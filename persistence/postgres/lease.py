@@ -19,7 +19,7 @@ from .layout import migrate
 log = logging.getLogger("callboard.journal")
 
 _TRUSTED = 0.9
-"""The share of a lease that its holder relies on, counted from before it asked."""
+"""The holder relies on this fraction of the lease, counted from when it sent the request."""
 
 # Unlike the monotonic clock, this one goes on while the machine is suspended.
 _now = partial(time.clock_gettime, time.CLOCK_BOOTTIME) if hasattr(time, "CLOCK_BOOTTIME") else time.monotonic
@@ -38,7 +38,7 @@ class Lease:
         self._location = hosts.location
         self._seconds = hosts.location.lease
         # A process frozen in the middle of taking the lease must not keep it locked.
-        self.link = Session(hosts, f"callboard {self.holder} lease", max(self._seconds, 2))
+        self.session = Session(hosts, f"callboard {self.holder} lease", max(self._seconds, 2))
         self.epoch: int | None = None
         self.committed = (0, 0)
         """The epoch and number of the last batch that this process was told is stored."""
@@ -56,7 +56,7 @@ class Lease:
             raise Deposed(f"this process does not lead {self._location.name}")
 
     async def take(self, address: str | None) -> int | None:
-        async with self.link.transaction(MAINTENANCE_SECONDS) as connection:
+        async with self.session.transaction(MAINTENANCE_SECONDS) as connection:
             async with asyncio.timeout(CALL_SECONDS + self._seconds):
                 if not await self._lock_if_free(connection):
                     return None
@@ -81,7 +81,7 @@ class Lease:
         return epoch
 
     async def _lock_if_free(self, connection: Connection) -> bool:
-        """If so, the old leader can commit nothing while the caller's transaction lasts."""
+        """Whether the lease is free. If it is, the old leader cannot commit during this transaction."""
         free = await connection.fetchrow(
             f"SELECT holder FROM lease WHERE {_FREE} FOR UPDATE SKIP LOCKED", self.holder
         )
@@ -90,7 +90,7 @@ class Lease:
         if free["holder"] not in (None, self.holder):
             # It may be frozen inside a transaction, with rows locked.
             await connection.execute(END_CONNECTIONS, writer_name(free["holder"]))
-        # Only a lock: under a publication, an older format cannot be updated until it has been migrated.
+        # Lock without updating: an older format's published tables refuse updates until migrated.
         await connection.execute("SELECT FROM progress FOR UPDATE")
         return True
 
@@ -121,7 +121,7 @@ class Lease:
 
     async def _update(self, change: str, value: object, seconds: float) -> None:
         committed = self.committed
-        async with self.link.use(seconds) as connection:
+        async with self.session.use(seconds) as connection:
             stored = await connection.fetchval(
                 f"UPDATE lease SET {change} WHERE holder = $1"
                 " RETURNING (SELECT (epoch, number) FROM progress)",
@@ -145,7 +145,7 @@ class Lease:
             raise Deposed(problem)
 
     async def holder_now(self) -> Leadership | None:
-        async with self.link.use(CALL_SECONDS) as connection:
+        async with self.session.use(CALL_SECONDS) as connection:
             row = await connection.fetchrow(
                 "SELECT epoch, address, secret FROM lease"
                 " WHERE holder IS NOT NULL AND expires_at > clock_timestamp()"

@@ -31,8 +31,8 @@ class Passwords:
         if not callable(self._source):
             yield self._source
             return
-        # A caller that runs out of time leaves the answer to the next. Otherwise a source that is slower
-        # than a renewal of the lease would never be heard.
+        # If the caller times out, the next one reuses the pending request. Otherwise a source that is slower
+        # than a lease renewal's timeout would never get to answer.
         asking = self._asking = self._asking or asyncio.create_task(self._ask(), name="callboard password")
         answer = await asyncio.shield(asking)
         try:

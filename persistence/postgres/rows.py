@@ -8,7 +8,7 @@ from typing import Any
 import orjson
 
 from ..corruption import reading
-from ..schema import ColumnType, Row, Table
+from ..schema import ColumnType, Table
 from ..sql.indexes import EXACT, RANGE, THEN_BY_ID, Grouping, grouping_for, lookup_for, tests_column
 from ..sql.statements import Statement, on_conflict
 from ..store import Query
@@ -125,22 +125,17 @@ def encode(table: Table, record: Iterable[Any]) -> bytes:
     return orjson.dumps([orjson.Fragment(cell) if cell and kind == "json" else cell for kind, cell in cells])
 
 
-def _decode(table: Table, columns: Iterable[str], records: Iterable[Iterable[Any]]) -> list[Any]:
-    rows = [list(record) for record in records]
-    for index, name in enumerate(columns):
-        if table.columns[name] == "json":
-            for row in rows:
-                if row[index] is not None:
-                    row[index] = orjson.loads(row[index])
-    return rows
-
-
-async def select(connection: Connection, query: Query) -> list[Row]:
+async def select(connection: Connection, query: Query) -> list[Any]:
     s = _Statement(query)
     statement = s.chosen(", ".join(f"t.{name}" for name in s.selected))
-    records = await connection.fetch(statement, *s.parameters)
+    rows = [list(record) for record in await connection.fetch(statement, *s.parameters)]
     with reading(f"a row of {query.table.name}"):
-        return _decode(query.table, s.selected, records)
+        for index, name in enumerate(s.selected):
+            if query.table.columns[name] == "json":
+                for row in rows:
+                    if row[index] is not None:
+                        row[index] = orjson.loads(row[index])
+    return rows
 
 
 async def count(connection: Connection, query: Query, by: Sequence[str], total: str | None) -> list[Any]:

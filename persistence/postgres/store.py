@@ -11,7 +11,7 @@ from ..migrations import require_current
 from ..schema import TABLES, Row
 from ..sql.statements import missing_objects
 from ..store import Batch, Checkpoint, Deposed, Leadership, Password, Query, is_repeat
-from ..transfer import Entry, Epoch, Part, PartWriter, Rows, not_empty
+from ..transfer import Part, PartWriter, not_empty
 from . import layout
 from . import rows as postgres_rows
 from .connection import BULK_SECONDS, CALL_SECONDS, MAINTENANCE_SECONDS, Session
@@ -21,7 +21,7 @@ from .url import parse
 
 _READERS = 3
 
-# The epoch alone would not do: one that a failover has lost can be given out again, to another process.
+# The holder is checked too: after a failover that loses an epoch, another process can get the same one.
 _OURS = "epoch = $1 AND (SELECT holder = $3 FROM lease)"
 _ADVANCE = f"UPDATE progress SET number = $2, written = written + 1 WHERE {_OURS} AND number = $2::int8 - 1"
 _APPEND = (
@@ -34,9 +34,9 @@ _ENTRIES = f"SELECT entry FROM journal WHERE {_UNCLEARED} ORDER BY position"
 _LOST = f"SELECT written - cleared - (SELECT count(*) FROM journal WHERE {_UNCLEARED}) FROM progress"
 _CLEAR = f"DELETE FROM journal WHERE {_UNCLEARED}; UPDATE progress SET cleared = written"
 
-# A plan made for a table's first few rows, or for a common value, would be kept for a million or a rare one.
+# Plan each statement afresh. A cached plan made for a small table or a common value can be very slow later.
 _REPLAN = "force_custom_plan"
-# A copy waits between statements for the store at its other end.
+# A copy's transaction sits idle while it waits for the other store, and must not be timed out.
 _UNHURRIED = {"idle_in_transaction_session_timeout": "0"}
 
 
@@ -49,14 +49,14 @@ class PostgresStore:
         self._closed = False
         self._lease = Lease(hosts)
         holder = self._lease.holder
-        # The timeout lets in a successor whose role may not end this connection.
+        # If this process freezes, the timeout frees its locks for a successor that may not end the session.
         idle = max(self._location.lease, 4)
         self._writer = Session(hosts, writer_name(holder), idle)
         self._readers = [
             Session(hosts, f"callboard {holder} reader {number}", BULK_SECONDS, plan_cache_mode=_REPLAN)
             for number in range(_READERS)
         ]
-        self._links = [self._lease.link, self._writer, *self._readers]
+        self._sessions = [self._lease.session, self._writer, *self._readers]
 
     @classmethod
     async def open(cls, url: str, *, create: bool = True, password: Password | None = None) -> Self:
@@ -65,7 +65,7 @@ class PostgresStore:
         _open_stores.add(store)
         seconds = 3 * CALL_SECONDS + location.connect_timeout * len(location.hosts)
         try:
-            async with store._lease.link.transaction(
+            async with store._lease.session.transaction(
                 seconds, idle_in_transaction_session_timeout=f"'{seconds:.0f}s'"
             ) as connection:
                 await layout.prepare(connection, location, create=create)
@@ -91,7 +91,7 @@ class PostgresStore:
 
     async def local_host(self) -> str:
         """This machine's address on its way to the database."""
-        async with self._lease.link.use(CALL_SECONDS) as connection:
+        async with self._lease.session.use(CALL_SECONDS) as connection:
             # The server's own `inet_client_addr()` would name a pooler or a gateway.
             name = connection._transport.get_extra_info("sockname")
         return str(name[0]) if isinstance(name, tuple) else "127.0.0.1"
@@ -135,8 +135,8 @@ class PostgresStore:
         return status.endswith(" 1")
 
     async def _require_repeat(self, connection: Connection, batch: Batch) -> None:
-        # To see the batch is not enough: a commit that was cut short shows before a synchronous standby has
-        # it. A new write waits for the standby, which then has everything before that write too.
+        # A commit that was cut short is visible before a synchronous standby has it, so reading the batch
+        # proves nothing. A new write waits for the standby, which then has everything before it too.
         if await connection.execute(_REWRITE, batch.epoch, batch.number, self._lease.holder) == "UPDATE 1":
             return
         committed = self._lease.committed
@@ -148,7 +148,7 @@ class PostgresStore:
         raise StoreError(f"batch {batch.number} was sent before the one that it follows was stored")
 
     def _reader(self) -> Session:
-        return min(self._readers, key=lambda link: link.callers)
+        return min(self._readers, key=lambda session: session.callers)
 
     def _reading(self) -> AbstractAsyncContextManager[Connection]:
         return self._reader().use(BULK_SECONDS)
@@ -176,16 +176,16 @@ class PostgresStore:
         ) as connection:
             require_current(await layout.read_format(connection), self._location.name)
             await self._require_whole_journal(connection)
-            yield Epoch(await connection.fetchval("SELECT epoch FROM progress"))
+            yield await connection.fetchval("SELECT epoch FROM progress")
             for table in TABLES.values():
-                packer = PartWriter(table)
+                writer = PartWriter(table)
                 everything = f"SELECT {', '.join(table.columns)} FROM {table.name} ORDER BY id"
                 async for record in _stream(connection, table.name, everything, 32):
-                    if packer.add(postgres_rows.encode(table, record)):
-                        yield packer.take()
-                yield packer.take()
+                    if writer.add(postgres_rows.encode(table, record)):
+                        yield writer.take()
+                yield writer.take()
             async for (entry,) in _stream(connection, "journal", _ENTRIES, 8):
-                yield Entry(entry)
+                yield entry
 
     async def fill(self, parts: AsyncIterator[Part]) -> None:
         async with self._writer.transaction(MAINTENANCE_SECONDS, **_UNHURRIED) as connection:
@@ -196,11 +196,11 @@ class PostgresStore:
                     raise not_empty(self._location.name)
             async for part in parts:
                 match part:
-                    case Epoch(number):
+                    case int(number):
                         await connection.execute("UPDATE progress SET epoch = greatest(epoch, $1)", number)
-                    case Rows(table, rows):
+                    case (table, rows):
                         await postgres_rows.put(connection, table, rows)
-                    case Entry(entry):
+                    case bytes(entry):
                         await connection.execute(
                             "WITH advanced AS (UPDATE progress SET written = written + 1 RETURNING written)"
                             " INSERT INTO journal SELECT written, $1 FROM advanced",
@@ -225,15 +225,15 @@ class PostgresStore:
         _open_stores.discard(self)
         async with AsyncExitStack() as stack:
             stack.callback(self._hosts.close)
-            for link in self._links:
-                stack.push_async_callback(link.close)
+            for session in self._sessions:
+                stack.push_async_callback(session.close)
             await self._lease.release()
 
     def _disown(self) -> None:
         self._closed = True
         self._lease.epoch = None
-        for link in self._links:
-            link.disown()
+        for session in self._sessions:
+            session.disown()
 
 
 async def _stream(connection: Connection, name: str, query: str, at_once: int) -> AsyncIterator[Any]:
@@ -248,7 +248,7 @@ _open_stores: set[PostgresStore] = set()
 
 
 def _after_fork_in_child() -> None:
-    # They stay in the set: collecting a connection would say goodbye on the parent's socket.
+    # They stay in the set: a garbage-collected connection would close the parent's session.
     for store in _open_stores:
         store._disown()
 

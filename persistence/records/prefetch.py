@@ -1,4 +1,4 @@
-"""Finished jobs, read back in runs of neighbours for a caller who goes through a batch in order."""
+"""Reads finished jobs together with the next ones by id, for a caller who goes through a batch in order."""
 
 from typing import Final
 
@@ -16,7 +16,7 @@ class Prefetcher:
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
         self.jobs: dict[str, Job] = {}
-        """A job that has ended never changes, so these are good until one may have been deleted."""
+        """An ended job never changes, so these stay valid until a checkpoint may have deleted some."""
         self._last_id = ""
         self._width = 1
         self._reading = False
@@ -28,7 +28,7 @@ class Prefetcher:
         """For a job that memory does not have."""
         if job_id in self.jobs:
             return self.jobs[job_id]
-        # One that was passed over for its size must not displace those that were read around it.
+        # A job that was skipped as too large is read alone, so that its prefetched neighbours are kept.
         if not self._reading and not (self.jobs and next(iter(self.jobs)) < job_id <= self._last_id):
             self._width = min(4 * self._width, _WIDEST) if job_id > self._last_id else 1
             self._last_id = job_id

@@ -3,7 +3,7 @@
 import asyncio
 from bisect import insort
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias, overload
 from weakref import WeakValueDictionary
@@ -48,7 +48,7 @@ class Reader:
         self._journal = journal
         self._definitions: WeakValueDictionary[str, Definition] = WeakValueDictionary()
         self.stored_digests: set[str] = set()
-        """Spares putting a definition with every run. Clear it before deleting any."""
+        """Definitions known to be stored, which a new run need not store again. Deleting one removes it."""
         self._questions: dict[Table, list[tuple[Any, Answer[Any]]]] = {}
         self._asked = asyncio.Event()
         self.idle = True
@@ -59,16 +59,15 @@ class Reader:
 
     async def select(self, query: Query) -> list[Row]:
         """The values of `query.columns`."""
-        self._check_open()
-        try:
-            return await self._journal.store.select(query)
-        except StoreUnavailable as error:
-            raise Unavailable(str(error)) from error
+        return await self._read(self._journal.store.select, query)
 
     async def count(self, query: Query, by: Sequence[str] = (), total: str | None = None) -> list[Row]:
+        return await self._read(self._journal.store.count, query, by, total)
+
+    async def _read(self, read: Callable[..., Awaitable[list[Row]]], *arguments: object) -> list[Row]:
         self._check_open()
         try:
-            return await self._journal.store.count(query, by, total)
+            return await read(*arguments)
         except StoreUnavailable as error:
             raise Unavailable(str(error)) from error
 
@@ -232,10 +231,10 @@ class Reader:
         try:
             return await self._replay(stored, parents)
         except StoreError:
-            # That takes several reads. Retention, perhaps a successor's, may have come between them.
+            # A replay takes several reads, and retention may have deleted the run between two of them.
             if gone := await self._deleted(RUNS, [row.id for row in stored]):
                 raise NotFound(f"workflow not found: {min(gone)}") from None
-            await self._journal.flushed(0)  # Only the leader can tell damage from change.
+            await self._journal.flushed(0)  # Raises if deposed: a successor's writes would look like damage.
             raise
 
     async def _deleted(self, table: Table, ids: list[str]) -> set[str]:
@@ -248,9 +247,8 @@ class Reader:
         waiting: dict[str, list[StoredRun]] = defaultdict(list)
         ready: list[StoredRun] = []
         for row in stored:
-            (ready if row.parent is None or row.parent.run_id in runs else waiting[row.parent.run_id]).append(
-                row
-            )
+            parent = row.parent
+            (waiting[parent.run_id] if parent and parent.run_id not in runs else ready).append(row)
         for row in ready:
             context = (
                 ContextView(runs[row.parent.run_id].context, row.parent.position) if row.parent else None
@@ -273,7 +271,7 @@ class Reader:
                         ended.add(run.id)
         for row in ready:
             run = runs[row.id]
-            # The row was read first, so the facts may go on past it, but cannot stop short of its ending.
+            # The facts were read after the row and may be newer. If the row has ended, so must they.
             if not run.log_start or (row.ended_at is not None and run.id not in ended):
                 raise _lost_facts(run)
         return [runs[row.id] for row in ready]

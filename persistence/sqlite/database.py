@@ -1,4 +1,4 @@
-"""The transactions of a SQLite store. Each method blocks, and leaves no transaction open."""
+"""The tables and transactions of a SQLite store. Each method blocks, and leaves no transaction open."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -9,15 +9,25 @@ import apsw
 from ...workflow.errors import StoreError
 from ..corruption import damaged
 from ..migrations import current_format, migrations_from
-from ..schema import TABLES, Table
+from ..schema import TABLES, ColumnType, Table
+from ..sql.indexes import GROUPINGS, create_lookups
+from ..sql.statements import create_table
 from ..store import Batch, Checkpoint, Put, StoreUnavailable, is_repeat
 from . import rows as sqlite_rows
-from .layout import layout
 
 T = TypeVar("T")
 
 APPLICATION_ID = int.from_bytes(b"Call")
 
+# INT, because a key of type INTEGER would become the rowid: it would have no index, and would accept a null.
+_TYPES: dict[ColumnType, str] = {"text": "TEXT", "integer": "INT", "real": "REAL", "json": "TEXT"}
+
+# The newest row says which batch was stored last, so an ordinary commit touches no other table. A full
+# checkpoint and the start of an epoch each leave a row with no entry.
+_JOURNAL = (
+    "CREATE TABLE journal"
+    " (position INTEGER PRIMARY KEY, epoch INTEGER NOT NULL, number INTEGER NOT NULL, entry BLOB)"
+)
 _LAST = "SELECT epoch, number FROM journal ORDER BY position DESC LIMIT 1"
 _MARK = "INSERT INTO journal (epoch, number, entry) VALUES (?, ?, ?)"
 # Unless the batch is the next one, its number comes out null and the row is refused.
@@ -26,7 +36,7 @@ _APPEND = (
     f" VALUES (?1, (SELECT ?2 FROM ({_LAST}) WHERE epoch = ?1 AND number = ?2 - 1), ?3)"
 )
 
-_PASSING_FAULTS = (
+_TRANSIENT_FAULTS = (
     apsw.FullError,
     apsw.IOError,
     apsw.BusyError,
@@ -38,8 +48,19 @@ _PASSING_FAULTS = (
 )
 
 
+def layout() -> list[str]:
+    # Tables keep their rowid. Without it the keys are compared inside whole rows, which may be megabytes.
+    statements = [_JOURNAL, *(create_table(table, _TYPES) for table in TABLES.values()), *create_lookups()]
+    for table, grouping in GROUPINGS.items():
+        name, by = table.name, ", ".join(grouping.by)
+        statements.append(f"CREATE INDEX {name}_grouped ON {name} ({by}, id, {', '.join(grouping.carried)})")
+        if summed := grouping.summed:
+            statements.append(f"CREATE INDEX {name}_summed ON {name} ({by}, {summed}) WHERE {summed} != 0")
+    return statements
+
+
 def _ahead_view() -> str:
-    """Lets one statement put rows in several tables, so the thread needs no more of the GIL until it ends."""
+    """Lets one statement put rows in several tables, so the thread does not wait for the GIL between them."""
     puts = "".join(f"{sqlite_rows.put_statement(table, f'new.{name}')};" for name, table in TABLES.items())
     return (
         f"CREATE TEMP VIEW IF NOT EXISTS ahead (epoch, number, {', '.join(TABLES)})"
@@ -54,7 +75,7 @@ def explain(error: apsw.Error | OSError, name: str) -> StoreError:
         return StoreError(f"{name} is truncated or corrupt ({error}): restore it from a backup")
     if isinstance(error, apsw.SQLError) and "malformed JSON" in str(error):
         return damaged(f"a row of {name} is not valid JSON")
-    if isinstance(error, (*_PASSING_FAULTS, OSError)):
+    if isinstance(error, (*_TRANSIENT_FAULTS, OSError)):
         return StoreUnavailable(f"{name} cannot be used now: {error}")
     return StoreError(f"{name}: {error}")
 

@@ -19,7 +19,7 @@ class FileElection:
         self._notice = Path(f"{store}-leader")
         self._announced: Leadership | None = None
         self._locked_file: Identity | None = None
-        self._signposts: dict[Path, Identity | None] = {}
+        self._published: dict[Path, Identity | None] = {}
         """The files by which followers find this leader."""
         self._lock = filelock.FileLock(
             f"{store}-lock", mode=self._writers_only(), thread_local=False, fallback_to_soft=False
@@ -45,14 +45,16 @@ class FileElection:
         return True
 
     def keeps_rivals_out(self) -> bool:
-        """A winner does unless the lock's file is lost, to a person or a cleaner of old files."""
+        """Whether we hold the lock, and its file has not been deleted or replaced."""
         return self.won and identity(self._lock.lock_file) == self._locked_file
 
     def lost_file(self) -> str | None:
-        """One that only a new election will bring back."""
+        """A file of ours that was deleted or replaced. Only a new election makes it again."""
         if not self.keeps_rivals_out():
             return self._lock.lock_file
-        return next((str(path) for path, ours in self._signposts.items() if identity(path) != ours), None)
+        return next(
+            (str(path) for path, ours in self._published.items() if identity(path) != ours), None
+        )
 
     def announce(self, leadership: Leadership) -> None:
         descriptor, draft = tempfile.mkstemp(prefix=f"{self._notice.name}.", dir=self._notice.parent)
@@ -67,7 +69,7 @@ class FileElection:
             os.unlink(draft)
             raise
         sockets = Path(f"{self._store}-peers").glob("*.sock") if leadership.address else ()
-        self._signposts = {path: identity(path) for path in (self._notice, *sockets)}
+        self._published = {path: identity(path) for path in (self._notice, *sockets)}
 
     def peers_folder(self) -> Path:
         """For the leader's socket and each process's lock. Only the store's writers can enter it."""
@@ -80,7 +82,7 @@ class FileElection:
         return folder
 
     def _give_to_owner(self, path: str) -> bool:
-        """Whether the file now has the store's group. What root makes must not shut the store's owner out."""
+        """Whether the file now has the store's group. Files made by root must stay usable by its owner."""
         if not hasattr(os, "chown"):
             return False
         status = self._store.stat()

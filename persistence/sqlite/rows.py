@@ -28,7 +28,7 @@ from ..sql.indexes import (
 from ..sql.statements import Statement, column_of, on_conflict
 from ..store import Query
 
-_GLANCE_ROWS = 500
+_SCAN_ROWS = 500
 """How far past a page's length to look in order of id before turning to an index."""
 
 
@@ -77,8 +77,8 @@ class _Statement(Statement):
         return tests_column(self.query, "id", (*EXACT, "prefix in")) or bool(lookup_for(self.query, EXACT))
 
     @property
-    def gains_by_a_glance(self) -> bool:
-        """Whether the index would have to gather many rows if the filter passes most of them."""
+    def worth_scanning_first(self) -> bool:
+        """Whether to try a short scan by id first, which beats an index when most rows pass the filter."""
         indexed = lookup_for(self.query, RANGE) or grouping_for(self.query)
         return self.query.limit is not None and not self.names_its_rows and bool(indexed)
 
@@ -104,12 +104,12 @@ class _Statement(Statement):
         page = f"SELECT t.rowid FROM {self.source()} {self.page()}"
         return f"{self.lines()} FROM {self.table.name} t NOT INDEXED WHERE t.rowid IN ({page}) {self.order}"
 
-    def glance(self) -> str:
+    def scan_first(self) -> str:
         """The page, or a part of it, from the first few rows in order of id."""
         query = self.query
         last, within, far = ("min", ">=", (">", ">=")) if query.descending else ("max", "<=", ("<", "<="))
         bounds = self.where([test for test in query.where if test[0] == "id" and test[1] in RANGE])
-        reach = self.bind(_GLANCE_ROWS + 2 * min(query.offset + (query.limit or 0), 2**60))
+        reach = self.bind(_SCAN_ROWS + 2 * min(query.offset + (query.limit or 0), 2**60))
         first_few = f"SELECT t.id FROM {self._by_id()} WHERE {bounds} {self.order} LIMIT {reach}"
         tests = self.where([test for test in query.where if test[0] != "id" or test[1] not in far])
         return (
@@ -169,7 +169,7 @@ def put(connection: apsw.Connection, table: Table, rows: bytes) -> None:
 
 def delete(connection: apsw.Connection, query: Query) -> None:
     s = _Statement(query)
-    if s.gains_by_a_glance:
+    if s.worth_scanning_first:
         ids = [key for (key,) in select(connection, replace(query, columns=["id"]))]
         s = _Statement(Query(query.table, [("id", "in", ids)]))
     chosen = f"SELECT t.rowid FROM {s.source()} {s.page() if s.is_paged else ''}"
@@ -178,8 +178,8 @@ def delete(connection: apsw.Connection, query: Query) -> None:
 
 def select(connection: apsw.Connection, query: Query) -> list[Row]:
     s = _Statement(query)
-    if s.gains_by_a_glance:
-        rows = _fetch(connection, s.glance(), s.parameters)
+    if s.worth_scanning_first:
+        rows = _fetch(connection, s.scan_first(), s.parameters)
         if len(rows) == query.limit:
             return rows
         s = _Statement(query)

@@ -70,7 +70,7 @@ class _SqliteStore(ABC):
     def is_leading(self) -> bool:
         return self._leadership is not None
 
-    # A file's connections can be replaced while a call waits for its thread, so each looks them up late.
+    # A file's connections can be replaced while a call waits for its thread, so it looks them up there.
 
     async def read_journal(self) -> list[bytes]:
         return await self._read(lambda: self._reader.read_journal())
@@ -183,14 +183,14 @@ class FileStore(_SqliteStore):
 
     async def try_lead(self, address: str | None = None) -> int | None:
         try:
-            leadership = await self._write(self._stand, address)
+            leadership = await self._write(self._run_for_election, address)
         except BaseException:
             # Also when cancelled: the thread may yet win a lock that nobody would use.
             self._step_down()
             raise
         return None if leadership is None or self._refusal else self._begin_term(leadership)
 
-    def _stand(self, address: str | None) -> Leadership | None:
+    def _run_for_election(self, address: str | None) -> Leadership | None:
         if not self._connections.win():
             return None
         leadership = self._new_leadership(address)
@@ -220,19 +220,13 @@ class FileStore(_SqliteStore):
                     await self._ended.wait()
             with suppress(StoreUnavailable):
                 held = self._leadership
-                if held and (lost := await self._write(self._look_around)) and self._leadership is held:
+                if held and (lost := await self._write(self._check_files)) and self._leadership is held:
                     log.warning("%s was deleted or replaced, so a leader is elected again", lost)
                     self._step_down()
 
-    def _look_around(self) -> str | None:
+    def _check_files(self) -> str | None:
         self._connections.mend()
         return self._connections.election.lost_file()
-
-    async def _look_for_successor(self) -> None:
-        if (held := self._leadership) is not None:
-            epoch, _ = await self._write(lambda: self._writer.last_batch())
-            if epoch != held.epoch and self._leadership is held:
-                self._step_down()
 
     async def commit(self, batch: Batch) -> None:
         self._own_leadership()
@@ -241,14 +235,17 @@ class FileStore(_SqliteStore):
                 committed = self._write(self._commit, batch)
                 if batch.ahead:
                     # Queued now, so that the thread goes straight on to it before the loop has the GIL again.
-                    self._writing.send(self._work_ahead, batch)
+                    self._writing.send(lambda: self._writer.work_ahead(batch))
                 # Checked on the loop, because the thread would wait for the GIL after each system call.
                 hold = await committed
                 if hold is not None and self._writer.run(hold.in_place):
                     return
                 await self._write(self._connections.mend)
         except Deposed:
-            await self._look_for_successor()
+            if (held := self._leadership) is not None:
+                epoch, _ = await self._write(lambda: self._writer.last_batch())
+                if epoch != held.epoch and self._leadership is held:
+                    self._step_down()
             raise
 
     def _commit(self, batch: Batch) -> file_locks.Hold | None:
@@ -262,13 +259,10 @@ class FileStore(_SqliteStore):
             return None
         return hold
 
-    def _work_ahead(self, batch: Batch) -> None:
-        self._writer.work_ahead(batch)
-
     async def export(self) -> AsyncGenerator[Part, None]:
         parts = transfer.export(self._reader)
         try:
-            while part := await self._read(lambda: next(parts, None)):
+            while (part := await self._read(lambda: next(parts, None))) is not None:
                 yield part
         finally:
             self._abort(self._reading, parts)

@@ -1,4 +1,4 @@
-"""The blocking halves of copying, backing up and checking a SQLite store."""
+"""Copies, backs up and checks a SQLite store. Each function blocks, and runs in one of its threads."""
 
 from collections.abc import Generator
 from pathlib import Path
@@ -6,23 +6,22 @@ from pathlib import Path
 from ..migrations import require_current
 from ..schema import TABLES
 from ..sql.statements import missing_objects
-from ..transfer import Entry, Epoch, Part, PartWriter, Rows, not_empty
+from ..transfer import Part, PartWriter, not_empty
 from . import rows as sqlite_rows
-from .database import Database
-from .layout import layout
+from .database import Database, layout
 
 
 def export(database: Database) -> Generator[Part, None, None]:
     with database.transaction("BEGIN"):
         require_current(database.format(), database.name)
-        yield Epoch(database.last_batch()[0])
+        yield database.last_batch()[0]
         for table in TABLES.values():
-            packer = PartWriter(table)
+            writer = PartWriter(table)
             for (line,) in sqlite_rows.every_line(database.connection, table):
-                if packer.add(line):
-                    yield packer.take()
-            yield packer.take()
-        yield from map(Entry, database.entries())
+                if writer.add(line):
+                    yield writer.take()
+            yield writer.take()
+        yield from database.entries()
 
 
 def fill(database: Database) -> Generator[None, Part | None, None]:
@@ -33,14 +32,14 @@ def fill(database: Database) -> Generator[None, Part | None, None]:
         if any(connection.execute(f"SELECT EXISTS (SELECT 1 FROM {source})").get for source in filled):
             raise not_empty(database.name)
         epoch, _ = database.last_batch()
-        while part := (yield):
+        while (part := (yield)) is not None:
             match part:
-                case Epoch(number):
+                case int(number):
                     epoch = max(epoch, number)
                     database.mark(epoch)
-                case Rows(table, rows):
+                case (table, rows):
                     sqlite_rows.put(connection, table, rows)
-                case Entry(entry):
+                case bytes(entry):
                     database.mark(epoch, entry)
     yield
 

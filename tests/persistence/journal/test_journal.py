@@ -214,7 +214,7 @@ async def checkpoint_twice(rig):
     for _ in range(2):
         await rig.engine.enqueue("filler", delay=3600)
         await rig.hub.journal.checkpointed()
-    rig.hub.journal.evict_all()
+    rig.hub.journal.evictor.evict_all()
 
 
 async def test_a_key_that_is_stored_while_it_is_being_looked_up_is_still_found(rig):

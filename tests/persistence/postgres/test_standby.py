@@ -180,8 +180,8 @@ async def test_a_caller_with_little_time_still_gets_past_a_silent_host(new_locat
         store = await opened(url + "&connect_timeout=600")
         first.listen()
         store._hosts._order.reverse()
-        store._lease.link._connection.terminate()
+        store._lease.session._connection.terminate()
         with pytest.raises(StoreUnavailable):
-            async with store._lease.link.use(0.1):
+            async with store._lease.session.use(0.1):
                 pass
         assert await store.leader() is None

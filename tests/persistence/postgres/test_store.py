@@ -247,7 +247,7 @@ async def test_an_idle_leader_learns_that_it_was_deposed(url, opened):
     rival = await opened(url)
     store = await opened(url + "&lease=0.2")
     await store.try_lead()
-    async with store._lease.link.use(30):  # Renewals cannot get through.
+    async with store._lease.session.use(30):  # Renewals cannot get through.
         await take_over(rival)
         assert not store.is_leading()
     with anyio.fail_after(30):
