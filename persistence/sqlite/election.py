@@ -52,9 +52,7 @@ class FileElection:
         """A file of ours that was deleted or replaced. Only a new election makes it again."""
         if not self.keeps_rivals_out():
             return self._lock.lock_file
-        return next(
-            (str(path) for path, ours in self._published.items() if identity(path) != ours), None
-        )
+        return next((str(path) for path, ours in self._published.items() if identity(path) != ours), None)
 
     def announce(self, leadership: Leadership) -> None:
         descriptor, draft = tempfile.mkstemp(prefix=f"{self._notice.name}.", dir=self._notice.parent)
