@@ -10,7 +10,7 @@ from typing import Any, ParamSpec, TypeVar, Unpack, overload
 from .actors.contract.requests import NewSchedule
 from .actors.tasks.task import Executor, Task
 from .actors.tasks.task_version import SharedDigests
-from .schedules import ScheduleOptions, Target, new_schedule
+from .inputs import ScheduleOptions, Target, new_schedule
 from .workflow.definition.task_spec import Limit
 from .workflow.errors import InvalidInput
 from .workflow.options import Duration, Options, check_name, check_options, seconds

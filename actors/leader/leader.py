@@ -10,7 +10,7 @@ from ...persistence.store import Store
 from ...workflow.errors import Unavailable
 from ..contract.service import DEFAULT_TENANT, Service, WorkService
 from ..service.admin import LocalService
-from ..service.releases import ReleaseCalls
+from ..service.workers import LocalWorkService
 from .hub import Hub
 from .options import LeaderOptions
 from .recovery import recover
@@ -23,7 +23,7 @@ class Leader:
 
     def __init__(self, hub: Hub) -> None:
         self.hub = hub
-        self._work = ReleaseCalls(hub)
+        self._work = LocalWorkService(hub)
 
     @property
     def work(self) -> WorkService:

@@ -75,7 +75,7 @@ async def replay(
     To resume a run, use `callboard workflow retry`.
     """
     from ...actors.contract.requests import DeadLetterFilter
-    from ...filters import make_filter
+    from ...inputs import make_filter
 
     check_selection(letter_ids, everything, filters)
     if everything:

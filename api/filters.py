@@ -1,1 +1,0 @@
-from .inputs import make_filter as make_filter
