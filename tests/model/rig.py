@@ -7,6 +7,7 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from itertools import count
 from random import Random
+from unittest.mock import patch
 
 from callboard import Workflow
 from callboard.actors.contract.requests import NewRun, WorkerProfile
@@ -102,6 +103,11 @@ class Rig:
     async def crash(self):
         self.leader = None
         await self._term.aclose()
+
+    def one_stop_per_batch(self):
+        """A context in which stopping a fan-out takes a commit for each item."""
+        self.hub.world.stops = 1
+        return patch("callboard.actors.runtime.turns.STOPS_PER_BATCH", 1)
 
     async def settle(self):
         for _ in range(100_000):

@@ -214,8 +214,7 @@ async def test_a_crash_in_a_cancel_ends_the_pauses_from_before_it_and_no_others(
     await rig.service.pause_run(last)
     images = []
     rig.store.after_commit = lambda _: images.append(rig.store.image())
-    with patch("callboard.actors.runtime.turns.STOPS_PER_BATCH", 1):
-        rig.hub.world.stops = 1
+    with rig.one_stop_per_batch():
         await rig.service.cancel_run(run_id)
         await rig.settle()
     if paused_after:
