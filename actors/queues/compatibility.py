@@ -5,7 +5,7 @@ job is looked at.
 """
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Final, NamedTuple
 
@@ -139,9 +139,11 @@ class Readers:
         if job.task not in self.disputed:
             return {}
         payload = decode(job.payload)
-        by_position = (job.leading is not None) + len(decode(job.args or "[]"))
+        by_position = ([] if job.leading is None else [decode(job.leading)]) + decode(job.args or "[]")
+        # Looking inside the values costs time, and matters only to a model or a dataclass.
+        deep = any(each.fields for task in self.disputed[job.task] for each in task.parameters or ())
         return {
-            signature: _use(signature, job, payload, by_position)
+            signature: _use(signature, job, payload, by_position, deep)
             for signature, queues in self.disputed[job.task].items()
             if any(some is None or job.options.queue in some for some in queues)
         }
@@ -155,7 +157,7 @@ class _Use(NamedTuple):
     """What a handler makes of one job's values."""
 
     named: frozenset[str]
-    """The values that reach a parameter."""
+    """The values that reach a parameter, and the keys inside them that it keeps."""
     fits: bool
     """Every required parameter has a value."""
     sees_the_rest: bool
@@ -165,22 +167,42 @@ class _Use(NamedTuple):
         return self.named > other.named or (self.named == other.named and self[1:] > other[1:])
 
 
-def _use(task: TaskDeclaration, job: Job, payload: dict[str, Any], by_position: int) -> _Use:
+def _use(
+    task: TaskDeclaration, job: Job, payload: dict[str, Any], by_position: list[Any], deep: bool
+) -> _Use:
     """Follows the order in which `binding.py` fills parameters."""
     parameters = task.parameters or ()
-    filled = [each.name for each in parameters if each.positional][:by_position]
-    taken = by_position if task.takes_more_args else len(filled)
-    named, fits = {f"argument {place + 1}" for place in range(taken)}, True
+    filled = [each for each in parameters if each.positional][: len(by_position)]
+    kept = _kept if deep else lambda path, *_: [path]
+    named: set[str] = set()
+    fits = True
+    for place, value in enumerate(by_position if task.takes_more_args else by_position[: len(filled)]):
+        named.update(kept(f"argument {place + 1}", value, filled[place].fields if filled[place:] else ()))
     for each in parameters:
-        if each.name in filled:
+        if each in filled:
             continue
-        if each.name in payload or (job.context is not None and job.context.get(each.name) is not None):
-            named.add(repr(each.name))
+        if each.name in payload:
+            named.update(map(repr, kept(each.name, payload[each.name], each.fields)))
+        elif job.context is not None and (text := job.context.get(each.name)) is not None:
+            named.update(map(repr, kept(each.name, deep and decode(text), each.fields)))
         elif each.required:
             fits = False
     rest = payload.keys() - {each.name for each in parameters}
     if job.item is not None and job.leading is not None:
         # A fan-out also puts the item and its index in the payload, where few handlers want them.
-        item = decode(job.leading)
-        rest = {name for name in rest if name != "_index" and payload[name] != item}
+        rest = {name for name in rest if name != "_index" and payload[name] != by_position[0]}
     return _Use(frozenset(named), fits, task.reads_everything or not rest)
+
+
+def _kept(path: str, value: Any, fields: Sequence[str]) -> Iterator[str]:
+    """The path of a value, and of each key in it that `fields` has. With no fields, every key is kept."""
+    yield path
+    if isinstance(value, list):
+        for item in value:
+            yield from _kept(path, item, fields)
+    elif isinstance(value, dict):
+        split = [each.partition(".") for each in fields]
+        for key, part in value.items():
+            below = [rest for first, _, rest in split if first in (key, "*")]
+            if below or not fields:
+                yield from _kept(f"{path}.{key}", part, list(filter(None, below)))

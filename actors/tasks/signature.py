@@ -3,16 +3,20 @@
 import functools
 import inspect
 import re
+from collections import deque
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from types import NoneType, SimpleNamespace, UnionType
 from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
 
 from ...workflow.errors import InvalidInput
+from ...workflow.values.annotations import fields_of, parts_of
 from ..worker.context import Context
 from .decorators import parameters_of
 from .typing_imports import run_imports, typing_imports
 
 _SPELLS_CONTEXT = re.compile(r"""['"]?(Optional\[)?(callboard\.)?Context\]?( \| None)?['"]?""")
+_MOST_FIELDS = 500
 
 
 def layers(function: Any) -> list[Any]:
@@ -49,6 +53,25 @@ class Signature:
             return Any
         holder = SimpleNamespace(__annotations__={"value": parameter.annotation})
         return get_type_hints(holder, self._globals, self._locals, include_extras=True)["value"]
+
+    def fields(self, parameter: inspect.Parameter) -> tuple[str, ...]:
+        """The dotted paths of the fields in its models and dataclasses. `*` is any key of a dictionary."""
+        found: set[str] = set()
+        with suppress(Exception):  # An annotation that cannot be resolved is reported where it is used.
+            waiting: deque[tuple[str, Any, list[Any]]] = deque([("", self.annotation(parameter), [])])
+            while waiting and len(found) < _MOST_FIELDS:
+                prefix, each, outer = waiting.popleft()
+                if each in outer:
+                    continue
+                fields, parts = fields_of(each), list(parts_of(each))
+                if getattr(each, "__pydantic_root_model__", False):
+                    fields, parts = {}, [fields["root"]]
+                elif hasattr(get_origin(each), "keys") and not fields:
+                    prefix += "*."
+                found.update(prefix + key for key in fields)
+                below = [(f"{prefix}{key}.", part) for key, part in fields.items()]
+                waiting += ((*part, [*outer, each]) for part in below or [(prefix, part) for part in parts])
+        return tuple(sorted(found))
 
     def import_for(self, parameter: inspect.Parameter) -> None:
         """Makes the imports under `if TYPE_CHECKING:` that its annotation needs. Raises what they raise."""

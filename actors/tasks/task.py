@@ -120,7 +120,7 @@ class Task(Generic[P, R]):
                 reads_everything = True
             else:
                 required, positional = each.default is each.empty, each.kind is not each.KEYWORD_ONLY
-                parameters.append(Parameter(each.name, required, positional))
+                parameters.append(Parameter(each.name, required, positional, self._signature.fields(each)))
         return tuple(parameters), takes_more_args, reads_everything
 
     def _check_limits(self, limits: Iterable[Limit]) -> tuple[Limit, ...]:

@@ -62,7 +62,7 @@ def test_the_declaration_holds_options_limits_and_parameters(app):
 
 
 async def test_annotations_may_name_what_is_defined_later():
-    assert forward.declaration.parameters == (Parameter("order"),)
+    assert forward.declaration.parameters == (Parameter("order", fields=("n",)),)
     assert forward.declaration.reads_everything
     assert await result(forward, args=[{"n": 1}]) == ["DefinedLater", 1]
 

@@ -1,11 +1,15 @@
 """Two releases of a task run side by side, and neither is given a job whose arguments it would drop."""
 
+from dataclasses import dataclass
+
 import pytest
 from callboard import Context, Workflow
 from callboard.actors.contract.requests import WorkerProfile
 from callboard.actors.queues import compatibility
 from callboard.actors.queues.worker_registry import FORGOTTEN_AFTER
 from callboard.actors.tasks.task import Task
+from callboard.workflow.definition.task_spec import Parameter
+from pydantic import BaseModel, Field, RootModel, TypeAdapter
 
 from tests.actors.leader_rig import payloads
 
@@ -16,6 +20,35 @@ def old_with_context(n, ctx: Context): ...
 def open_ended(n, **more): ...
 def demanding(n, carrier): ...
 def renamed(n, courier="standard"): ...
+
+
+@dataclass
+class Parcel:
+    weight: int
+
+
+@dataclass
+class FragileParcel(Parcel):
+    fragile: bool = False
+
+
+class Order(BaseModel):
+    parcels: dict[str, list[Parcel]] = {}
+    replaces: "Order | None" = None
+
+
+class UrgentOrder(Order):
+    urgent: bool = Field(False, alias="isUrgent")
+
+
+class FragileOrder(Order):
+    parcels: dict[str, RootModel[list[FragileParcel]]] = {}
+
+
+def plain(order: Order): ...
+def urgent(order: UrgentOrder | None): ...
+def fragile(order: FragileOrder): ...
+def untyped(order): ...
 
 
 async def join(rig, function, queues=None, limits=()):
@@ -35,6 +68,14 @@ async def claim(rig, function, most=100):
         (old_with_context, new, {"payload": {"n": 1, "carrier": "air"}}, "reads 'carrier'"),
         (old, open_ended, {"payload": {"n": 1, "carrier": "air"}}, "reads its whole payload"),
         (demanding, old, {"payload": {"n": 1}}, "needs no more arguments than it has"),
+        (plain, urgent, {"payload": {"order": {"isUrgent": True}}}, "reads 'order.isUrgent'"),
+        (plain, untyped, {"args": [{"urgent": True}]}, "reads argument 1.urgent"),
+        (
+            plain,
+            fragile,
+            {"payload": {"order": {"parcels": {"a": [{"weight": 1, "fragile": True}]}}}},
+            "reads 'order.parcels.a.fragile'",
+        ),
     ],
 )
 async def test_a_job_waits_for_the_worker_that_reads_its_arguments(rig, worse, better, job, why):
@@ -57,6 +98,22 @@ async def test_a_step_waits_for_the_worker_that_reads_its_input(rig):
     plain = await engine.submit(flow, {"n": 2, "read_by_neither": True})
     assert [each.run_id for each in await claim(rig, old)] == [plain.id]
     assert len(await claim(rig, new)) == 1
+
+
+async def test_only_a_step_that_has_the_new_field_waits_for_the_model_that_reads_it(rig):
+    engine = await rig.start()
+    await join(rig, plain)
+    await join(rig, urgent)
+    flow = Workflow("order").step("ship", "ship")
+    await engine.submit(flow, {"order": {"urgent": True}})
+    usual = await engine.submit(flow, {"order": {"parcels": {"a": [{"weight": 1}]}, "read_by_neither": 1}})
+    assert [each.run_id for each in await claim(rig, plain)] == [usual.id]
+    assert len(await claim(rig, urgent)) == 1
+
+
+def test_a_parameter_that_was_stored_without_fields_loads():
+    stored = '{"name": "n", "required": true, "positional": true}'
+    assert TypeAdapter(Parameter).validate_json(stored) == Parameter("n", fields=())
 
 
 async def test_jobs_that_are_passed_over_keep_their_order_and_hold_up_no_others(rig, monkeypatch):
