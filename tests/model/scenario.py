@@ -307,7 +307,7 @@ class Scenario:
     async def _evict(self):
         self._tell("evict")
         await self.rig.hub.journal.checkpointed()
-        self.rig.hub.journal.evict_all()
+        self.rig.hub.journal.evictor.evict_all()
 
     # Looking
 
