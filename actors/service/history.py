@@ -23,7 +23,8 @@ def events(definition: Definition, facts: Iterable[Fact], first_number: int) -> 
 
 
 def _event(definition: Definition, number: int, fact: Fact) -> Event:
-    at = moment(fact[1])
+    kind, time, *details = fact
+    at = moment(time)
     match fact:
         case ("started" | "revived", *_):
             return Event(number, at, "run", "running")
@@ -33,8 +34,8 @@ def _event(definition: Definition, number: int, fact: Fact) -> Event:
             return Event(number, at, "run", "stopping", error=error)
         case ("recalled", *_):
             return Event(number, at, "run", "compensating")
-    spec = definition.steps[fact[2]]
-    event = _step_event(spec, number, at, (fact[0], *fact[3:]))
+    spec = definition.steps[details.pop(0)]
+    event = _step_event(spec, number, at, (kind, *details))
     event.step = spec.name
     return event
 
@@ -49,7 +50,7 @@ def _step_event(spec: StepSpec, number: int, at: datetime, fact: Fact) -> Event:
             return Event(number, at, "step", "retrying", error=error)
         case ("parked" | "succeeded", state, *_):
             return Event(number, at, "step", state)
-        case ("ended", state, _, error, _):
+        case ("ended", state, _, error, _) | ("undo_ended", state, error):
             return Event(number, at, "step", state, error=error)
         case ("reset", *_):
             return Event(number, at, "step", "pending")
@@ -71,8 +72,6 @@ def _step_event(spec: StepSpec, number: int, at: datetime, fact: Fact) -> Event:
             return Event(number, at, "step", "compensating", job_id=job_id)
         case ("undo_attempted", state, error):
             return Event(number, at, "compensation", state if state == "running" else "retrying", error=error)
-        case ("undo_ended", state, error):
-            return Event(number, at, "step", state, error=error)
         case ("child_stood", child_id, standing, _):
             return Event(number, at, "compensation", _STANDINGS[standing], child_id=child_id)
     raise AssertionError(f"no event for the fact {fact[0]!r}")

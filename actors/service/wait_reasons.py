@@ -22,11 +22,9 @@ def job_waits_for(hub: Hub, job: Job) -> str | None:
     if hub.jobs.get(job.id, job).held:
         return "its run is paused"
     if job.due_at > now:
-        if job.state == RETRYING:
-            return (
-                f"attempt {job.attempt} starts at {show_time(job.due_at)}, after: {(job.error or '')[:200]}"
-            )
-        return f"it is due at {show_time(job.due_at)}"
+        at, error = show_time(job.due_at), (job.error or "")[:200]
+        retries = job.state == RETRYING
+        return f"attempt {job.attempt} starts at {at}, after: {error}" if retries else f"it is due at {at}"
     if hub.jobs.queue(queue).backlog(job.tenant).paused:
         return f"queue {queue!r} is paused"
     if not hub.workers.serves(job):

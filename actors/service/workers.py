@@ -1,9 +1,10 @@
 """The leader's side of a worker in another process."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 from functools import partial
-from typing import TypeVar, cast
+from typing import cast
 
 from ...persistence.journal.journal import release
 from ...persistence.schema import JOBS
@@ -20,8 +21,6 @@ from ..queues.worker_registry import Claimant, Member
 from .admin import LocalService
 from .parcels import PARCELS_BYTES, Excerpt, Packer, Parcel, excerpt
 
-T = TypeVar("T")
-
 
 class LocalWorkService:
     """Implements `WorkService`."""
@@ -30,30 +29,30 @@ class LocalWorkService:
         self._hub = hub
         self._packer = Packer(hub)
 
+    @asynccontextmanager
+    async def _writing(self) -> AsyncIterator[Hub]:
+        """Waits for room in a batch before its block, and for the block's changes to be stored after it."""
+        await self._hub.journal.admit()
+        yield self._hub
+        self._hub.turns.drain()
+        self._hub.journal.wake()
+        await self._hub.journal.flushed()
+
     async def join(self, process: AppProcess) -> None:
-        await self._write(self._hub.releases.join, process)
+        async with self._writing() as hub:
+            hub.releases.join(process)
 
     async def renew(self, process_id: str) -> bool:
         return self._hub.releases.renew(process_id)
 
     async def leave(self, process_id: str) -> None:
-        await self._write(self._hub.releases.leave, process_id)
-
-    async def _write(self, change: Callable[[T], object], value: T) -> None:
-        hub = self._hub
-        await hub.journal.admit()
-        change(value)
-        hub.turns.drain()
-        hub.journal.wake()
-        await hub.journal.flushed()
+        async with self._writing() as hub:
+            hub.releases.leave(process_id)
 
     async def attach(self, worker: WorkerProfile) -> None:
-        hub = self._hub
-        await hub.journal.admit()
-        hub.releases.declare(worker.tasks or ())
-        hub.dispatcher.welcome(worker)
-        hub.turns.soon()
-        await hub.journal.flushed()
+        async with self._writing() as hub:
+            hub.releases.declare(worker.tasks or ())
+            hub.dispatcher.welcome(worker)
 
     async def claim(
         self,

@@ -12,7 +12,7 @@ from typing import Annotated, Any, Final, Literal, TypeAlias, get_type_hints
 from pydantic import AfterValidator, TypeAdapter
 
 from ...actors.contract.operation import Traits
-from ...actors.contract.requests import NewJob, NewRun, NewSchedule
+from ...actors.contract.requests import NewRun, NewSchedule
 from ...actors.contract.service import Service, WorkService
 from ...workflow import errors
 from ...workflow.definition.definition import EMPTY_OBJECT, Definition
@@ -124,13 +124,8 @@ class SentRun:
 
 
 @dataclass(slots=True)
-class SentSchedule:
-    name: str
-    cron: str
-    timezone: str = "UTC"
-    overlap: Literal["allow", "skip"] = "allow"
-    job: NewJob | None = None
-    run: SentRun | None = None
+class SentSchedule(NewSchedule):
+    run: SentRun | None = None  # type: ignore[assignment]
 
 
 SENT_AS: Final[dict[Any, type]] = {NewRun: SentRun, NewSchedule: SentSchedule}

@@ -127,5 +127,6 @@ async def test_children_die_with_their_parent(rig, command, calls):
 
 
 def test_the_commands_options_load_nothing_heavy():
-    check = "import sys, callboard.cli.commands.worker; assert not {'aiohttp', 'pydantic'} & set(sys.modules)"
+    check = "import sys, callboard.cli as c; c.main(['worker', '-h'], standalone_mode=False)\n"
+    check += "assert not {'aiohttp', 'pydantic'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", check], check=True)
