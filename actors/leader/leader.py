@@ -41,11 +41,11 @@ class Leader:
         )
 
     def start_schedules(self) -> None:
-        """None fires until this is called, so that what is owed fires as the app now declares it."""
+        """No schedule fires before this, so that a missed firing follows the app's current declaration."""
         self.hub.scheduler.start()
 
     async def flush(self) -> None:
-        """Before a clean exit. A checkpoint leaves the next leader nothing to replay."""
+        """Stores everything before a clean exit, and checkpoints so that the next leader replays nothing."""
         with anyio.move_on_after(_LAST_COMMIT_TIMEOUT), suppress(Unavailable):
             while self.hub.turns.late_reports:
                 await self.hub.journal.flushed(self.hub.journal.number)
@@ -58,7 +58,7 @@ class Leader:
 
 @asynccontextmanager
 async def lead(store: Store, epoch: int, options: LeaderOptions) -> AsyncIterator[Leader]:
-    """Leaving this block without `flush` is as a crash. If the journal fails, the block is cancelled."""
+    """Leaving this block without `flush` is like a crash. If the journal fails, the block is cancelled."""
     hub = Hub(store, epoch, options.clock, options.random, options.limits, options.default_queue)
     try:
         await hub.journal.recover()

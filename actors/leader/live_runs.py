@@ -45,7 +45,7 @@ class LiveRuns(dict[str, Supervisor]):
         definition = services.reader.keep(given)
         id, trace = services.world.ids.next(now), new.trace or new_trace(definition.name)
         run = Run(id, tenant, definition, now, context, metadata, new.queue, new.idempotency_key, trace=trace)
-        services.journal.weight += sum(map(len, context.values())) + len(metadata)
+        services.journal.backpressure.charge(sum(map(len, context.values())) + len(metadata))
         self.supervise(run).tell(machine.start, False)
         return run
 

@@ -10,10 +10,6 @@ from ..contract.requests import AppProcess
 from ..runtime.clock import Clock, SystemClock
 
 
-def _nobody(holder: str) -> bool:
-    return False
-
-
 @dataclass(frozen=True, slots=True)
 class LeaderOptions:
     limits: Limits = DEFAULT_LIMITS
@@ -22,12 +18,12 @@ class LeaderOptions:
     random: Random = field(default_factory=Random)
     passive: bool = False
     """Answers calls, but fires no timers: for a one-shot command that found no leader."""
-    is_dead: Callable[[str], bool] = _nobody
+    is_dead: Callable[[str], bool] = lambda holder: False
     """Whether the holder of a running job is known to be gone. Any other gets a fresh lease."""
     retention: float | None = None
     """Seconds for which finished work is kept. None is for ever."""
     declarations: tuple[TaskDeclaration, ...] = ()
-    """This process's tasks. Recovery makes jobs and cache keys, which must not go by the last release's."""
+    """This process's tasks. Recovery makes jobs and cache keys, and must use these, not the stored ones."""
     process: Callable[[], AppProcess | None] = lambda: None
     """This process, while it counts as a live one of its app's release."""
     outlives_term: bool = False

@@ -1,4 +1,4 @@
-"""Deleting in slices, beside callers who may be reading or reviving the same things.
+"""Deletes rows in slices, while callers may be reading or retrying the same runs and jobs.
 
 A run is too large for one commit, so its row goes first, which makes it and its descendants NotFound. That
 commit also stores a note of what is left to delete, for whoever leads after a crash. `Journal.delete`
@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Final
 
+from ...persistence.schema import ReceiptRow
 from ...persistence.journal.journal import Journal
 from ...persistence.records.reader import Reader
 from ...persistence.records.rows import owned_by
@@ -63,7 +64,7 @@ class Pruner:
             size //= 2
         elif took < _SLOW_SLICE / 2 and 2 * rows > size:
             size *= 2
-        # A busy engine makes every commit slow, and that is when slices must outpace it.
+        # A busy engine makes every commit slow, but deletion must still keep ahead of what it writes.
         least = max(_SMALLEST_SLICE, _OUTPACE * (self.rows_written - written))
         self.page_rows = min(max(size, least), _LARGEST_SLICE)
 
@@ -78,11 +79,12 @@ class Pruner:
             yield part
 
     async def rows(self, table: Table, where: Sequence[Test]) -> None:
-        """The tests are made again in the commit, so a row that was renewed meanwhile stays."""
+        """Deletes the rows that match. The DELETE checks `where` again, so a row renewed meanwhile stays."""
         while ids := await self._ids(table, where):
             for part in self._slices(ids):
                 if table is DEFINITIONS:
-                    # A run in this batch keeps its definition by the test, and one in a later batch by this.
+                    # The DELETE checks again for runs that use the definition. Forgetting the digest makes
+                    # a later submit store it again.
                     self._reader.stored_digests.difference_update(part)
                 await self._commit(len(part), Query(table, [("id", "in", part), *where]))
             if len(ids) < _IDS_PER_READ:
@@ -94,7 +96,7 @@ class Pruner:
     # Jobs
 
     async def jobs(self, page: Query, cutoff: float) -> list[Row]:
-        """Deletes those of a page of (id, ended_at) that had ended by the cutoff, and gives the page."""
+        """Reads a page of (id, ended_at), deletes the jobs that ended by the cutoff, and returns the page."""
         rows = await self._reader.select(page)
         ids = [id for id, ended_at in rows if ended_at <= cutoff and id not in self._jobs]
         if ids:
@@ -103,23 +105,23 @@ class Pruner:
         return rows
 
     async def _pass_on_batch_keys(self, going: list[str]) -> None:
-        """A batch's idempotency key hangs on one of its jobs, but must last as long as any of them."""
+        """A batch's idempotency key is tied to one of its jobs, but must last as long as any of them."""
         gone = set(going)
-        receipts = await self._reader.select(Query(RECEIPTS, [("subject", "in", going)]))
-        for receipt_id, members, _, expires_at in receipts:
-            if others := [id for id in members if id not in gone]:
+        receipts = await self._reader.records(Query(RECEIPTS, [("subject", "in", going)]))
+        for receipt in receipts:
+            if others := [id for id in receipt.reply if id not in gone]:
                 left = [id for id in others if id in self._jobs] or await self._ids(
                     JOBS, [("id", "in", others)]
                 )
                 if left:
-                    self._journal.put(RECEIPTS, [receipt_id, members, max(left), expires_at])
+                    self._journal.put(RECEIPTS, receipt._replace(subject=max(left)))
 
     # Runs
 
     async def runs(self, page: Query, cutoff: float) -> list[Row]:
-        """As `jobs`, for top-level runs."""
+        """Like `jobs`, for top-level runs."""
         # Pinned, so that a run which is retried during the reads is still in memory after them.
-        with self._journal.pinned():
+        with self._journal.cache.pinned():
             rows = await self._reader.select(page)
             roots = [id for id, ended_at in rows if ended_at <= cutoff]
             if roots:
@@ -135,13 +137,13 @@ class Pruner:
     async def finish_interrupted(self) -> None:
         if self._may_have_note:
             for note in (await self._reader.find(RECEIPTS, [_NOTE_ID])).values():
-                await self._finish(*note[1])
+                await self._finish(*note.reply)
             self._may_have_note = False
 
     async def _hide(self, roots: list[str], ids: list[str]) -> None:
         self._runs.being_deleted = frozenset(ids)
         self.has_taken_runs = self._may_have_note = True
-        self._journal.put(RECEIPTS, [_NOTE_ID, [roots, ids], None, None])
+        self._journal.put(RECEIPTS, ReceiptRow(_NOTE_ID, [roots, ids], None, None))
         await self._commit(
             len(ids), Query(RUNS, [("id", "in", ids)]), Query(RECEIPTS, [("subject", "in", ids)])
         )
@@ -162,12 +164,9 @@ class Pruner:
                 await self._commit(len(part), *_job_rows(part))
             if len(ids) < _IDS_PER_READ:
                 break
-        for part in self._slices(await self._pieces(run_ids)):
+        pieces = await self._reader.select(Query(RUN_FACTS, [owned_by(run_ids)], columns=["id"]))
+        for part in self._slices([id for (id,) in pieces]):
             await self._commit(len(part), Query(RUN_FACTS, [("id", "in", part)]))
-
-    async def _pieces(self, run_ids: list[str]) -> list[str]:
-        query = Query(RUN_FACTS, [owned_by(run_ids)], columns=["id"])
-        return [id for (id,) in await self._reader.select(query)]
 
 
 def _job_rows(ids: list[str]) -> list[Query]:

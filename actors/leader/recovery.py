@@ -38,8 +38,8 @@ async def _check_not_overtaken(store: Store, epoch: int) -> None:
 
 async def _recover(hub: Hub, epoch: int, options: LeaderOptions) -> None:
     reader = hub.reader
-    settings = await reader.select(Query(SETTINGS))
-    starts = await reader.select(Query(RATE_STARTS, [("expires_at", ">", hub.clock.now())]))
+    settings = await reader.records(Query(SETTINGS))
+    starts = await reader.records(Query(RATE_STARTS, [("expires_at", ">", hub.clock.now())]))
     made_at: list[float] = []
     for table in (JOBS, RUNS):
         last = Query(table, descending=True, limit=1, columns=["id", "created_at"])
@@ -47,12 +47,14 @@ async def _recover(hub: Hub, epoch: int, options: LeaderOptions) -> None:
             made_at.append(created_at)
             hub.world.ids.continue_after(newest)
     jobs = await reader.live_jobs()
-    schedules = await reader.select(Query(SCHEDULES))
+    schedules = await reader.records(Query(SCHEDULES))
     with reading("a schedule"):
         hub.scheduler.restore(schedules)
     with reading("a setting"):
         settings = await hub.retention.restore(None if options.passive else options.retention, settings)
-        hub.releases.restore(hub.settings.restore(hub.stragglers.restore(settings)))
+        by_kind = hub.settings.restore(settings)
+        hub.stragglers.restore(by_kind)
+        hub.releases.restore(by_kind)
     for (tenant, name), paused in hub.settings.queues.items():
         hub.jobs.queue(name).backlog(tenant).paused = paused
     last_declared = list(hub.world.catalog.shared.values())
@@ -89,10 +91,9 @@ async def _recover(hub: Hub, epoch: int, options: LeaderOptions) -> None:
         return
     for job in running:
         if options.is_dead(job.holder):
-            hub.jobs.report(
-                Outcome(job.id, job.deliveries, "lost", error="the process that was running it died")
-            )
-    times = [at for *_, (_, _, at) in starts] + [job.failures[-1].ended_at for job in jobs if job.failures]
+            error = "the process that was running it died"
+            hub.jobs.report(Outcome(job.id, job.deliveries, "lost", error=error))
+    times = [at for _, _, (_, _, at) in starts] + [job.failures[-1].ended_at for job in jobs if job.failures]
     if max(times + made_at, default=0) > hub.clock.now() + CLOCK_WAS_WRONG:
         hub.follow_clock()
     hub.leases.begin(running)
@@ -102,15 +103,15 @@ async def _recover(hub: Hub, epoch: int, options: LeaderOptions) -> None:
 
 
 async def _end_turn(hub: Hub) -> None:
-    """The loop must keep renewing the store's lease, however much there is to recover."""
+    """Also yields to the loop, which must renew the store's lease however much there is to recover."""
     hub.turns.drain()
     await asyncio.sleep(0)
 
 
 def _recover_parked(hub: Hub, runs: list[Run]) -> list[Run]:
-    """Recovers and packs those that need no more than their timers, and gives the others.
+    """Recovers and packs the runs that need only their timers, and returns the others.
 
-    Left until all were read, every parked run would be in memory at its full size at once.
+    Doing so page by page keeps the parked runs from all being in memory at full size at once.
     """
     others = []
     for run in runs:

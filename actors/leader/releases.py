@@ -1,12 +1,14 @@
-"""The releases that a store has seen, and which have a live process. It puts their declarations in force.
+"""Tracks which releases of an app have a live process, and puts their tasks and schedules in force.
 
-Who is live is stored too. Otherwise a new leader would go by its own release until the others had found it.
+The live processes are stored too. Otherwise a new leader would apply only its own release until the other
+processes had reconnected.
 """
 
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass, field
 from functools import cache
+from itertools import starmap
 from typing import Any, Final
 
 from pydantic import TypeAdapter
@@ -31,9 +33,9 @@ from .scheduler import Scheduler
 from .settings import Settings
 
 GONE_AFTER: Final = 20
-"""Seconds of silence from a process whose death cannot be seen."""
+"""Seconds of silence after which a process counts as gone, where its death cannot be detected."""
 RELEASES_KEPT: Final = 20
-"""Of each app. One that has been forgotten counts as the newest if it comes back."""
+"""For each app. A release that has been forgotten counts as the newest if it comes back."""
 
 
 @cache
@@ -75,10 +77,10 @@ class Releases:
     def __post_init__(self) -> None:
         self._records: dict[str, _Record] = {}
         self._processes: dict[str, str] = {}
-        """The live ones, each with its release's digest."""
+        """The digest of each live process's release."""
         self._stored: dict[str, str] = {}
         self._silences: dict[str, int] = {}
-        """In seconds, for each of those but this one."""
+        """Seconds since each of the other live processes was heard from."""
         self._unstored: str | None = None
         self._is_dead: Callable[[str], bool] | None = None
         self._alarm = AlarmClock(self._clock, self._drop_the_dead)
@@ -87,13 +89,9 @@ class Releases:
         """Oldest first."""
         self._live_digests: list[str] = []
 
-    def restore(self, settings: list[tuple[str, Any]]) -> None:
-        for kind, value in settings:
-            if kind == "release":
-                record = _Record(*value)
-                self._records[record.digest] = record
-            elif kind == "processes":
-                self._stored = value
+    def restore(self, settings: dict[str, list[Any]]) -> None:
+        self._records = {record.digest: record for record in starmap(_Record, settings["release"])}
+        self._stored = next(iter(settings["processes"]), {})
 
     def begin(
         self, own: AppProcess | None, is_dead: Callable[[str], bool], passive: bool, outlives_term: bool
@@ -109,9 +107,9 @@ class Releases:
             self._processes[own.id] = self._record(own).digest
             self._silences.pop(own.id, None)
             self._unstored = None if outlives_term else own.id
-        self._settle()
+        self._apply()
 
-    # Comings and goings
+    # Processes that join and leave
 
     def has_schedules(self, process: AppProcess, tenant: str) -> bool:
         return any(tenant in record.schedules for record in self._alike(process))
@@ -128,7 +126,7 @@ class Releases:
         if process.id not in self._processes or process.id in self._silences:
             self._silences[process.id] = 0
         self._processes[process.id] = record.digest
-        self._settle()
+        self._apply()
 
     def renew(self, process_id: str) -> bool:
         if process_id in self._silences:
@@ -140,10 +138,10 @@ class Releases:
             for id in gone:
                 del self._processes[id]
                 self._silences.pop(id, None)
-            self._settle()
+            self._apply()
 
     def _drop_the_dead(self) -> None:
-        """It counts its own calls and not the time, so that nobody is blamed for a stall of the leader's."""
+        """Counts its own ticks and not elapsed time, so that a stalled leader drops no healthy process."""
         is_dead = self._is_dead
         if is_dead is not None and self._journal.problem is None:
             # A process whose loop is blocked still keeps its leases, from a thread.
@@ -158,7 +156,7 @@ class Releases:
         if self._silences and not self._alarm.is_set and self._is_dead is not None:
             self._alarm.set(1)
 
-    # The store's memory of releases
+    # Stored releases
 
     def _alike(self, process: AppProcess) -> list[_Record]:
         return [
@@ -194,7 +192,7 @@ class Releases:
     # Putting declarations in force
 
     def _read_live(self) -> bool:
-        """Tells whether they have changed."""
+        """Refreshes `live`, and returns whether it changed."""
         records = [self._records[digest] for digest in set(self._processes.values())]
         digests = [record.digest for record in sorted(records, key=lambda each: (each.rank, each.number))]
         if digests == self._live_digests:
@@ -202,7 +200,7 @@ class Releases:
         self._live_digests, self.live = digests, [self._records[digest].read() for digest in digests]
         return True
 
-    def _settle(self) -> None:
+    def _apply(self) -> None:
         processes = {id: digest for id, digest in self._processes.items() if id != self._unstored}
         if processes != self._stored:
             self._stored = processes

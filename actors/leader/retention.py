@@ -1,4 +1,4 @@
-"""When rows go: those that have expired, always, and finished work once a retention period has passed.
+"""Decides when to delete rows: expired ones always, and finished work after the retention period.
 
 It sleeps until something can be due. `Pruner` knows how each kind of thing is deleted safely.
 """
@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from math import inf
 from typing import Final
 
+from ...persistence.schema import SettingRow
 from ...persistence.journal.dirty_set import Covered
 from ...persistence.journal.journal import Journal
 from ...persistence.records.reader import Reader
@@ -41,7 +42,7 @@ _FINISHED: Final[dict[Table, list[Test]]] = {
         ("run_id", "null", True),
     ],
 }
-"""What goes for its own age. A child run or a step's job goes with its top-level run, and only then."""
+"""What is deleted by its own age. A child run or a step's job goes with its top-level run, and only then."""
 
 
 @dataclass(eq=False)
@@ -63,8 +64,8 @@ class Retention:
         self._scan_at = -inf
         self._idle_queues: list[str] = []
 
-    async def restore(self, period: float | None, settings: list[Row]) -> list[Row]:
-        """Gives the settings without the queues that are old, empty and not paused."""
+    async def restore(self, period: float | None, settings: list[SettingRow]) -> list[SettingRow]:
+        """Returns the settings without the queues that are old, empty and not paused."""
         if period is None:
             return settings
         self._set_period(period)
@@ -79,7 +80,7 @@ class Retention:
                 old.pop((tenant, queue), None)
         self._idle_queues = list(old.values())
         dropped = set(self._idle_queues)
-        return [row for row in settings if row[0] not in dropped]
+        return [row for row in settings if row.id not in dropped]
 
     def _set_period(self, period: float | None) -> None:
         self._period = period
@@ -91,14 +92,14 @@ class Retention:
             self._wake()
 
     async def begin(self) -> None:
-        """Before any caller is let in, because one could pause a queue whose row is about to go."""
+        """Call it before serving callers, who could pause a queue whose row is about to be deleted."""
         if self._idle_queues:
             await self._journal.delete(Query(SETTINGS, [("id", "in", self._idle_queues)]))
             self._idle_queues = []
         self._wake()
 
     def note(self, covered: Covered) -> None:
-        """These changes have left memory, so a sweep can find them."""
+        """Plans a sweep for changes that have just left memory, and so can now be deleted."""
         self._pruner.rows_written += len(covered)
         if self._period is not None or any(table in covered.rows for table in _EXPIRING):
             self._sweep_by(self._clock.now() + self._gap)
@@ -137,7 +138,7 @@ class Retention:
     # Each of these deletes what is due, and says when more will be.
 
     async def _sweep(self, now: float) -> float:
-        # A sweep goes by the tables, and a deletion would have to write all that they lack in one turn.
+        # A sweep reads the tables. A deletion would force this checkpoint anyway, but in one long turn.
         await self._journal.checkpointed()
         await self._pruner.finish_interrupted()
         times = [await self._expire(table, "expires_at", now) for table in _EXPIRING]
@@ -165,7 +166,7 @@ class Retention:
             earliest = min([earliest, *(ended_at for _, ended_at in rows if ended_at > cutoff)])
             if len(rows) != page.limit:
                 return earliest
-            after = rows[-1][0]
+            after, _ = rows[-1]
             created_at = int(after[:14], 16) / 1e6 - MOST_AHEAD
             if created_at > cutoff:
                 return min(earliest, created_at)

@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
 from typing import Any
 
+from ...persistence.schema import ScheduleRow
 from ...persistence.schema import Row
 from ...workflow.cron_expression import Timetable, refuse_ambiguous, timetable
 from ...workflow.errors import InvalidInput
@@ -40,7 +41,7 @@ class Progress:
     owner: list[str] = field(default_factory=list)
     """The marks of the app that declares it, if one does."""
     declared: str | None = None
-    """A digest of the declaration that it last took, so that a caller's replacement lasts until the next."""
+    """A digest of its app's last declaration. A caller's replacement lasts until that changes."""
     dormant_since: float | None = None
 
     @property
@@ -72,9 +73,9 @@ class Schedule:
         metadata = recode(decode(_metadata(started)) | marks)
         return replace(started, idempotency_key=key, metadata=metadata, trace=None)
 
-    def row(self) -> Row:
+    def row(self) -> ScheduleRow:
         stored = (stored_plan(self.plan), asdict(self.progress))
-        return [self.id, stored, self.tenant, self.plan.name, self.created_at]
+        return ScheduleRow(self.id, stored, self.tenant, self.plan.name, self.created_at)
 
 
 def context_of(run: NewRun) -> dict[str, Json]:
@@ -88,7 +89,7 @@ def _metadata(started: NewJob | NewRun) -> Json:
 
 
 def stored_plan(plan: NewSchedule) -> dict[str, Any]:
-    """Equal for plans that do the same. It holds the whole graph, so retention owes a schedule nothing."""
+    """Equal for plans that do the same. It holds the whole graph, so retention may delete the definition."""
     stored: dict[str, Any] = {"cron": plan.cron, "timezone": plan.timezone, "overlap": plan.overlap}
     if job := plan.job:
         stored["job"] = (job.task, job.payload, job.options, job.args, job.metadata)

@@ -10,6 +10,7 @@ from hashlib import sha256
 from math import inf
 from typing import Final
 
+from ...persistence.schema import ScheduleRow
 from ...persistence.journal.journal import Journal
 from ...persistence.schema import SCHEDULES, Row
 from ...persistence.store import Query
@@ -29,7 +30,7 @@ from .schedule import Progress, Schedule, check_schedule, restore_plan, restore_
 log = logging.getLogger("callboard.cron")
 
 DOWNTIME_AFTER: Final = 10.0
-"""A leader that is later than this was down, as on a machine that slept. One less late was only busy."""
+"""A firing later than this many seconds means that the leader was down or asleep, and not just busy."""
 
 DELETED: Final = Query(SCHEDULES, [("schedule", "null", True)])
 
@@ -55,9 +56,9 @@ class Scheduler(Actor["Scheduler"]):
         self._armed: dict[str, Timer] = {}
         self._started_at = inf
 
-    def restore(self, rows: list[Row]) -> None:
+    def restore(self, rows: list[ScheduleRow]) -> None:
         for row in rows:
-            if row[1] is not None:
+            if row.schedule is not None:
                 self._add(restore_schedule(row))
 
     def start(self) -> None:
@@ -91,12 +92,12 @@ class Scheduler(Actor["Scheduler"]):
         elif times != schedule.timetable:
             self._follow_clock(schedule)
             progress = schedule.progress
-            # A firing that is owed stays owed if the new times were missed too.
+            # A missed firing is still made up if the new timetable missed one too.
             since = min(now, progress.next_at - 1) if not (progress.paused or progress.ran_out) else now
             progress.next_at = _must_come(times.next_after(max(since, progress.last_due_at)), plan)
             progress.ran_out = False
         if schedule.progress.dormant_since is not None and not declared:
-            progress = schedule.progress  # Its app has let it go, so it is now the caller's.
+            progress = schedule.progress  # Its app no longer declares it, so the caller owns it.
             progress.owner, progress.declared, progress.dormant_since = [], None, None
         schedule.plan = plan
         self._changed(schedule)
@@ -113,14 +114,14 @@ class Scheduler(Actor["Scheduler"]):
             self._changed(schedule)
 
     def declare(self, tenant: str, declared: DeclaredSchedule, marks: Sequence[str]) -> Schedule | None:
-        """Puts an app's schedule in force, or gives None. A firing missed while it was dormant is owed."""
+        """Puts an app's schedule in force, unless it is invalid. A firing missed while dormant is made up."""
         name, digest = declared.name, sha256(declared.plan.encode()).hexdigest()[:32]
         schedule = self._by_name.get((tenant, name))
         if schedule is None or schedule.progress.declared != digest:
             try:
                 schedule = self.put(tenant, restore_plan(name, decode(declared.plan)), True, declared=True)
             except InvalidInput as error:
-                # Time passing must not turn a good program into one that cannot start.
+                # An expression whose last time has passed must not stop the app from starting.
                 log.warning("Schedule %r is left out: %s", name, error)
                 return None
         progress = schedule.progress
@@ -138,11 +139,10 @@ class Scheduler(Actor["Scheduler"]):
             self._changed(schedule)
 
     def remove(self, schedule: Schedule) -> None:
-        """Empties its row, which can share the caller's commit as a deletion cannot. See `DELETED`."""
+        """Blanks its row, since a deletion cannot share the caller's commit. `DELETED` finds such rows."""
         del self.schedules[schedule.id], self._by_name[schedule.tenant, schedule.plan.name]
         self._disarm(schedule)
-        row = [schedule.id, None, schedule.tenant, schedule.plan.name, schedule.created_at]
-        self._journal.put(SCHEDULES, row)
+        self._journal.put(SCHEDULES, schedule.row()._replace(schedule=None))
 
     def _add(self, schedule: Schedule) -> Schedule:
         self.schedules[schedule.id] = self._by_name[schedule.tenant, schedule.plan.name] = schedule

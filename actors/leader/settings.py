@@ -1,6 +1,7 @@
 """The small facts that a leader keeps whole in memory: declared tasks, releases, queues, pauses, counters."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -9,6 +10,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from ...persistence.schema import SettingRow
 from ...persistence.journal.journal import Journal
 from ...persistence.schema import SETTINGS, Row
 from ...workflow.definition.task_spec import TaskDeclaration
@@ -34,11 +36,11 @@ class Settings:
         self._counters: dict[str, int] = {}
         self._last_declared_at = 0.0
 
-    def restore(self, rows: list[Row]) -> list[tuple[str, Any]]:
-        """Returns the kind and value of each setting that is another component's to restore."""
-        others = []
+    def restore(self, rows: list[SettingRow]) -> dict[str, list[Any]]:
+        """Returns, by kind, the values that other components must restore."""
+        others = defaultdict[str, list[Any]](list)
         # Sorted by time, because the latest declaration of a shared limit is the one that holds.
-        for at, kind, key, value in sorted((row[1] for row in rows), key=lambda setting: setting[0]):
+        for at, kind, key, value in sorted((row.value for row in rows), key=lambda setting: setting[0]):
             if kind == "task":
                 self._catalog.declare(_declarations().validate_json(value), key[0])
                 self._last_declared_at = at
@@ -48,21 +50,21 @@ class Settings:
             elif kind == "counter":
                 self._counters[key[0]] = value
             else:
-                others.append((kind, value))
+                others[kind].append(value)
         return others
 
     def put(self, kind: str, key: tuple[str | None, ...], value: Any) -> None:
         id, at = f"{kind}:{sha256(recode(key).encode()).hexdigest()[:32]}", self._clock.now()
-        if kind == "task":  # They are restored in this order, which a clock that steps back must not upset.
+        if kind == "task":  # Tasks are restored by time, so theirs must rise even if the clock steps back.
             at = self._last_declared_at = max(at, math.nextafter(self._last_declared_at, math.inf))
-        self._journal.put(SETTINGS, [id, (at, kind, key, value)])
+        self._journal.put(SETTINGS, SettingRow(id, (at, kind, key, value)))
 
     def declare(self, tasks: Sequence[TaskDeclaration], tenant: str | None) -> bool:
         """Puts the tasks in the catalog, and returns whether that changed anything."""
         catalog = self._catalog
         before = dict(catalog.limits)
         changed = {task.name for task in tasks if catalog.declare(task, tenant)}
-        # A task that has not changed itself may still have the last word on a limit that it shares.
+        # An unchanged task is stored again if a limit that it shares changed, since the latest one wins.
         names = {limit.name for task in tasks if task.name in changed for limit in task.limits}
         limits = {
             limit for name, limit in catalog.limits.items() if name in names or limit != before.get(name)

@@ -8,6 +8,7 @@ from itertools import groupby
 from operator import attrgetter
 from typing import Protocol, TypeVarTuple
 
+from ...persistence.schema import CacheRow
 from ...persistence.journal.journal import Journal
 from ...persistence.records.reader import Reader
 from ...persistence.schema import CACHE, Row
@@ -46,7 +47,7 @@ from ..telemetry.tracing import run_span
 
 log = logging.getLogger("callboard.supervisor")
 run_log = logging.getLogger("callboard.runs")
-"""Users' runs that fail, apart from the engine's own faults."""
+"""For users' runs that fail. The engine's own faults go to `log`."""
 
 Values = TypeVarTuple("Values")
 
@@ -101,7 +102,7 @@ class Supervisor(Actor[Turn]):
         self._act(turn, aborted)
 
     def ask(self, message: Callable[[Turn, *Values], None], *values: *Values) -> None:
-        """A whole turn for a user's command, whose refusal is raised to the caller."""
+        """Runs a user's command in a turn of its own, so that a refusal can be raised to the caller."""
         self._services.turns.drain()
         turn = Turn(self.run, self._services.world, self._services.clock.now())
         aborted = False
@@ -148,7 +149,7 @@ class Supervisor(Actor[Turn]):
 
     def _log_failure(self) -> None:
         run = self.run
-        # A run that had already ended is only being undone, which is news if that fails too.
+        # A run that had already ended was only being rolled back, which is logged only if it failed.
         ended_before = self._ending is not None and self._ending[0] == run.retries
         if run.state == COMPLETED_WITH_FAILURES:
             level = logging.WARNING
@@ -169,7 +170,7 @@ class Supervisor(Actor[Turn]):
         services, run = self._services, self.run
         match effect:
             case ChildEnded():
-                # The parent is gone only if it was aborted.
+                # Only an aborted parent can be evicted before its children have ended.
                 if (parent := services.runs.get(effect.parent.run_id)) is not None:
                     parent.tell(machine.child_ended, effect)
             case StartChild(child, paused):
@@ -182,11 +183,10 @@ class Supervisor(Actor[Turn]):
                 if at is not None:
                     self._timers[index] = services.timers.at(at, self._wake, index, at)
             case LookUp(index, key):
-                services.reader.ask(CACHE, key, partial(self._cache_answered, index, run.retries, key))
+                services.reader.look_up(CACHE, key, partial(self._cache_answered, index, run.retries, key))
             case Remember(key, task, result, ttl):
-                services.journal.put(
-                    CACHE, [key, result, now, None if ttl is None else now + ttl, run.tenant, task]
-                )
+                expires_at = None if ttl is None else now + ttl
+                services.journal.put(CACHE, CacheRow(key, result, now, expires_at, run.tenant, task))
             case StopJob(job_id, error, let_finish):
                 job = services.jobs[job_id]
                 services.jobs.queue_of(job).tell(Queue.stop, job, error, let_finish)
@@ -205,12 +205,12 @@ class Supervisor(Actor[Turn]):
     def _wake(self, index: int, at: float) -> None:
         self.tell(machine.wake, index, at)
 
-    def _cache_answered(self, index: int, retries: int, key: str, row: Row | Exception | None) -> None:
+    def _cache_answered(self, index: int, retries: int, key: str, row: CacheRow | Exception | None) -> None:
         # An entry that cannot be read is a miss: running the step is always right.
         result = None
         now = self._services.clock.now()
-        # One that was stored by a clock far ahead of this one is of unknown age.
-        if isinstance(row, list) and (row[3] is None or row[2] - CLOCK_WAS_WRONG < now < row[3]):
-            result = row[1]
+        # So is an expiring entry that was stored while the clock was far ahead, since its age is unknown.
+        if isinstance(row, CacheRow) and (row.expires_at is None or row.stored_at - CLOCK_WAS_WRONG < now < row.expires_at):
+            result = row.result
         self.tell(machine.cache_answered, index, retries, key, result)
         self._services.turns.soon()

@@ -1,10 +1,10 @@
 """One tenant's waiting jobs on one queue, in the order in which they may be claimed.
 
 Jobs wait in lanes, a heap for each task, so that a worker passes over the tasks that it lacks at no cost.
-A job that meets a full limit moves to a lane of that limit's, which is out of the running until there is
-room. So no job is ever stuck behind one that cannot run.
+A job that meets a full limit moves to a lane for that limit, which claims skip until there is room.
+So no job is ever stuck behind one that cannot run.
 
-Blocked jobs that need the very same buckets form a file, and only its leader moves between lanes. Otherwise
+Blocked jobs that need the very same buckets form a group, and only its head moves between lanes. Otherwise
 they would all move each time that two of their limits took turns at being full.
 
 A job that a worker must leave to those of another release moves to a lane behind a `Fence`.
@@ -22,24 +22,10 @@ from .limiter import Bucket, BucketKey, Limiter
 
 Entry: TypeAlias = tuple[int, float, str, Job]
 LaneKey: TypeAlias = tuple[str, BucketKey | Fence | None]
-FileKey: TypeAlias = tuple[str, tuple[BucketKey, ...]]
+GroupKey: TypeAlias = tuple[str, tuple[BucketKey, ...]]
 
 
 class Backlog:
-    __slots__ = (
-        "_blocked",
-        "_files",
-        "_leaders",
-        "_limiter",
-        "_on_ready",
-        "_stale",
-        "delayed",
-        "due",
-        "lanes",
-        "paused",
-        "running",
-    )
-
     def __init__(self, limiter: Limiter, on_ready: Callable[[], None]) -> None:
         self._limiter = limiter
         self._on_ready = on_ready
@@ -50,9 +36,9 @@ class Backlog:
         self.running = 0
         self.lanes: dict[LaneKey, list[Entry]] = {}
         self._blocked: dict[LaneKey, list[Entry]] = {}
-        self._files: dict[FileKey, list[Entry]] = {}
-        """Each is a heap whose first entry, its leader, is also in a lane."""
-        self._leaders: dict[str, FileKey] = {}
+        self._groups: dict[GroupKey, list[Entry]] = {}
+        """Each is a heap whose first entry, its head, is also in a lane."""
+        self._group_heads: dict[str, GroupKey] = {}
         self._stale = 0
 
     def add(self, job: Job) -> None:
@@ -68,11 +54,11 @@ class Backlog:
                 self._on_ready()
 
     def remove(self, job: Job) -> None:
-        """Its entry is left where it is, until such entries outnumber the others."""
+        """Leaves a stale entry in its heap. The heaps are rebuilt once most of their entries are stale."""
         del self.due[job.id]
         self._stale += not job.set_aside
         if self._stale > len(self.due):
-            for holder in (self.lanes, self._blocked, self._files, self._leaders):
+            for holder in (self.lanes, self._blocked, self._groups, self._group_heads):
                 holder.clear()
             self._stale = 0
             for kept in list(self.due.values()):
@@ -87,7 +73,7 @@ class Backlog:
     def claimable(
         self, serves: Callable[[str], bool], sieve: Sieve | None, limited: Container[str], now: float
     ) -> Iterator[Job]:
-        """Best first. Each job that it gives has left the backlog and has its place in its limits."""
+        """Yields the best job first. Each has left the backlog, and already counts against its limits."""
         lanes, due = self.lanes, self.due
         heads = [(lane[0], key, lane) for key, lane in lanes.items() if serves(key[0])]
         if sieve is not None:
@@ -110,7 +96,7 @@ class Backlog:
                 if sieve.spent:
                     return
                 continue
-            left = self._leave_file(job) if self._leaders else None
+            left = self._leave_group(job) if self._group_heads else None
             if job.id not in due:
                 self._stale -= 1
             elif job.held:
@@ -119,8 +105,8 @@ class Backlog:
                 admitted = self._admit(entry, now)
             else:
                 admitted = True
-            if left is not None and (leader := self._promote(left)) is not None:
-                key, lane = (job.task, None), self._rejoin(leader)
+            if left is not None and (first := self._promote(left)) is not None:
+                key, lane = (job.task, None), self._rejoin(first)
                 heappush(heads, (lane[0], key, lane))
             if admitted:
                 del due[job.id]
@@ -132,30 +118,30 @@ class Backlog:
         full = self._limiter.admit(job, keys, now)
         if full is None:
             return True
-        file = self._files.setdefault((job.task, keys), [])
-        if not file or entry < file[0]:
-            if file and file[0][2] in self._leaders:
-                del self._leaders[file[0][2]]
-                heappop(file)  # The old leader is in a lane, and joins again if it is blocked again.
-            self._leaders[job.id] = (job.task, keys)
+        group = self._groups.setdefault((job.task, keys), [])
+        if not group or entry < group[0]:
+            if group and group[0][2] in self._group_heads:
+                del self._group_heads[group[0][2]]
+                heappop(group)  # The old head is in a lane, and joins again if it is blocked again.
+            self._group_heads[job.id] = (job.task, keys)
             self._block(entry, full)
-        heappush(file, entry)
+        heappush(group, entry)
         return False
 
-    def _leave_file(self, job: Job) -> FileKey | None:
-        key = self._leaders.pop(job.id, None)
+    def _leave_group(self, job: Job) -> GroupKey | None:
+        key = self._group_heads.pop(job.id, None)
         if key is not None:
-            heappop(self._files[key])
+            heappop(self._groups[key])
         return key
 
-    def _promote(self, key: FileKey) -> Entry | None:
-        """Gives the file's new leader, unless it still has one or is empty."""
-        file = self._files[key]
-        if not file:
-            del self._files[key]
-        elif file[0][2] not in self._leaders:
-            self._leaders[file[0][2]] = key
-            return file[0]
+    def _promote(self, key: GroupKey) -> Entry | None:
+        """Returns the group's new head, unless it still has one or is empty."""
+        group = self._groups[key]
+        if not group:
+            del self._groups[key]
+        elif group[0][2] not in self._group_heads:
+            self._group_heads[group[0][2]] = key
+            return group[0]
         return None
 
     def _rejoin(self, entry: Entry) -> list[Entry]:

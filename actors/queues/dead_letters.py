@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from ...persistence.schema import DeadLetterRow
 from ...persistence.journal.journal import Journal
 from ...persistence.records.reader import Reader
 from ...persistence.schema import DEAD_LETTERS, JOBS, RUNS, Row
@@ -17,7 +18,7 @@ from .live_jobs import LiveJobs
 
 @dataclass(slots=True)
 class StepLetter:
-    row: Row
+    row: DeadLetterRow
     sources: list[str]
     """The ids of its job, of that job's run, and of each run above that."""
 
@@ -30,15 +31,15 @@ class DeadLetters:
     _reader: Reader
     _jobs: LiveJobs
 
-    def replay(self, letter: Row, old: Job, context: dict[str, Json] | None) -> Job:
+    def replay(self, letter: DeadLetterRow, old: Job, context: dict[str, Json] | None) -> Job:
         """The new job has the old one's inputs and `Context.idempotency_key`, and belongs to no run."""
         now = self._clock.now()
-        number, replayed_at, replay_job_id, *fixed = letter
+        number, replay_job_id = letter.id, letter.replay_job_id
         if replay_job_id is not None:
             raise Conflict(
                 f"dead letter {number} was already replayed, as job {replay_job_id}", "already_replayed"
             )
-        if replayed_at is not None:
+        if letter.replayed_at is not None:
             raise Conflict(f"dead letter {number} was settled by a retry of run {old.run_id}", "run_retried")
         size, most = sum(map(len, (context or {}).values())), self._world.limits.remote_context_bytes
         if size > most:
@@ -54,13 +55,13 @@ class DeadLetters:
         )
         job.leading, job.context, job.trace = old.leading, context, old.trace
         self._jobs.add(job)
-        self._journal.weight += size
-        self._journal.put(DEAD_LETTERS, [number, now, id, *fixed])
+        self._journal.backpressure.charge(size)
+        self._journal.put(DEAD_LETTERS, letter._replace(replayed_at=now, replay_job_id=id))
         return job
 
     async def run_ids(self, job_ids: list[str]) -> dict[str, str]:
         """The run of each of these failed jobs that has one."""
-        with self._journal.pinned():
+        with self._journal.cache.pinned():
             query = Query(JOBS, [("id", "in", job_ids)], columns=["id", "run_id"])
             pairs = await self._reader.select(query) if job_ids else []
             pairs += ([id, self._jobs[id].run_id] for id in job_ids if id in self._jobs)
@@ -71,24 +72,24 @@ class DeadLetters:
         await self._journal.checkpointed()
         select = self._reader.select
         children = await select(Query(RUNS, [("root_id", "=", root_id)], columns=["id", "parent_id"]))
-        parents = {row[0]: row[1] for row in children}
+        parents = {id: parent_id for id, parent_id in children}
         failed = Query(
             JOBS, [("run_id", "in", [root_id, *parents]), ("state", "=", "failed")], columns=["id", "run_id"]
         )
-        jobs = {row[0]: row[1] for row in await select(failed)}
+        jobs = {id: run_id for id, run_id in await select(failed)}
         parents |= jobs
         letters = []
-        for row in await select(Query(DEAD_LETTERS, [("job_id", "in", list(jobs))])) if jobs else ():
-            sources = [row[4]]
+        for row in await self._reader.records(Query(DEAD_LETTERS, [("job_id", "in", list(jobs))])) if jobs else ():
+            sources = [row.job_id]
             while sources[-1] in parents:
                 sources.append(parents[sources[-1]])
             letters.append(StepLetter(row, sources))
         return letters
 
     def settle(self, letters: list[StepLetter], redone: Iterable[str]) -> None:
-        """Closes those whose work a retry does again. The journal must be pinned since they were read."""
+        """Closes the letters whose work a retry does again. Keep the row cache pinned since `of_family`."""
         journal, ids, now = self._journal, set(redone), self._clock.now()
         for letter in letters:
-            number, replayed_at, _, *fixed = journal.recent(DEAD_LETTERS, letter.row[0]) or letter.row
-            if replayed_at is None and not ids.isdisjoint(letter.sources):
-                journal.put(DEAD_LETTERS, [number, now, None, *fixed])
+            row = journal.cache.get(DEAD_LETTERS, letter.row.id) or letter.row
+            if row.replayed_at is None and not ids.isdisjoint(letter.sources):
+                journal.put(DEAD_LETTERS, row._replace(replayed_at=now))

@@ -33,13 +33,13 @@ class Waits:
     def __init__(self, slots: int, task_of: Callable[[Key], Task[..., object] | None]) -> None:
         self.slots = slots
         self.task_of = task_of
-        """Of an attempt that the worker is running."""
+        """Finds the task of an attempt that the worker is running."""
         self.waiting: dict[object, Key] = {}
         self.warned_at = -inf
         _OF_WORKERS.add(self)
 
     def scarce(self, key: Key) -> dict[str, str]:
-        """What waiting handlers hold all of: how `waiting_for` names its lack, and how a warning does."""
+        """What the waiting handlers have used up, as a map from `waiting_for`'s words to the warning's."""
         tasks = [task for each in set(self.waiting.copy().values()) if (task := self.task_of(each))]
         found = {}
         if len(tasks) >= self.slots:

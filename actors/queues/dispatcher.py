@@ -69,7 +69,7 @@ class Dispatcher:
             self._journal.after(partial(claimant.deliver, deliveries))
 
     def _share_out(self, pairs: list[tuple[Queue, list[Claimant]]], now: float) -> dict[Claimant, list[Job]]:
-        """Equally, round after round, so that no queue starves and no worker hoards a short backlog."""
+        """Deals jobs in equal rounds, so that no queue starves and no worker hoards a short backlog."""
         claims: dict[Claimant, list[Job]] = {}
         sharing = len(pairs) > 1 or (pairs and len(pairs[0][1]) > 1)
         while pairs:
@@ -118,7 +118,7 @@ class Dispatcher:
             release(claim)
 
     def warn_of_unserved(self) -> None:
-        """Once for each task. A caller who has misspelt one would otherwise wait for ever in silence."""
+        """Logs each task that no worker serves, once. A misspelt name would otherwise wait in silence."""
         backlogs = [backlog for queue in self._jobs.queues.values() for backlog in queue.backlogs.values()]
         heads = (lane[0][3] for backlog in backlogs for lane in backlog.lanes.values())
         places = {(job.task, job.options.queue): job for job in heads if job.ended_at is None}

@@ -37,18 +37,18 @@ class Leases:
         for job in jobs:
             left = min(job.claimed_at - wall, 0) + job.options.timeout if job.watched else inf
             self.held[job.id] = (job, now + job.lease, now + left)
-            self._look_at(now + min(job.lease, left))
+            self._scan_at(now + min(job.lease, left))
 
     def extend(self, job: Job, seconds: float) -> None:
         if job.id in self.held:
             expires_at = self._clock.monotonic() + seconds
             self.held[job.id] = (job, expires_at, self.held[job.id][2])
-            self._look_at(expires_at)
+            self._scan_at(expires_at)
 
     def end(self, job: Job) -> None:
         self.held.pop(job.id, None)
 
-    def _look_at(self, when: float) -> None:
+    def _scan_at(self, when: float) -> None:
         if when < self._alarm_at:
             self._alarm_at = when
             self._alarm.set(max(when - self._clock.monotonic(), 0))
@@ -58,7 +58,7 @@ class Leases:
         late, self._alarm_at = now - self._alarm_at, inf
         if late > LATE or self._journal.problem is not None:
             # This process was stalled, or is refusing reports: the silence may not be the workers' fault.
-            return self._look_at(now + GRACE_WHEN_LATE)
+            return self._scan_at(now + GRACE_WHEN_LATE)
         soonest = inf
         for job, expires_at, times_out_at in self.held.values():
             if times_out_at <= min(now, expires_at):
@@ -69,5 +69,5 @@ class Leases:
                 self._report(Outcome(job.id, job.deliveries, "lost", error=error))
             else:
                 soonest = min(soonest, expires_at, times_out_at)
-        self._look_at(max(soonest, now + _LEAST_BETWEEN_SCANS))
+        self._scan_at(max(soonest, now + _LEAST_BETWEEN_SCANS))
         self._turns.soon()

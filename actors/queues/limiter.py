@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from hashlib import sha256
 from typing import Any, Final, TypeAlias
 
+from ...persistence.schema import RateStartRow
+from dataclasses import field
 from ...persistence.journal.journal import Journal
 from ...persistence.schema import RATE_STARTS, Row
 from ...workflow.definition.predicate import MISSING, follow
@@ -19,22 +21,20 @@ from ..runtime.timers import CLOCK_WAS_WRONG, Timer, Timers
 BucketKey: TypeAlias = tuple[str, str]
 """A limit's name, and a digest of the value of its key."""
 
-# No user's limit has a blank name.
+# Jobs that keep losing their workers run one at a time. No user's limit has a blank name.
 _SUSPECTS: Final = Limit("", concurrent=1)
 
 
+@dataclass(eq=False, slots=True)
 class Bucket:
     """One limit, for one value of its key."""
 
-    __slots__ = ("key", "name", "on_room", "running", "starts", "timer")
-
-    def __init__(self, name: str, key: str) -> None:
-        self.name = name
-        self.key = key
-        self.running = 0
-        self.starts: deque[float] = deque()
-        self.on_room: list[Callable[[], None]] = []
-        self.timer: Timer | None = None
+    name: str
+    key: str
+    running: int = 0
+    starts: deque[float] = field(default_factory=deque)
+    on_room: list[Callable[[], None]] = field(default_factory=list)
+    timer: Timer | None = None
 
     def wake(self) -> None:
         while self.on_room:
@@ -51,29 +51,29 @@ class Limiter:
     def __post_init__(self) -> None:
         self._buckets: dict[BucketKey, Bucket] = {}
         self.occupied: dict[str, list[Bucket]] = {}
-        """By running job: occupancy follows from the leases, so it cannot drift from them."""
+        """The buckets of each running job. A new leader rebuilds this from the jobs, so it is not stored."""
 
     def admit(self, job: Job, keys: tuple[BucketKey, ...], now: float) -> Bucket | None:
-        """Takes the job's place in each of its buckets, or in none and gives one that is full."""
+        """Counts the job in all of its buckets. If one is full, counts it in none and returns that one."""
         full = self._first_full(keys, now)
         if full is not None:
-            # At the same instant: a moment later it might have room, and wake no one who then waits for it.
+            # With the same `now`: a later one might find room and wake the bucket before the job waits on it.
             self._review(full, now)
             return full
         for bucket in self._occupy(job, keys):
             rate = self._limit(bucket).rate
             if rate is not None:
                 bucket.starts.append(now)
-                row = [self._world.ids.next(now), now + rate[1], (bucket.name, bucket.key, now)]
+                row = RateStartRow(self._world.ids.next(now), now + rate[1], (bucket.name, bucket.key, now))
                 self._journal.put(RATE_STARTS, row)
         return None
 
     def holding_back(self, job: Job, now: float) -> Bucket | None:
-        """One that has no room for the job."""
+        """A bucket that has no room for the job, if there is one."""
         return self._first_full(self.keys(job), now)
 
     def places(self, job: Job) -> tuple[BucketKey, ...]:
-        """Where a running job counts against one of its user's caps on concurrency."""
+        """The buckets in which a running job counts against a user's limit on concurrency."""
         buckets = self.occupied.get(job.id, ())
         return tuple((each.name, each.key) for each in buckets if each.name and self._limit(each).concurrent)
 
@@ -91,15 +91,15 @@ class Limiter:
             bucket.running -= 1
             self._review(bucket)
 
-    def restore(self, running: list[Job], starts: list[Row]) -> None:
-        for name, key, at in sorted((row[2] for row in starts), key=lambda start: start[2]):
+    def restore(self, running: list[Job], starts: list[RateStartRow]) -> None:
+        for name, key, at in sorted((row.start for row in starts), key=lambda start: start[2]):
             self._bucket(name, key).starts.append(at)
         for job in running:
             self._occupy(job, self.keys(job))
         self.review_all()
 
     def review_all(self) -> None:
-        """After a change of declarations, by which a task may have left a limit that is still full."""
+        """Wakes even full buckets, because a new declaration may have taken a task out of their limit."""
         for bucket in list(self._buckets.values()):
             bucket.wake()
             self._review(bucket)
@@ -146,7 +146,7 @@ class Limiter:
         )
 
     def _review(self, bucket: Bucket, now: float | None = None) -> None:
-        """Wakes the lanes that wait for it, forgets it once unused, and looks again as starts expire."""
+        """Wakes waiting lanes if there is room, drops an unused bucket, and repeats as each start expires."""
         if self._has_room(bucket, self._clock.now() if now is None else now):
             bucket.wake()
         rate = self._limit(bucket).rate
@@ -169,6 +169,7 @@ def _key(job: Job, task: TaskDeclaration, limit: Limit) -> str:
 
 
 def _as_parameter(job: Job, task: TaskDeclaration, name: str) -> Any:
+    """The value that the handler's parameter of this name would receive."""
     given = ([] if job.leading is None else [decode(job.leading)]) + decode(job.args or "[]")
     for parameter, value in zip(task.parameters or (), given, strict=False):
         if parameter.positional and parameter.name == name:

@@ -19,6 +19,7 @@ class LiveJobs(dict[str, Job]):
     def __init__(self, services: QueueServices) -> None:
         self._services = services
         self._world, self._journal = services.world, services.journal
+        self._backpressure = services.journal.backpressure
         self.queues: dict[str, Queue] = {}
         self.ready = services.ready
 
@@ -55,14 +56,14 @@ class LiveJobs(dict[str, Job]):
         due_at = now + new.delay if new.run_at is None else new.run_at
         job = Job(id, tenant, new.task, options, now, due_at, new.payload, new.args, new.metadata, id)
         job.idempotency_key, job.trace = new.idempotency_key, new.trace
-        self._journal.weight += len(new.payload) + len(new.metadata) + len(new.args or "")
+        self._backpressure.charge(len(new.payload) + len(new.metadata) + len(new.args or ""))
         self.add(job)
         return job
 
     def report(self, outcome: Outcome) -> None:
         job = self.get(outcome.job_id)
         if job is not None:
-            self._journal.weight += len(outcome.result or "")
+            self._backpressure.charge(len(outcome.result or ""))
             self.queues[job.options.queue].tell(Queue.report, job, outcome)
         else:
             self._services.stragglers.hear(outcome)

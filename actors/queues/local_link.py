@@ -1,4 +1,4 @@
-"""The line between the queues and a worker in the leader's own process."""
+"""Connects the worker in the leader's own process to the queues."""
 
 from collections import deque
 from collections.abc import Collection, Sequence
@@ -16,7 +16,7 @@ from .worker_registry import Claimant
 
 class LocalLink:
     def __init__(self, hub: Hub, profile: WorkerProfile, lease: float) -> None:
-        """The lease never expires here. It is what the next leader allows a worker that outlives this one."""
+        """`lease` never expires under this leader. It applies if the worker outlives the leader's term."""
         self._hub = hub
         self._profile = profile
         self._claimant = Claimant(profile, profile.concurrency or 0, lease, self._deliver)
@@ -70,7 +70,7 @@ class LocalLink:
 
     def report(self, outcome: Outcome) -> None:
         hub = self._hub
-        if hub.journal.weight >= BATCH_BYTES:
+        if hub.journal.backpressure.heavy:
             hub.turns.late_reports += 1
             self._late.append(outcome)
             hub.journal.after(self._report_late)
@@ -87,7 +87,7 @@ class LocalLink:
         self.report(self._late.popleft())
 
     def _stored(self, count: int) -> None:
-        """One callback for each commit, and not for each outcome, so the rest are let go a commit late."""
+        """Drops stored outcomes. It costs one callback a commit, so most are dropped a commit late."""
         del self._unstored[:count]
         if self._unstored:
             self._hub.journal.after(partial(self._stored, len(self._unstored)))

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from random import Random
 
+from ...persistence.schema import DeadLetterRow
 from ...persistence.journal.journal import Journal
 from ...persistence.records.rows import attempt_row
 from ...persistence.schema import ATTEMPTS, DEAD_LETTERS
@@ -101,7 +102,7 @@ class Queue(Actor["Queue"]):
             backlog.add(job)
 
     def bring_forward(self, job: Job, due_at: float) -> None:
-        """For a retry that was planned by a clock that was wrong."""
+        """Moves a retry that was planned while the clock was wrong."""
         if (timer := self.backlogs[job.tenant].delayed.pop(job.id, None)) is not None:
             self._services.timers.cancel(timer)
             job.due_at = due_at
@@ -170,7 +171,7 @@ class Queue(Actor["Queue"]):
 
     @property
     def size(self) -> int:
-        """At least as many as can be claimed."""
+        """An upper bound on the jobs that can be claimed."""
         for tenant in [
             tenant for tenant, backlog in self._tenants.items() if backlog.paused or not backlog.lanes
         ]:
@@ -222,13 +223,13 @@ class Queue(Actor["Queue"]):
 
     def _add_dead_letter(self, job: Job, reason: str) -> None:
         number = self._services.settings.next_number(DEAD_LETTERS.name)
-        row = [number, None, None, job.tenant, job.id, self.name, job.task, reason, job.error, self._now]
+        row = DeadLetterRow(number, None, None, job.tenant, job.id, self.name, job.task, reason, job.error, self._now)
         self._services.journal.put(DEAD_LETTERS, row)
 
     def _changed(self, job: Job) -> None:
         services = self._services
         services.journal.touch_job(job)
-        # The run is gone only if it was aborted.
+        # Only an aborted run can be evicted before its jobs have ended.
         if job.run_id is not None and (supervisor := services.runs.get(job.run_id)) is not None:
             supervisor.tell(job_changed, job, job.state)
         if services.changes.waiting:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import Final, NamedTuple
 
+from ...persistence.schema import SettingRow
 from ...persistence.journal.journal import Journal
 from ...persistence.schema import SETTINGS, Row
 from ...workflow.state.job import Job
@@ -20,11 +21,11 @@ from .limiter import BucketKey, Limiter
 from .worker_registry import WorkerRegistry
 
 _SETTING: Final = "stragglers"
-_LOOK_EVERY: Final = 0.25
+_SCAN_EVERY: Final = 0.25
 
 
 class Straggler(NamedTuple):
-    """The order of these is part of the stored format."""
+    """The order of the fields is part of the stored format."""
 
     job_id: str
     token: int
@@ -53,39 +54,37 @@ class Stragglers:
     def __post_init__(self) -> None:
         self.held: dict[Key, _Entry] = {}
         self._is_dead: Callable[[str], bool] | None = None
-        self._alarm = AlarmClock(self._clock, self._look)
+        self._alarm = AlarmClock(self._clock, self._scan)
         self.stop = self._alarm.stop
         self._alarm_at = 0.0
 
-    def restore(self, settings: list[Row]) -> list[Row]:
-        """Takes its own row of the settings, and gives the others."""
-        for fields in next((row[1][3] for row in settings if row[0] == _SETTING), ()):
+    def restore(self, settings: dict[str, list[Any]]) -> None:
+        for fields in next(iter(settings[_SETTING]), ()):
             straggler = Straggler(*fields)
             self._add(straggler._replace(places=tuple((name, key) for name, key in straggler.places)))
-        return [row for row in settings if row[0] != _SETTING]
 
     def watch(self, is_dead: Callable[[str], bool]) -> None:
-        """Once recovery is over. From then on, those whose workers are gone are let go."""
+        """Starts to release the stragglers whose workers are gone. Call it when recovery is over."""
         self._is_dead = is_dead
         now = self._alarm_at = self._clock.monotonic()
         for entry in self.held.values():
             entry.expires_at = now + entry.straggler.lease
-        self._look()
+        self._scan()
 
     def begin(self, job: Job, ending: str) -> None:
-        """Before the job gives up its own places."""
+        """Call it before the job gives up its own places."""
         if places := self._limiter.places(job):
             self._add(Straggler(job.id, job.deliveries, job.tenant, ending, job.holder, job.lease, places))
             self._store()
             if not self._is_local(job.holder):
-                self._look_later()
+                self._scan_later()
 
     def extend(self, key: Key, seconds: float) -> None:
         if (entry := self.held.get(key)) is not None:
             entry.expires_at = self._clock.monotonic() + seconds
 
     def hear(self, outcome: Outcome) -> None:
-        """Of an attempt that had already ended."""
+        """Takes an outcome for an attempt that had already ended, which may say that its handler has too."""
         if outcome.handler != "running" and (key := (outcome.job_id, outcome.token)) in self.held:
             self._end([key])
 
@@ -109,25 +108,25 @@ class Stragglers:
             self._turns.soon()
 
     def _store(self) -> None:
-        """As one row, because there are few, and deleting a row costs a checkpoint."""
+        """All share one row, because there are few and deleting a row costs a checkpoint."""
         stragglers = [tuple(entry.straggler) for entry in self.held.values()]
         setting = (self._clock.now(), _SETTING, (_SETTING,), stragglers)
-        self._journal.put(SETTINGS, [_SETTING, setting])
+        self._journal.put(SETTINGS, SettingRow(_SETTING, setting))
 
     def _is_local(self, holder: str) -> bool:
         local = self._workers.local
         return local is not None and local.id == holder
 
-    def _elsewhere(self) -> dict[Key, _Entry]:
+    def _remote(self) -> dict[Key, _Entry]:
         return {key: each for key, each in self.held.items() if not self._is_local(each.straggler.holder)}
 
-    def _look_later(self) -> None:
-        if not self._alarm.is_set and self._is_dead is not None and self._elsewhere():
-            self._alarm_at = self._clock.monotonic() + _LOOK_EVERY
-            self._alarm.set(_LOOK_EVERY)
+    def _scan_later(self) -> None:
+        if not self._alarm.is_set and self._is_dead is not None and self._remote():
+            self._alarm_at = self._clock.monotonic() + _SCAN_EVERY
+            self._alarm.set(_SCAN_EVERY)
 
-    def _look(self) -> None:
-        now, entries = self._clock.monotonic(), self._elsewhere()
+    def _scan(self) -> None:
+        now, entries = self._clock.monotonic(), self._remote()
         if now - self._alarm_at > LATE or self._journal.problem is not None:
             # This process was stalled, or is refusing calls: the silence may not be the workers' fault.
             for entry in entries.values():
@@ -137,4 +136,4 @@ class Stragglers:
             self._end(
                 [key for key, it in entries.items() if it.expires_at <= now or it.straggler.holder in dead]
             )
-        self._look_later()
+        self._scan_later()

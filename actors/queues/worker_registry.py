@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field
 from functools import partial
 from typing import Final
 
@@ -20,30 +20,24 @@ ENGINE_PREFIX: Final = "engine-"
 """Starts the id of the worker in an engine's process, whether that leads or follows."""
 
 
+@dataclass(eq=False)
 class Claimant:
-    """A worker's offer of slots: standing for the leader's own worker, and for one call from any other."""
+    """A worker's offer of slots. That of the leader's own worker stays open; any other lasts for one call."""
 
-    __slots__ = ("claimed", "deliver", "id", "lease", "queues", "revoke", "room", "slots", "tasks")
+    profile: InitVar[WorkerProfile]
+    slots: int
+    lease: float
+    deliver: Callable[[list[Delivery]], None]
+    revoke: Callable[[str, int], None] | None = None
+    claimed: bool = False
+    """It has been given jobs, which reach it once their claims are on disk."""
+    room: int | None = None
+    """Bytes of values after which it is given no further job."""
 
-    def __init__(
-        self,
-        profile: WorkerProfile,
-        slots: int,
-        lease: float,
-        deliver: Callable[[list[Delivery]], None],
-        revoke: Callable[[str, int], None] | None = None,
-    ) -> None:
+    def __post_init__(self, profile: WorkerProfile) -> None:
         self.id = profile.id
         self.queues = None if profile.queues is None else frozenset(profile.queues)
         self.tasks = None if profile.tasks is None else frozenset(task.name for task in profile.tasks)
-        self.slots = slots
-        self.lease = lease
-        self.deliver = deliver
-        self.revoke = revoke
-        self.claimed = False
-        """It has been given jobs, which reach it once their claims are on disk."""
-        self.room: int | None = None
-        """Bytes of values after which it is given no further job."""
 
     def works(self, queue: str) -> bool:
         return self.queues is None or queue in self.queues
@@ -77,7 +71,7 @@ class Member:
     last_seen_at: float
     local: bool = False
     revoked: list[tuple[str, int]] = field(default_factory=list)
-    """Its cancelled deliveries that it has not been told of."""
+    """Deliveries that were cancelled, and that it has not been told of yet."""
 
 
 @dataclass(eq=False)
@@ -119,6 +113,7 @@ class WorkerRegistry:
             self._changes.notify(job.holder)
 
     def present(self) -> list[Member]:
+        """Also forgets the workers that have been silent for too long."""
         for claimant in self.claimants:
             self.seen(claimant.id)
         since = self._clock.now() - FORGOTTEN_AFTER
@@ -133,7 +128,7 @@ class WorkerRegistry:
         return lambda task: task not in ours
 
     def engine_tasks(self, queue: str | None = None) -> set[str]:
-        """What the engine's own processes run, from that queue or from any."""
+        """The tasks that the engine's own processes take from that queue, or from any if it is None."""
         return {
             task.name
             for profile in [member.profile for member in self.present()]

@@ -16,7 +16,7 @@ _LONGEST_SLEEP: Final = 60.0
 _MOST_PER_TURN: Final = 1000
 
 CLOCK_WAS_WRONG: Final = 3600.0
-"""A clock that steps back by more than this has been put right. A smaller step is waited out."""
+"""A clock that steps back by more seconds than this was wrong before. A smaller step is waited out."""
 
 
 class Timer:
@@ -36,7 +36,7 @@ class Timers:
         self._after_firing = after_firing
         self._stepped_back = stepped_back
         self._greatest_offset = -inf
-        """Of the wall clock from the monotonic one."""
+        """The furthest that the wall clock has been ahead of the monotonic one."""
         self._heap: list[tuple[float, int, Timer]] = []
         self._numbers = count()
         self._cancelled = 0

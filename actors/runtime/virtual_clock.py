@@ -39,7 +39,7 @@ class VirtualClock:
         return alarm
 
     def ring_next(self, until: float) -> bool:
-        """Moves to the first alarm and rings it. With none due by `until`, stays put and says so."""
+        """Moves to the first alarm and rings it. With none due by `until`, returns False."""
         while self._alarms and self._alarms[0][0] <= until + _ROUNDING:
             when, _, alarm = heappop(self._alarms)
             if alarm.callback is not None:

@@ -6,7 +6,7 @@ from ...persistence.journal.journal import Journal, Waiter, release
 
 
 class Watchers:
-    """They are woken by the commit that covers the change, so what they then read is on disk."""
+    """Wakes callers after the commit that covers the change, so what they then read is on disk."""
 
     def __init__(self, journal: Journal) -> None:
         self._journal = journal

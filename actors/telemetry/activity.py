@@ -31,7 +31,7 @@ _MOST_UNSORTED: Final = 2048
 
 @dataclass(slots=True)
 class QueueTotals:
-    """One tenant's on one queue. They only rise."""
+    """The totals of one tenant on one queue. They only rise."""
 
     jobs: Counter[str] = field(default_factory=Counter)
     """By the state that a job entered as an attempt ended or it was cancelled. `pending` is a redelivery."""
@@ -88,7 +88,7 @@ class Activity:
     # Counting
 
     def attempt_ended(self, job: Job, due_at: float, now: float) -> None:
-        """`due_at` is that of the attempt, which a retry has since replaced."""
+        """`due_at` is when this attempt was due. A retry may already have changed `job.due_at`."""
         unsorted, claimed_at = self._unsorted[job.tenant, job.options.queue], job.claimed_at
         unsorted.states.append(job.state)
         # A job may be given a time in the past, and the clock may step back.
@@ -111,7 +111,7 @@ class Activity:
             self._alarm.set(INTERVALS[0] - self._opened_at % INTERVALS[0])
 
     def restart_history(self) -> None:
-        """After the clock has stepped back. Otherwise all news would go into a slot in the future."""
+        """For a clock that has stepped back. Otherwise new counts would go into a slot in the future."""
         self._histories.clear()
         self._since = self._opened_at = self._clock.now()
 
@@ -127,7 +127,7 @@ class Activity:
         self._unsorted.clear()
 
     def _record(self) -> None:
-        """Adds what is new, and the backlogs as they are, to the slots that the open one lies in."""
+        """Adds the new counts, and the backlogs' present sizes, to the current slot of each interval."""
         self._sort()
         for tenant, sizes in self._backlog_sizes().items():
             history = self._histories.get(tenant)

@@ -31,7 +31,7 @@ class Reading:
 
 
 def read(hub: Hub) -> Reading:
-    """Call it on the loop. What it gives is a copy."""
+    """Call it on the loop. The result is a copy, which any thread may read."""
     now, totals = hub.clock.now(), hub.activity.queue_totals()
     queues: defaultdict[str, QueueReading] = defaultdict(QueueReading)
     # A leader keeps its queues in the order that it met them, so no count ever moves to another label.

@@ -33,7 +33,7 @@ _KNOBS = {
     "callboard.workflow.rules.compensation.CHILDREN_AT_ONCE": (1, 500),
     "callboard.actors.leader.recovery._JOBS_PER_TURN": (1, 5000),
     "callboard.actors.leader.pruner._SMALLEST_SLICE": (2, 128),
-    "callboard.persistence.journal.journal.BATCH_RECORDS": (2, 2048, 2048),
+    "callboard.persistence.journal.backpressure.BATCH_RECORDS": (2, 2048, 2048),
     "callboard.persistence.journal.journal.CHECKPOINT_ROWS": (1, 8, 30, 4096),
     "callboard.persistence.journal.checkpoints.JOURNAL_BYTES": (5000, 2**20, 2**20),
     "callboard.persistence.journal.checkpoints.LIVE_ROWS_PER_BATCH": (1, 1, 3, 1024),
