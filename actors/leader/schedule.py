@@ -41,8 +41,10 @@ class Progress:
     owner: list[str] = field(default_factory=list)
     """The marks of the app that declares it, if one does."""
     declared: str | None = None
-    """A digest of its app's last declaration. A caller's replacement lasts until that changes."""
+    """A digest of its app's last declaration."""
     dormant_since: float | None = None
+    replacements: list[tuple[str, dict[str, Any]]] = field(default_factory=list)
+    """The latest plans that callers put in place of a declaration, each with that declaration's digest."""
 
     @property
     def enabled(self) -> bool:

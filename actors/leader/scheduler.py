@@ -35,6 +35,7 @@ DOWNTIME_AFTER: Final = 10.0
 DELETED: Final = Query(SCHEDULES, [("schedule", "null", True)])
 
 _LOOK_AGAIN_AFTER: Final = 1.0
+_REPLACEMENTS_KEPT: Final = 4
 
 
 class Scheduler(Actor["Scheduler"]):
@@ -99,6 +100,10 @@ class Scheduler(Actor["Scheduler"]):
         if schedule.progress.dormant_since is not None and not declared:
             progress = schedule.progress  # Its app no longer declares it, so the caller owns it.
             progress.owner, progress.declared, progress.dormant_since = [], None, None
+            progress.replacements = []
+        if not declared and (digest := schedule.progress.declared) is not None:
+            others = [each for each in schedule.progress.replacements if each[0] != digest]
+            schedule.progress.replacements = [*others, (digest, stored_plan(plan))][-_REPLACEMENTS_KEPT:]
         schedule.plan = plan
         self._changed(schedule)
         return schedule
@@ -118,8 +123,10 @@ class Scheduler(Actor["Scheduler"]):
         name, digest = declared.name, sha256(declared.plan.encode()).hexdigest()[:32]
         schedule = self._by_name.get((tenant, name))
         if schedule is None or schedule.progress.declared != digest:
+            replacements = dict(schedule.progress.replacements if schedule else ())
+            plan = replacements.get(digest) or decode(declared.plan)
             try:
-                schedule = self.put(tenant, restore_plan(name, decode(declared.plan)), True, declared=True)
+                schedule = self.put(tenant, restore_plan(name, plan), True, declared=True)
             except InvalidInput as error:
                 # An expression whose last time has passed must not stop the app from starting.
                 log.warning("Schedule %r is left out: %s", name, error)

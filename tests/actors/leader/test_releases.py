@@ -173,6 +173,17 @@ async def test_a_callers_replacement_lasts_until_the_declaration_changes(rig):
     assert await awake(rig) == {"s": 2}
 
 
+async def test_a_callers_replacement_outlasts_a_restart_beside_an_older_release(rig):
+    engine = await rig.start(release(1, "s"))
+    await join(rig, "new", release(2, "s"))
+    await engine.create_schedule("s", "@daily", "shop.task", payload={"release": 0}, replace=True)
+    await engine.host.work.leave("new")
+    assert await awake(rig) == {"s": 1}
+    await rig.start(release(1, "s"))
+    await join(rig, "restarted", release(2, "s"))
+    assert await awake(rig) == {"s": 0}
+
+
 async def test_a_process_that_does_not_import_the_schedules_file_leaves_them_awake(rig, tmp_path):
     def with_file(app, *names):
         path = tmp_path / "timetable.py"
