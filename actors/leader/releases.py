@@ -210,15 +210,19 @@ class Releases:
             return
         self.declare(())
         for tenant in sorted({tenant for release in self.live for tenant in release.schedules}):
-            in_force = schedules_in_force(self.live, tenant)
             declared = [
-                self._scheduler.declare(tenant, schedule, release.marks)
-                for release, schedule in in_force.values()
+                self._scheduler.declare(tenant, schedule, release.marks, self._rank(release.marks))
+                for release, schedule in schedules_in_force(self.live, tenant).values()
             ]
             kept = {schedule.id for schedule in declared if schedule is not None}
             for schedule in self._scheduler.of_tenant(tenant):
-                if schedule.id not in kept and speaks_for(self.live, tenant, schedule.progress.owner):
-                    self._scheduler.make_dormant(schedule)
+                if schedule.id not in kept and speaks_for(self.live, tenant, owner := schedule.progress.owner):
+                    self._scheduler.undeclare(schedule, self._rank(owner))
+
+    def _rank(self, marks: Sequence[str]) -> int:
+        """The rank of that app's newest live release."""
+        live = (self._records[digest] for digest in self._live_digests)
+        return max((record.rank for record in live if same_app(record.marks, marks)), default=0)
 
     def declare(self, tasks: Sequence[TaskDeclaration], tenant: str | None = None) -> None:
         """With no tenant they are a worker's tasks, and live releases overrule them where they differ."""

@@ -45,10 +45,16 @@ class Progress:
     dormant_since: float | None = None
     replacements: list[tuple[str, dict[str, Any]]] = field(default_factory=list)
     """The latest plans that callers put in place of a declaration, each with that declaration's digest."""
+    adopted: tuple[int, dict[str, Any]] | None = None
+    """If a caller made it and an app took it over: that release's rank, and the caller's plan."""
 
     @property
     def enabled(self) -> bool:
         return not self.paused and not self.ran_out and self.dormant_since is None
+
+    def disown(self) -> None:
+        self.owner, self.declared, self.dormant_since = [], None, None
+        self.replacements, self.adopted = [], None
 
 
 @dataclass(slots=True)

@@ -6,6 +6,7 @@ each planned instant fire once: a leader that crashes or is deposed stores both 
 
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from hashlib import sha256
 from math import inf
 from typing import Final
@@ -98,9 +99,7 @@ class Scheduler(Actor["Scheduler"]):
             progress.next_at = _must_come(times.next_after(max(since, progress.last_due_at)), plan)
             progress.ran_out = False
         if schedule.progress.dormant_since is not None and not declared:
-            progress = schedule.progress  # Its app no longer declares it, so the caller owns it.
-            progress.owner, progress.declared, progress.dormant_since = [], None, None
-            progress.replacements = []
+            schedule.progress.disown()  # Its app no longer declares it, so the caller owns it.
         if not declared and (digest := schedule.progress.declared) is not None:
             others = [each for each in schedule.progress.replacements if each[0] != digest]
             schedule.progress.replacements = [*others, (digest, stored_plan(plan))][-_REPLACEMENTS_KEPT:]
@@ -118,11 +117,12 @@ class Scheduler(Actor["Scheduler"]):
             progress.paused = paused
             self._changed(schedule)
 
-    def declare(self, tenant: str, declared: DeclaredSchedule, marks: Sequence[str]) -> Schedule | None:
+    def declare(self, tenant: str, declared: DeclaredSchedule, marks: Sequence[str], rank: int) -> Schedule | None:
         """Puts an app's schedule in force, unless it is invalid. A firing missed while dormant is made up."""
         name, digest = declared.name, sha256(declared.plan.encode()).hexdigest()[:32]
         schedule = self._by_name.get((tenant, name))
         if schedule is None or schedule.progress.declared != digest:
+            callers = stored_plan(schedule.plan) if schedule and not schedule.progress.owner else None
             replacements = dict(schedule.progress.replacements if schedule else ())
             plan = replacements.get(digest) or decode(declared.plan)
             try:
@@ -131,6 +131,8 @@ class Scheduler(Actor["Scheduler"]):
                 # An expression whose last time has passed must not stop the app from starting.
                 log.warning("Schedule %r is left out: %s", name, error)
                 return None
+            if callers is not None:
+                schedule.progress.adopted = (rank, callers)
         progress = schedule.progress
         if (progress.owner, progress.declared, progress.dormant_since) != (list(marks), digest, None):
             if progress.owner and not same_app(progress.owner, marks):
@@ -139,7 +141,13 @@ class Scheduler(Actor["Scheduler"]):
             self._changed(schedule)
         return schedule
 
-    def make_dormant(self, schedule: Schedule) -> None:
+    def undeclare(self, schedule: Schedule, rank: int) -> None:
+        """Makes it dormant, or gives it back to its caller if `rank` is from before the app took it over."""
+        if (adopted := schedule.progress.adopted) is not None and rank < adopted[0]:
+            with suppress(InvalidInput):  # Its last time may have passed.
+                self.put(schedule.tenant, restore_plan(schedule.plan.name, adopted[1]), True, declared=True)
+                schedule.progress.disown()
+                return self._changed(schedule)
         if schedule.progress.dormant_since is None:
             log.warning("Schedule %r is dormant: its app no longer declares it", schedule.plan.name)
             schedule.progress.dormant_since = self._clock.now()

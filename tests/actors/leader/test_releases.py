@@ -184,6 +184,16 @@ async def test_a_callers_replacement_outlasts_a_restart_beside_an_older_release(
     assert await awake(rig) == {"s": 0}
 
 
+@pytest.mark.parametrize(("then", "left"), [(1, {"s": 0}), (3, {})], ids=["rollback", "later release"])
+async def test_only_a_rollback_gives_a_schedule_back_to_the_caller_who_made_it(rig, then, left):
+    engine = await rig.start(release(1))
+    await engine.create_schedule("s", "@daily", "shop.task", payload={"release": 0})
+    await rig.start(release(2, "s"))
+    assert await awake(rig) == {"s": 2}
+    await rig.start(release(then))
+    assert await awake(rig) == left
+
+
 async def test_a_process_that_does_not_import_the_schedules_file_leaves_them_awake(rig, tmp_path):
     def with_file(app, *names):
         path = tmp_path / "timetable.py"
