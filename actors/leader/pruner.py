@@ -9,7 +9,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Final
 
-from ...persistence.schema import ReceiptRow
 from ...persistence.journal.journal import Journal
 from ...persistence.records.reader import Reader
 from ...persistence.records.rows import owned_by
@@ -21,6 +20,7 @@ from ...persistence.schema import (
     RECEIPTS,
     RUN_FACTS,
     RUNS,
+    ReceiptRow,
     Row,
     Table,
 )

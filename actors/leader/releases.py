@@ -216,7 +216,9 @@ class Releases:
             ]
             kept = {schedule.id for schedule in declared if schedule is not None}
             for schedule in self._scheduler.of_tenant(tenant):
-                if schedule.id not in kept and speaks_for(self.live, tenant, owner := schedule.progress.owner):
+                if schedule.id not in kept and speaks_for(
+                    self.live, tenant, owner := schedule.progress.owner
+                ):
                     self._scheduler.undeclare(schedule, self._rank(owner))
 
     def _rank(self, marks: Sequence[str]) -> int:

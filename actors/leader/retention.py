@@ -10,11 +10,21 @@ from dataclasses import dataclass
 from math import inf
 from typing import Final
 
-from ...persistence.schema import SettingRow
 from ...persistence.journal.dirty_set import Covered
 from ...persistence.journal.journal import Journal
 from ...persistence.records.reader import Reader
-from ...persistence.schema import CACHE, DEAD_LETTERS, JOBS, RATE_STARTS, RECEIPTS, RUNS, SETTINGS, Row, Table
+from ...persistence.schema import (
+    CACHE,
+    DEAD_LETTERS,
+    JOBS,
+    RATE_STARTS,
+    RECEIPTS,
+    RUNS,
+    SETTINGS,
+    Row,
+    SettingRow,
+    Table,
+)
 from ...persistence.store import Query, Test
 from ...workflow.errors import StoreError, Unavailable
 from ...workflow.ids import MOST_AHEAD

@@ -4,8 +4,7 @@ from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
 from typing import Any
 
-from ...persistence.schema import ScheduleRow
-from ...persistence.schema import Row
+from ...persistence.schema import Row, ScheduleRow
 from ...workflow.cron_expression import Timetable, refuse_ambiguous, timetable
 from ...workflow.errors import InvalidInput
 from ...workflow.options import check_choice, check_name

@@ -11,9 +11,8 @@ from hashlib import sha256
 from math import inf
 from typing import Final
 
-from ...persistence.schema import ScheduleRow
 from ...persistence.journal.journal import Journal
-from ...persistence.schema import SCHEDULES, Row
+from ...persistence.schema import SCHEDULES, ScheduleRow
 from ...persistence.store import Query
 from ...workflow.errors import Conflict, InvalidInput
 from ...workflow.messages import show
@@ -117,7 +116,9 @@ class Scheduler(Actor["Scheduler"]):
             progress.paused = paused
             self._changed(schedule)
 
-    def declare(self, tenant: str, declared: DeclaredSchedule, marks: Sequence[str], rank: int) -> Schedule | None:
+    def declare(
+        self, tenant: str, declared: DeclaredSchedule, marks: Sequence[str], rank: int
+    ) -> Schedule | None:
         """Puts an app's schedule in force, unless it is invalid. A firing missed while dormant is made up."""
         name, digest = declared.name, sha256(declared.plan.encode()).hexdigest()[:32]
         schedule = self._by_name.get((tenant, name))

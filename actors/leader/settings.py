@@ -10,9 +10,8 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from ...persistence.schema import SettingRow
 from ...persistence.journal.journal import Journal
-from ...persistence.schema import SETTINGS, Row
+from ...persistence.schema import SETTINGS, SettingRow
 from ...workflow.definition.task_spec import TaskDeclaration
 from ...workflow.rules.catalog import Catalog
 from ...workflow.values.codec import recode

@@ -8,10 +8,9 @@ from itertools import groupby
 from operator import attrgetter
 from typing import Protocol, TypeVarTuple
 
-from ...persistence.schema import CacheRow
 from ...persistence.journal.journal import Journal
 from ...persistence.records.reader import Reader
-from ...persistence.schema import CACHE, Row
+from ...persistence.schema import CACHE, CacheRow
 from ...workflow.errors import Conflict, NotFound
 from ...workflow.messages import printable
 from ...workflow.rules import machine
@@ -210,7 +209,9 @@ class Supervisor(Actor[Turn]):
         result = None
         now = self._services.clock.now()
         # So is an expiring entry that was stored while the clock was far ahead, since its age is unknown.
-        if isinstance(row, CacheRow) and (row.expires_at is None or row.stored_at - CLOCK_WAS_WRONG < now < row.expires_at):
+        if isinstance(row, CacheRow) and (
+            row.expires_at is None or row.stored_at - CLOCK_WAS_WRONG < now < row.expires_at
+        ):
             result = row.result
         self.tell(machine.cache_answered, index, retries, key, result)
         self._services.turns.soon()

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
-from ...persistence.schema import DeadLetterRow
 from ...persistence.journal.journal import Journal
 from ...persistence.records.reader import Reader
-from ...persistence.schema import DEAD_LETTERS, JOBS, RUNS, Row
-from ...persistence.store import Query
+from ...persistence.schema import DEAD_LETTERS, JOBS, RUNS, DeadLetterRow, Table
+from ...persistence.store import Query, Test
 from ...workflow.errors import Conflict, InvalidInput
 from ...workflow.rules.turn import World
 from ...workflow.state.job import Job
@@ -62,24 +62,25 @@ class DeadLetters:
     async def run_ids(self, job_ids: list[str]) -> dict[str, str]:
         """The run of each of these failed jobs that has one."""
         with self._journal.cache.pinned():
-            query = Query(JOBS, [("id", "in", job_ids)], columns=["id", "run_id"])
-            pairs = await self._reader.select(query) if job_ids else []
-            pairs += ([id, self._jobs[id].run_id] for id in job_ids if id in self._jobs)
-        return {id: run_id for id, run_id in pairs if run_id is not None}
+            runs = await self._column(JOBS, "run_id", ("id", "in", job_ids)) if job_ids else {}
+            runs |= {id: self._jobs[id].run_id for id in job_ids if id in self._jobs}
+        return {id: run_id for id, run_id in runs.items() if run_id is not None}
+
+    async def _column(self, table: Table, column: str, *where: Test) -> dict[str, Any]:
+        return dict(map(tuple, await self._reader.select(Query(table, where, columns=["id", column]))))
 
     async def of_family(self, root_id: str) -> list[StepLetter]:
         """The letters of a run that has ended, and of its descendants."""
         await self._journal.checkpointed()
-        select = self._reader.select
-        children = await select(Query(RUNS, [("root_id", "=", root_id)], columns=["id", "parent_id"]))
-        parents = {id: parent_id for id, parent_id in children}
-        failed = Query(
-            JOBS, [("run_id", "in", [root_id, *parents]), ("state", "=", "failed")], columns=["id", "run_id"]
+        parents = await self._column(RUNS, "parent_id", ("root_id", "=", root_id))
+        jobs = await self._column(
+            JOBS, "run_id", ("run_id", "in", [root_id, *parents]), ("state", "=", "failed")
         )
-        jobs = {id: run_id for id, run_id in await select(failed)}
         parents |= jobs
         letters = []
-        for row in await self._reader.records(Query(DEAD_LETTERS, [("job_id", "in", list(jobs))])) if jobs else ():
+        for row in (
+            await self._reader.records(Query(DEAD_LETTERS, [("job_id", "in", list(jobs))])) if jobs else ()
+        ):
             sources = [row.job_id]
             while sources[-1] in parents:
                 sources.append(parents[sources[-1]])

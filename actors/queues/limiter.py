@@ -2,14 +2,12 @@
 
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from hashlib import sha256
 from typing import Any, Final, TypeAlias
 
-from ...persistence.schema import RateStartRow
-from dataclasses import field
 from ...persistence.journal.journal import Journal
-from ...persistence.schema import RATE_STARTS, Row
+from ...persistence.schema import RATE_STARTS, RateStartRow
 from ...workflow.definition.predicate import MISSING, follow
 from ...workflow.definition.task_spec import Limit, TaskDeclaration
 from ...workflow.rules.turn import World

@@ -4,7 +4,6 @@ from collections import deque
 from collections.abc import Collection, Sequence
 from functools import partial
 
-from ...persistence.journal.journal import BATCH_BYTES
 from ...workflow.state.outcome import Outcome
 from ...workflow.values.codec import Json
 from ..contract.delivery import Delivery, Key, Receiver, slots_freed

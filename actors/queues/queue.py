@@ -6,10 +6,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from random import Random
 
-from ...persistence.schema import DeadLetterRow
 from ...persistence.journal.journal import Journal
 from ...persistence.records.rows import attempt_row
-from ...persistence.schema import ATTEMPTS, DEAD_LETTERS
+from ...persistence.schema import ATTEMPTS, DEAD_LETTERS, DeadLetterRow
 from ...workflow.rules.machine import job_changed
 from ...workflow.rules.turn import Turn, World
 from ...workflow.state.job import Attempt, Job
@@ -223,7 +222,9 @@ class Queue(Actor["Queue"]):
 
     def _add_dead_letter(self, job: Job, reason: str) -> None:
         number = self._services.settings.next_number(DEAD_LETTERS.name)
-        row = DeadLetterRow(number, None, None, job.tenant, job.id, self.name, job.task, reason, job.error, self._now)
+        row = DeadLetterRow(
+            number, None, None, job.tenant, job.id, self.name, job.task, reason, job.error, self._now
+        )
         self._services.journal.put(DEAD_LETTERS, row)
 
     def _changed(self, job: Job) -> None:

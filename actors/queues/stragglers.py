@@ -6,11 +6,10 @@ stored in the commit that ends the attempt, so a new leader gives out no place t
 
 from collections.abc import Callable, Container
 from dataclasses import dataclass
-from typing import Final, NamedTuple
+from typing import Any, Final, NamedTuple
 
-from ...persistence.schema import SettingRow
 from ...persistence.journal.journal import Journal
-from ...persistence.schema import SETTINGS, Row
+from ...persistence.schema import SETTINGS, SettingRow
 from ...workflow.state.job import Job
 from ...workflow.state.outcome import Outcome
 from ..contract.delivery import Key
