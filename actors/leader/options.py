@@ -1,10 +1,11 @@
 """How a process leads."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from random import Random
 
 from ...workflow.definition.task_spec import TaskDeclaration
+from ...workflow.rules.releases import DeclaredSchedule
 from ...workflow.size_limits import DEFAULT_LIMITS, Limits
 from ..contract.requests import AppProcess
 from ..runtime.clock import Clock, SystemClock
@@ -26,5 +27,7 @@ class LeaderOptions:
     """This process's tasks. Recovery makes jobs and cache keys, and must use these, not the stored ones."""
     process: Callable[[], AppProcess | None] = lambda: None
     """This process, while it counts as a live one of its app's release."""
+    new_schedules: Callable[[], Mapping[str, Sequence[DeclaredSchedule]]] = dict
+    """Its app's schedules by tenant, until a leader has accepted them."""
     outlives_term: bool = False
     """Whether another can take over while this process is still open."""

@@ -6,6 +6,7 @@ from typing import Final
 from ...persistence.corruption import check_live_work, reading
 from ...persistence.schema import JOBS, RATE_STARTS, RUNS, SCHEDULES, SETTINGS
 from ...persistence.store import Deposed, Query, Store
+from ...workflow.errors import Conflict, InvalidInput
 from ...workflow.rules import machine
 from ...workflow.state.job import Job
 from ...workflow.state.outcome import Outcome
@@ -57,11 +58,7 @@ async def _recover(hub: Hub, epoch: int, options: LeaderOptions) -> None:
         hub.releases.restore(by_kind)
     for (tenant, name), paused in hub.settings.queues.items():
         hub.jobs.queue(name).backlog(tenant).paused = paused
-    last_declared = list(hub.world.catalog.shared.values())
-
-    hub.releases.begin(options.process(), options.is_dead, options.passive, options.outlives_term)
-    hub.compatibility.expect(last_declared, *(release.tasks for release in hub.releases.live))
-    hub.releases.declare(options.declarations)
+    _declare(hub, options)
     pages: list[list[Run]] = []
     async for page in reader.live_families():
         hub.runs.adopt(page)
@@ -100,6 +97,20 @@ async def _recover(hub: Hub, epoch: int, options: LeaderOptions) -> None:
     hub.turns.drain()
     hub.stragglers.watch(options.is_dead)
     hub.timers.start()
+
+
+def _declare(hub: Hub, options: LeaderOptions) -> None:
+    """Puts the live releases in force, this process's among them."""
+    last_declared = list(hub.world.catalog.shared.values())
+    own, tasks = options.process(), options.declarations
+    try:
+        for tenant, schedules in options.new_schedules().items():
+            hub.scheduler.check_declared(tenant, schedules, own.marks if own else ())
+    except (Conflict, InvalidInput):
+        own, tasks = None, ()  # The app is about to be refused as it opens, and must change nothing.
+    hub.releases.begin(own, options.is_dead, options.passive, options.outlives_term)
+    hub.compatibility.expect(last_declared, *(release.tasks for release in hub.releases.live))
+    hub.releases.declare(tasks)
 
 
 async def _end_turn(hub: Hub) -> None:

@@ -116,6 +116,24 @@ class Scheduler(Actor["Scheduler"]):
             progress.paused = paused
             self._changed(schedule)
 
+    def check_declared(
+        self, tenant: str, schedules: Sequence[DeclaredSchedule], marks: Sequence[str]
+    ) -> None:
+        """Refuses an app whose schedules are too large, or have the names of another app's."""
+        for declared in schedules:
+            plan, old = restore_plan(declared.name, decode(declared.plan)), self.find(tenant, declared.name)
+            if plan.run is not None:
+                plan.run.definition.size.check(self._world.limits)
+            if old is None or not old.progress.owner or old.progress.dormant_since is not None:
+                continue
+            # With the same target, it is taken for the same app under a new name.
+            if not same_app(old.progress.owner, marks) and (theirs := _target(old.plan)) != _target(plan):
+                raise Conflict(
+                    f"another app declares the schedule {plan.name!r}, for {theirs}:"
+                    " rename one of them, or delete that one first",
+                    "name_taken",
+                )
+
     def declare(
         self, tenant: str, declared: DeclaredSchedule, marks: Sequence[str], rank: int
     ) -> Schedule | None:
@@ -235,6 +253,10 @@ class Scheduler(Actor["Scheduler"]):
         """Whatever is unfinished is in memory, after a restart too."""
         job, supervisor = self._jobs.get(id or ""), self._runs.get(id or "")
         return (job is not None and job.ended_at is None) or (supervisor is not None and supervisor.run.live)
+
+
+def _target(plan: NewSchedule) -> str:
+    return f"task {plan.job.task!r}" if plan.job else f"workflow {plan.run and plan.run.definition.name!r}"
 
 
 def _must_come(instant: int | None, plan: NewSchedule) -> int:
