@@ -35,14 +35,14 @@ class Eviction:
         self._runs.evict(covered.runs, batch)
 
     def tidy_later(self) -> None:
-        if not self._alarm.is_set and (
-            self._runs.read_runs or self._prefetcher.jobs or self._journal.holds_anything
-        ):
+        if self._alarm.is_set:
+            return
+        if self._runs.read_runs or self._prefetcher.jobs or self._journal.holds_anything:
             self._alarm.set(self._tidy_after)
 
     def _tidy(self) -> None:
         if not self._runs.read_runs_wanted:
-            self._runs.read_runs = {}
+            self._runs.forget_read_runs()
         self._runs.read_runs_wanted = False
         self._prefetcher.forget()
         self._journal.tidy()

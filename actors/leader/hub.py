@@ -55,6 +55,8 @@ class Hub:
             after_commit=self._after_commit,
             evict=lambda covered, batch: self.eviction.evict(covered, batch),
         )
+        self.limits, self.catalog = limits, world.catalog
+        self.row_cache, self.backpressure = journal.cache, journal.backpressure
         self.reader = reader = Reader(journal)
         self.prefetcher = Prefetcher(reader)
         self.turns: Turns = Turns(runtime, journal, world)

@@ -4,6 +4,8 @@ import asyncio
 from collections.abc import Iterable
 from typing import Final
 
+from cachetools import FIFOCache
+
 from ...workflow.errors import NotFound
 from ...workflow.rules import machine
 from ...workflow.state.packing import is_parked, pack
@@ -14,6 +16,7 @@ from ..telemetry.tracing import new_trace
 from .supervisor import RunServices, Supervisor
 
 _FREED_AT_ONCE: Final = 2000
+_READ_RUNS_KEPT: Final = 64
 
 
 class LiveRuns(dict[str, Supervisor]):
@@ -23,9 +26,12 @@ class LiveRuns(dict[str, Supervisor]):
         self._services = services
         services.runs = self
         self.being_deleted: frozenset[str] = frozenset()
-        self.read_runs: dict[str, Run] = {}
-        """A cache of a few finished runs that were read back. Replaced whenever a stored run may change."""
         self.read_runs_wanted = False
+        self.forget_read_runs()
+
+    def forget_read_runs(self) -> None:
+        """Replaces the cache of finished runs. Clearing it would let a read in flight add a stale run."""
+        self.read_runs = FIFOCache[str, Run](_READ_RUNS_KEPT)
 
     def supervise(self, run: Run) -> Supervisor:
         supervisor = self[run.id] = Supervisor(self._services, run)
@@ -51,7 +57,7 @@ class LiveRuns(dict[str, Supervisor]):
 
     def adopt(self, family: list[Run]) -> None:
         """Supervises runs that were read from the store. A parent must come before its children."""
-        self.read_runs = {}
+        self.forget_read_runs()
         if family and family[0].id in self.being_deleted:
             raise NotFound(f"workflow not found: {family[0].id}")
         for run in family:

@@ -147,7 +147,8 @@ class Pruner:
         await self._commit(
             len(ids), Query(RUNS, [("id", "in", ids)]), Query(RECEIPTS, [("subject", "in", ids)])
         )
-        self._runs.being_deleted, self._runs.read_runs = frozenset(), {}
+        self._runs.being_deleted = frozenset()
+        self._runs.forget_read_runs()
 
     async def _finish(self, roots: list[str], hidden: list[str]) -> None:
         await self._clear(hidden)

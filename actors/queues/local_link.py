@@ -69,7 +69,7 @@ class LocalLink:
 
     def report(self, outcome: Outcome) -> None:
         hub = self._hub
-        if hub.journal.backpressure.heavy:
+        if hub.backpressure.heavy:
             hub.turns.late_reports += 1
             self._late.append(outcome)
             hub.journal.after(self._report_late)
