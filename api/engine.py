@@ -213,7 +213,7 @@ class Engine(Operations):
         membership = None
         if app is not None and app.marks:
             membership = Membership(app, profile.id, lambda: roles.host, self._tenant)
-            options = replace(options, process=membership.process)
+            options = replace(options, process=membership.process, new_schedules=membership.new_schedules)
         roles: Election = Election(site, options, self._tenant)
         crew = None
         with present(profile.id, site.folder if membership else None):

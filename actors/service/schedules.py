@@ -11,7 +11,7 @@ from ...workflow.rules.releases import DeclaredSchedule, same_app, schedules_in_
 from ...workflow.values.codec import decode
 from ..contract.requests import AppProcess, NewSchedule, Paging
 from ..contract.views import Page, ScheduleView
-from ..leader.schedule import Schedule, context_of, restore_plan, restore_schedule
+from ..leader.schedule import Schedule, context_of, restore_schedule
 from ..leader.scheduler import DELETED
 from .base import Calls, not_found, write
 from .view_builders import moment, optional_moment
@@ -82,8 +82,7 @@ class ScheduleCalls(Calls):
     async def _introduce_app(self, process: AppProcess, schedules: Sequence[DeclaredSchedule]) -> bool:
         """True if it deleted a dormant schedule."""
         hub = self._hub
-        for declared in schedules:
-            self._check_declared(restore_plan(declared.name, decode(declared.plan)), process.marks)
+        hub.scheduler.check_declared(self._tenant, schedules, process.marks)
         is_new = not hub.releases.has_schedules(process, self._tenant)
         hub.releases.join(process, self._tenant, schedules)
         stale = self._long_dormant(process.marks) if is_new else []
@@ -91,20 +90,6 @@ class ScheduleCalls(Calls):
             log.warning("Deleting schedule %r, which has been dormant for over a week", schedule.plan.name)
             hub.scheduler.remove(schedule)
         return bool(stale)
-
-    def _check_declared(self, plan: NewSchedule, marks: Sequence[str]) -> None:
-        if plan.run is not None:
-            plan.run.definition.size.check(self._hub.world.limits)
-        old = self._hub.scheduler.find(self._tenant, plan.name)
-        if old is None or not old.progress.owner or old.progress.dormant_since is not None:
-            return
-        # An app that schedules the same task or workflow is taken to be the old one, renamed.
-        if not same_app(old.progress.owner, marks) and (theirs := _target(old.plan)) != _target(plan):
-            raise Conflict(
-                f"another app declares the schedule {plan.name!r}, for {theirs}:"
-                " rename one of them, or delete that one first",
-                "name_taken",
-            )
 
     def _long_dormant(self, marks: Sequence[str]) -> list[Schedule]:
         hub = self._hub
@@ -119,10 +104,6 @@ class ScheduleCalls(Calls):
             and same_app(schedule.progress.owner, marks)
             and schedule.plan.name not in wanted
         ]
-
-
-def _target(plan: NewSchedule) -> str:
-    return f"task {plan.job.task!r}" if plan.job else f"workflow {plan.run and plan.run.definition.name!r}"
 
 
 def _view(schedule: Schedule) -> ScheduleView:

@@ -46,7 +46,10 @@ class Membership:
         self._process = AppProcess(
             process_id, release, _digest([task.version for task in tasks]), marks, tasks
         )
-        self._leaving = False
+        self._leaving = self._joined = False
+
+    def new_schedules(self) -> dict[str, list[DeclaredSchedule]]:
+        return {} if self._joined or self._tenant is None else {self._tenant: self._schedules}
 
     def process(self) -> AppProcess | None:
         return None if self._leaving else self._process
@@ -56,6 +59,7 @@ class Membership:
             await self._host().work.join(self._process)
         else:
             await self._host().service(self._tenant).introduce_app(self._process, self._schedules)
+        self._joined = True
 
     async def keep_until(self, closing: asyncio.Event) -> None:
         """Then it leaves, without waiting for the drain: it would take none of its schedules' jobs."""

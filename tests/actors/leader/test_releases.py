@@ -194,6 +194,16 @@ async def test_only_a_rollback_gives_a_schedule_back_to_the_caller_who_made_it(r
     assert await awake(rig) == left
 
 
+async def test_an_app_that_is_refused_for_a_schedules_name_changes_no_task(rig):
+    await rig.start(release(1, "s"))
+    other = release(2, "s", name="mail")
+    other.task(name="shop.task", priority=2)(_nothing)
+    with pytest.raises(Conflict, match="another app declares the schedule 's'"):
+        await rig.start(other)
+    await rig.start()
+    assert await priority(rig) == 1
+
+
 async def test_a_process_that_does_not_import_the_schedules_file_leaves_them_awake(rig, tmp_path):
     def with_file(app, *names):
         path = tmp_path / "timetable.py"
