@@ -23,14 +23,14 @@ class LocalService(RunCalls, JobCalls, ScheduleCalls):
 
     @write
     async def declare_tasks(self, tasks: Sequence[TaskDeclaration]) -> None:
-        shared = self._hub.world.catalog.shared
+        shared = self._hub.catalog.shared
         self._hub.releases.declare(tuple(task for task in tasks if task.name not in shared), self._tenant)
 
     async def list_tasks(self, served_here: bool = False) -> list[TaskDeclaration]:
-        hub, catalog = self._hub, self._hub.world.catalog
+        catalog = self._hub.catalog
         own = {name: task for (tenant, name), task in catalog.of_tenants.items() if tenant == self._tenant}
         tasks = own | catalog.shared
-        names = hub.workers.engine_tasks() if served_here else tasks
+        names = self._hub.workers.engine_tasks() if served_here else tasks
         return await self._once_stored([tasks[name] for name in sorted(names)])
 
     async def list_queues(self) -> list[QueueView]:

@@ -28,7 +28,6 @@ T = TypeVar("T")
 S = TypeVar("S", bound="Calls")
 
 CALL_REMEMBERED_FOR: Final = 3600.0
-_MOST_READ_RUNS: Final = 64
 _EPOCH: Final = datetime.fromtimestamp(0, UTC)
 _LARGEST_INTEGER: Final = 2**63 - 1
 
@@ -103,7 +102,7 @@ class Calls:
         hub.runs.read_runs_wanted = True
         run = read_runs.get(run_id)
         if run is None and run_id not in hub.runs:
-            with hub.journal.cache.pinned():
+            with hub.row_cache.pinned():
                 stored = StoredRun(await self._own_row(RUNS, run_id, "workflow"))
                 parent = stored.parent
                 parents = {parent.run_id: await self._run(parent.run_id)} if parent else {}
@@ -111,13 +110,11 @@ class Calls:
                 if run_id in hub.runs:
                     return hub.runs[run_id].run
             read_runs[run_id] = run
-            if len(read_runs) > _MOST_READ_RUNS:
-                del read_runs[next(iter(read_runs))]
             hub.eviction.tidy_later()
         return run or hub.runs[run_id].run
 
     def _page_size(self, paging: Paging) -> int:
-        return min(max(paging.limit, 1), self._hub.world.limits.page_items)
+        return min(max(paging.limit, 1), self._hub.limits.page_items)
 
     def _where(self, table: Table, paging: Paging, tests: Sequence[Test]) -> list[Test] | None:
         """Drops the tests whose operand is None. Gives None if one has text that no store can hold."""
@@ -195,7 +192,7 @@ def write(
     @wraps(method)
     async def call(self: S, /, *args: P.args, **kwargs: P.kwargs) -> T:
         hub = self._hub
-        if hub.journal.problem is not None or hub.journal.backpressure.full:
+        if hub.journal.problem is not None or hub.backpressure.full:
             await hub.journal.admit()
         try:
             if self._call_id is None:
@@ -219,7 +216,7 @@ async def _once(calls: Calls, call_id: str, act: Callable[[], Awaitable[T]]) -> 
         if calls._repeated:
             receipt = (await hub.reader.find(RECEIPTS, [id])).get(id)
         else:
-            receipt = hub.journal.cache.get(RECEIPTS, id)
+            receipt = hub.row_cache.get(RECEIPTS, id)
         if receipt is not None:
             return cast(T, receipt.reply[0])
         reply = await act()

@@ -134,7 +134,7 @@ class JobCalls(Calls):
             )
         states = sorted(LIVE_JOB) if where.state is None else [where.state]
         where = replace(where, state=None, oldest_first=True)
-        limit = min(max(where.limit, 1), hub.world.limits.batch_jobs)
+        limit = min(max(where.limit, 1), hub.limits.batch_jobs)
         page = await self._page(JOBS, where, [*_tests(where), ("state", "in", states)], limit)
         hub.turns.drain()
         jobs = [job for row in page.items if (job := hub.jobs.get(row.id)) and job.state in states]

@@ -78,7 +78,7 @@ class Packer:
     def pack(self, deliveries: list[Delivery], tasks: Iterable[TaskDeclaration]) -> list[Parcel]:
         """Fails the jobs whose handlers could read more than the limit, and leaves them out."""
         hub, parcels = self._hub, list[Parcel]()
-        most, used = hub.world.limits.remote_context_bytes, {each.task for each in deliveries}
+        most, used = hub.limits.remote_context_bytes, {each.task for each in deliveries}
         reads = {
             task.name: [parameter.name for parameter in task.parameters]
             for task in tasks

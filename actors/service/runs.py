@@ -128,7 +128,7 @@ class RunCalls(Calls):
         hub = self._hub
         machine.check_retry(await self._run(run_id))
         # Pinned, so that neither the run nor its letters can leave memory between the reads and the turn.
-        with hub.journal.cache.pinned():
+        with hub.row_cache.pinned():
             letters = await hub.dead_letters.of_family(run_id)
             if run_id not in hub.runs:
                 stored = await hub.reader.families([run_id])
