@@ -4,16 +4,14 @@ import asyncio
 import logging
 import os
 from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from datetime import UTC, datetime
-from functools import partial
 from random import Random
-from socket import gethostname
 from typing import Any, Literal
 
 import anyio
 
-from .actors.contract.requests import WorkerProfile
 from .actors.contract.service import DEFAULT_TENANT, Host, Service
 from .actors.leader.leader import Leader
 from .actors.leader.options import LeaderOptions
@@ -21,12 +19,12 @@ from .actors.runtime.clock import Clock, SystemClock
 from .actors.runtime.gc_tuning import relaxed_collector
 from .actors.tasks.task import Task
 from .actors.worker.process_import import refuse_during_import
-from .actors.worker.worker import Worker
+from .actors.worker.worker import Worker, profile_of
 from .app import App
 from .cluster.election import Election
 from .cluster.embedded_worker import EmbeddedWorker
 from .cluster.forks import disowned_in_children
-from .cluster.liveness import new_engine_id, present
+from .cluster.liveness import marked_alive, new_engine_id
 from .cluster.membership import Membership
 from .cluster.peers import Peers
 from .cluster.store_location import StoreLocation
@@ -53,7 +51,8 @@ class Engine(Operations):
     goes. `peers` says how they meet. A `passive` engine is for a one-shot command: it runs no handler, timer
     or schedule, and leads only while no other engine wants to.
 
-    `password` is PostgreSQL's, or a function that is asked for it at each new connection.
+    `password` is PostgreSQL's, or a function that is asked for it at each new connection. While it
+    leads or runs handlers it raises the garbage collector's thresholds, unless `tune_gc` is false.
     """
 
     def __init__(
@@ -73,6 +72,7 @@ class Engine(Operations):
         peers: Peers | None = None,
         passive: bool = False,
         password: Password | None = None,
+        tune_gc: bool = True,
     ) -> None:
         super().__init__(limits)
         if not isinstance(store, str | os.PathLike) and not hasattr(store, "try_lead"):
@@ -91,8 +91,9 @@ class Engine(Operations):
             raise InvalidInput(f"peers must be a callboard.Peers, not {type(peers).__name__}")
         if isinstance(queues, str):
             queues = [queues]
-        self._location = store
+        self._store = store
         self._password = password
+        self._tune_gc = tune_gc
         self._peers = peers or Peers()
         self._app = app
         self._concurrency = check_integer(concurrency, "concurrency", 0, 1_000_000)
@@ -107,7 +108,7 @@ class Engine(Operations):
             bool(passive),
             retention=None if retention is None else seconds(retention, "retention", positive=True),
         )
-        self._roles: Election | None = None
+        self._election: Election | None = None
         self._worker: Worker | None = None
         self._life: asyncio.Task[None] | None = None
         self._closing = asyncio.Event()
@@ -116,29 +117,29 @@ class Engine(Operations):
 
     @property
     def service(self) -> Service:
-        if self._roles is None:
+        if self._election is None:
             raise Unavailable(self._why_closed)
-        return self._roles.service
+        return self._election.service
 
     @property
     def host(self) -> Host:
         """For serving the HTTP API from this engine."""
-        if self._roles is None:
+        if self._election is None:
             raise Unavailable(self._why_closed)
-        return self._roles.host
+        return self._election.host
 
     @property
     def role(self) -> Literal["leader", "follower"] | None:
         """None while it is closed, or between one leader and the next."""
-        return None if self._roles is None else self._roles.role
+        return None if self._election is None else self._election.role
 
     @property
     def _leader(self) -> Leader | None:
-        return None if self._roles is None else self._roles.leader
+        return None if self._election is None else self._election.leader
 
     @property
     def is_open(self) -> bool:
-        return self._roles is not None
+        return self._election is not None
 
     async def wait_closed(self) -> None:
         """Returns once the engine is closed. Raises Unavailable if it stopped by itself."""
@@ -182,16 +183,16 @@ class Engine(Operations):
     async def _live(self, opened: "asyncio.Future[None]") -> None:
         self._faulted, self._why_closed = False, "the engine is closed"
         try:
-            site = StoreLocation(self._location, self._peers, self._password)
-            await site.open()
+            location = StoreLocation(self._store, self._peers, self._password)
+            await location.open()
             try:
-                with disowned_in_children(self._disown), relaxed_collector():
-                    await site.find_folder()
-                    await self._take_part(site, opened)
+                with disowned_in_children(self._disown):
+                    await location.find_folder()
+                    await self._take_part(location, opened)
             finally:
-                self._roles = self._worker = None
+                self._election = self._worker = None
                 with anyio.CancelScope(shield=True):
-                    await site.store.close()
+                    await location.store.close()
         except Exception as faults:
             fault = first_cause(faults)
             if opened.cancelled():
@@ -202,62 +203,61 @@ class Engine(Operations):
             else:
                 opened.set_exception(fault)
 
-    async def _take_part(self, site: StoreLocation, opened: "asyncio.Future[None]") -> None:
+    async def _take_part(self, location: StoreLocation, opened: "asyncio.Future[None]") -> None:
         app = None if self._options.passive else self._app
         tasks: Mapping[str, Task[..., Any]] = app.tasks if app else {}
-        declarations = tuple(task.declaration for task in tasks.values())
-        profile = WorkerProfile(
-            new_engine_id(), self._queues, declarations, self._concurrency, gethostname() or None, os.getpid()
-        )
-        options = replace(self._options, declarations=declarations, outlives_term=site.networked)
+        profile = profile_of(new_engine_id(), tasks, self._queues, self._concurrency)
+        declarations = profile.tasks or ()
+        options = replace(self._options, declarations=declarations, outlives_term=location.networked)
         membership = None
         if app is not None and app.marks:
-            membership = Membership(app, profile.id, lambda: roles.host, self._tenant)
+            membership = Membership(app, profile.id, lambda: election.host, self._tenant)
             options = replace(options, process=membership.process, new_schedules=membership.new_schedules)
-        roles: Election = Election(site, options, self._tenant)
-        crew = None
-        with present(profile.id, site.folder if membership else None):
+        election: Election = Election(location, options, self._tenant, self._tune_gc)
+        embedded, works = None, bool(tasks and self._concurrency)
+        gc_tuning = relaxed_collector if works and self._tune_gc else nullcontext
+        with marked_alive(profile.id, location.folder if membership else None), gc_tuning():
             async with anyio.create_task_group() as group:
-                if tasks and self._concurrency:
-                    crew = roles.crew = EmbeddedWorker(
-                        tasks, profile, site.lease, options, lambda: roles.host
+                if works:
+                    embedded = election.embedded = EmbeddedWorker(
+                        tasks, profile, location.lease, options, lambda: election.host
                     )
-                    self._worker = crew.worker
-                    group.start_soon(crew.worker.run)
-                group.start_soon(roles.run)
-                await roles.placed.wait()
+                    self._worker = embedded.worker
+                    group.start_soon(embedded.worker.run)
+                group.start_soon(election.run)
+                await election.has_role.wait()
                 if membership is not None:
                     await membership.join()
-                    if crew is not None and roles.leader is None:
-                        await roles.host.work.attach(profile)
+                    if embedded is not None and election.leader is None:
+                        await election.host.work.attach(profile)
                 self._declared = {task.name: task for task in declarations}
-                roles.working.set()
-                self._roles = roles
+                election.working.set()
+                self._election = election
                 if not opened.done():  # Its caller may have been cancelled, and is about to cancel this.
                     opened.set_result(None)
                 async with anyio.create_task_group() as leaving:
                     if membership is not None:
                         leaving.start_soon(membership.keep_until, self._closing)
                     await self._closing.wait()
-                    if crew is not None:
-                        await self._drain(crew)
-                roles.leave()
+                    if embedded is not None:
+                        await self._drain(embedded)
+                election.leave()
 
-    async def _drain(self, crew: EmbeddedWorker) -> None:
-        notice = self._options.clock.call_later(_QUIET_DRAIN, partial(self._note_drain, crew.worker))
-        await crew.finish(self._drain_timeout)
+    async def _drain(self, embedded: EmbeddedWorker) -> None:
+        message = "Closing: waiting up to %g s (drain_timeout) for running jobs, of which there are %d"
+
+        def warn() -> None:
+            if count := embedded.worker.running:  # Without this, Ctrl-C would look like a hang.
+                log.warning(message, self._drain_timeout, count)
+
+        notice = self._options.clock.call_later(_QUIET_DRAIN, warn)
+        await embedded.finish(self._drain_timeout)
         notice.cancel()
 
-    def _note_drain(self, worker: Worker) -> None:
-        """Or else Ctrl-C would look like a hang."""
-        if worker.running:
-            message = "Closing: waiting up to %g s (drain_timeout) for running jobs, of which there are %d"
-            log.warning(message, self._drain_timeout, worker.running)
-
     def _disown(self) -> None:
-        """In a forked child, where `start` then opens it afresh."""
+        """Marks it closed in a forked child, where `start` can then open it afresh."""
         self._why_closed = "the engine was opened before this process was forked: open it again here"
         if (leader := self._leader) is not None:
-            # For whoever kept its host or its service.
+            # Calls through a `host` or `service` that was obtained before the fork must fail too.
             leader.hub.journal.stopped, leader.hub.journal.problem = True, self._why_closed
-        self._roles = self._worker = self._life = None
+        self._election = self._worker = self._life = None

@@ -1,20 +1,21 @@
 """Runs an app's handlers for a server, inside your own program."""
 
 import asyncio
-import os
 import secrets
-import socket
+import time
 from collections.abc import AsyncIterator, Iterable
-from contextlib import aclosing, asynccontextmanager
+from contextlib import aclosing, asynccontextmanager, nullcontext, suppress
+from math import inf
 from typing import Self
 
 import anyio
 
-from .actors.contract.requests import WorkerProfile
 from .actors.contract.service import WorkService
+from .actors.runtime.clock import SystemClock
 from .actors.runtime.gc_tuning import relaxed_collector
 from .actors.telemetry.logs import logger
 from .actors.worker.process_import import refuse_during_import
+from .actors.worker.worker import Worker, profile_of
 from .app import App
 from .cluster.membership import Membership
 from .transport.rpc.connection import Connection
@@ -22,11 +23,13 @@ from .transport.rpc.endpoint import Endpoint, Verify, check_endpoint
 from .transport.rpc.protocol import LONGEST_LEASE
 from .transport.rpc.proxy import RemoteHost
 from .transport.rpc.retry import RepeatingHost
-from .transport.worker.worker import LinkedWorker
-from .workflow.errors import InvalidInput
+from .transport.worker.heartbeat import run_with_heartbeat
+from .transport.worker.link import RemoteLink
+from .workflow.errors import InvalidInput, Unavailable, first_cause
 from .workflow.options import Duration, check_integer, check_name, check_queue_name, seconds
 
 _GOODBYE_SECONDS = 2.0
+"""How long each stage of leaving waits for a server that does not answer."""
 
 
 def new_worker_id() -> str:
@@ -35,7 +38,7 @@ def new_worker_id() -> str:
 
 @asynccontextmanager
 async def open_work(endpoint: Endpoint) -> AsyncIterator[WorkService]:
-    """With one try for each call."""
+    """A connection on which failed calls are not repeated."""
     async with aclosing(Connection(endpoint)) as connection:
         yield RemoteHost(connection).work
 
@@ -44,7 +47,8 @@ class RemoteWorker:
     """Runs up to `concurrency` handlers at once, from `queues` or else from every queue.
 
     Once open it outlasts any absence of the server. Closing gives handlers `drain_timeout` to finish, and
-    hands the rest back at no cost. If the process dies, its jobs run again after `lease`.
+    hands the rest back at no cost. If the process dies, its jobs run again after `lease`. While it works
+    it raises the garbage collector's thresholds, unless `tune_gc` is false.
     """
 
     def __init__(
@@ -58,6 +62,7 @@ class RemoteWorker:
         drain_timeout: Duration = 30,
         lease: Duration = 30,
         verify: Verify = True,
+        tune_gc: bool = True,
     ) -> None:
         if not isinstance(app, App):
             raise InvalidInput(f"app must be a callboard.App, not {type(app).__name__}")
@@ -67,13 +72,16 @@ class RemoteWorker:
         self.id: str | None = None
         """As `list_workers` shows it. New at each start."""
         self._app = app
+        self._gc_tuning = relaxed_collector if tune_gc else nullcontext
         self._concurrency = check_integer(concurrency, "concurrency", 1, 100_000)
         self._queues = None if queues is None else tuple(map(check_queue_name, queues))
         self._drain_timeout = seconds(drain_timeout, "drain_timeout")
         self._lease = seconds(lease, "lease", positive=True, most=LONGEST_LEASE)
         if self._queues == () or not app.tasks:
             raise InvalidInput(f"the worker has no {'queues' if app.tasks else 'tasks'} to work on")
-        self._worker: LinkedWorker | None = None
+        self._working: tuple[Worker, RemoteLink] | None = None
+        self._reporting: anyio.CancelScope | None = None
+        self._report_by = inf
         self._closing = asyncio.Event()
         self._life: asyncio.Task[None] | None = None
         self._attached: asyncio.Future[None]
@@ -84,7 +92,7 @@ class RemoteWorker:
         if self._life is not None and not self._life.done():
             raise InvalidInput("this worker is already running")
         self.id = new_worker_id() if id is None else check_name(id, "the worker's id")
-        self._closing = asyncio.Event()
+        self._closing, self._report_by = asyncio.Event(), inf
         attached = self._attached = asyncio.get_running_loop().create_future()
         life = self._life = asyncio.create_task(self._live(self.id, attached), name="callboard.RemoteWorker")
         try:
@@ -110,15 +118,20 @@ class RemoteWorker:
             return
         self._closing.set()
         with anyio.CancelScope(shield=True):
-            if self._worker is None:
+            if self._working is None:
                 # The server may carry out an attach that is cancelled. One that finishes can be undone.
                 await asyncio.wait(
                     [life, self._attached], timeout=_GOODBYE_SECONDS, return_when=asyncio.FIRST_COMPLETED
                 )
-            if self._worker is None:
+            if self._working is None:
                 life.cancel()
             else:
-                await self._worker.drain(timeout)
+                self._report_by = min(self._report_by, time.monotonic() + timeout + _GOODBYE_SECONDS)
+                if self._reporting is not None:
+                    self._reporting.deadline = anyio.current_time() + self._report_by - time.monotonic()
+                worker, link = self._working
+                link.stop_claiming()
+                await worker.drain(timeout)
             await asyncio.wait([life])
 
     async def __aenter__(self) -> Self:
@@ -132,10 +145,7 @@ class RemoteWorker:
 
     async def _live(self, id: str, attached: "asyncio.Future[None]") -> None:
         tasks = dict(self._app.tasks)
-        declarations = tuple(task.declaration for task in tasks.values())
-        profile = WorkerProfile(
-            id, self._queues, declarations, self._concurrency, socket.gethostname() or None, os.getpid()
-        )
+        profile = profile_of(id, tasks, self._queues, self._concurrency)
         if self._app.schedules:
             logger.warning("A worker does not store its app's schedules: give the app to the server too")
         async with aclosing(Connection(self.endpoint)) as connection:
@@ -147,17 +157,39 @@ class RemoteWorker:
             work, membership = host.work, Membership(self._app, id, lambda: host, tenant=None)
             await membership.join()
             await work.attach(profile)
-            self._worker = LinkedWorker(
-                tasks, profile, work, lambda: open_work(self.endpoint), limits=limits, lease=self._lease
-            )
+            link = RemoteLink(work, profile, self._lease)
+            worker = Worker(tasks, link, concurrency=self._concurrency, clock=SystemClock(), limits=limits)
+            self._working = worker, link
             attached.set_result(None)
-            keeping = asyncio.create_task(
-                membership.keep_until(self._closing), name="callboard.cluster.membership"
-            )
+            renewing = asyncio.create_task(membership.keep_until(self._closing), name="callboard.membership")
             try:
-                with relaxed_collector():
-                    await self._worker.run()
+                with self._gc_tuning():
+                    await self._work(worker, link)
+                # It holds no jobs, so a server that misses this only lists it for a while longer.
+                with anyio.move_on_after(_GOODBYE_SECONDS), suppress(Unavailable):
+                    await work.detach(id)
             finally:
-                self._worker = None
-                keeping.cancel()
-                await asyncio.wait([keeping])
+                self._working = self._reporting = None
+                renewing.cancel()
+                await asyncio.wait([renewing])
+
+    async def _work(self, worker: Worker, link: RemoteLink) -> None:
+        """Returns after the drain. Raises Unavailable if it leaves jobs to their leases."""
+        try:
+            async with asyncio.TaskGroup() as group:
+                linked = group.create_task(run_with_heartbeat(link, worker, lambda: open_work(self.endpoint)))
+                await worker.run()
+                patience = max(self._report_by - time.monotonic(), _GOODBYE_SECONDS)
+                # Even an idle link may have an attach under way, which must not arrive after the detach.
+                with anyio.move_on_after(patience if link.held.due_by else _GOODBYE_SECONDS / 2) as scope:
+                    self._reporting = scope if link.held.due_by else None
+                    await link.settled()
+                linked.cancel()
+        except ExceptionGroup as faults:
+            fault = first_cause(faults)
+            raise fault from fault.__cause__
+        if left := len(link.held.due_by):
+            raise Unavailable(
+                f"the worker stopped without reaching the server; {left:,} job(s) will run again "
+                "when their leases end"
+            )

@@ -1,4 +1,4 @@
-"""Tunes Python's cycle collector while an engine is open.
+"""Tunes Python's cycle collector while an engine leads or runs handlers.
 
 By default it runs after every 700 new containers, and each full pass walks every live run and job. An engine
 makes such objects by the thousand and frees them by reference count, so those passes find nothing.
@@ -11,9 +11,9 @@ from contextlib import contextmanager
 from typing import Final
 
 THRESHOLDS: Final = (20_000, 0, 60)
-"""The middle generation is walked at every other pass, while it is small and in the processor's cache.
+"""With 0, the middle generation is collected at every other pass, while it still fits the CPU's cache.
 
-Left for ten passes it costs three times as much an object, and stalls the loop.
+Python's default of ten passes costs three times as much per object, and stalls the loop.
 """
 _PYTHON_DEFAULTS: Final = ((700, 10, 10), (2000, 10, 10), (2000, 10, 0))
 

@@ -20,7 +20,7 @@ from ..contract.requests import NewJob
 
 
 class ContextBackend(Protocol):
-    """Whatever runs the attempt. Every member may be used from any thread."""
+    """What a `Context` needs from the worker or child process. Every member may be used from any thread."""
 
     cancelled: bool
     unconfirmed: "tuple[Future[list[str]], ...]"
@@ -38,7 +38,7 @@ class ContextBackend(Protocol):
 
 
 class LazyValues(Mapping[str, Any]):
-    """A run's context. Each value is decoded when first read, into a copy that is the reader's own."""
+    """A run's context. Each value is decoded when first read, into a private copy."""
 
     def __init__(self, values: Values) -> None:
         self._values = values
@@ -72,12 +72,12 @@ class LazyValues(Mapping[str, Any]):
 class Context:
     """Annotate a handler's parameter with this to be given it."""
 
-    def __init__(self, delivery: Delivery, host: ContextBackend) -> None:
+    def __init__(self, delivery: Delivery, backend: ContextBackend) -> None:
         self._delivery = delivery
-        self._host = host
+        self._host = backend
         self._values: LazyValues | None = None
         self._calls: dict[str, Iterator[int]] = {}
-        """Numbers this attempt's identical enqueues."""
+        """A counter for each distinct enqueue call, so that identical calls get different keys."""
 
     def __repr__(self) -> str:
         return f"<Context of job {self.job_id}, attempt {self.attempt}>"
@@ -116,7 +116,7 @@ class Context:
 
     @property
     def cancelled(self) -> bool:
-        """True once the result is no longer wanted. A thread cannot be interrupted, so it should look."""
+        """True once the result is no longer wanted. A thread cannot be interrupted, so it should check."""
         return self._host.cancelled
 
     @cached_property
@@ -179,7 +179,7 @@ class Context:
         return self._host.enqueue([job])
 
     def _call_key(self, job: NewJob) -> str:
-        """The same on each attempt. A replay and a run's retry make another job, and so other keys.
+        """An idempotency key that every attempt derives alike. A replay or a run's retry gets other keys.
 
         Times and metadata are left out, since they often come from the clock.
         """
@@ -197,7 +197,7 @@ class Context:
 
 
 def promised() -> Future[Any]:
-    """A future that its waiter cannot cancel, because the work behind it has already begun."""
+    """For work that has already begun, and so cannot be taken back."""
     future: Future[Any] = Future()
     future.set_running_or_notify_cancel()
     return future

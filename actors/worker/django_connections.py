@@ -1,4 +1,4 @@
-"""Gives each attempt the care of database connections that Django gives each request.
+"""Closes stale Django database connections around each attempt, as Django does around each request.
 
 Nothing here loads Django: it acts only in a program that has.
 """
@@ -22,21 +22,21 @@ def with_fresh_connections(function: Callable[..., T], args: Any, keywords: Any)
     if "django.db" not in sys.modules:
         return function(*args, **keywords)
     _close_old()
-    lane = _Lane()
+    query_thread = _QueryThread()
     try:
         return function(*args, **keywords)
     finally:
-        lane.close()
+        query_thread.close()
         _close_old()
 
 
 def fresh_connections_for_task() -> None:
     """For a handler that runs in the calling asyncio task, until that ends."""
     if "django.db" in sys.modules and (task := asyncio.current_task()) is not None:
-        task.add_done_callback(_Lane().close)
+        task.add_done_callback(_QueryThread().close)
 
 
-class _Lane:
+class _QueryThread:
     """A thread for one attempt's async queries, which asgiref starts at the first, as for an ASGI request.
 
     Otherwise all attempts would share one connection, which none could close without harm to the others.

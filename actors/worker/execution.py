@@ -1,4 +1,4 @@
-"""One delivery while a worker has it, and the line from its handler back to the link."""
+"""A running attempt's state, and how its handler's calls reach the worker's link."""
 
 import asyncio
 import contextlib
@@ -22,7 +22,7 @@ from . import forking
 from .context import promised
 
 
-class Switchboard:
+class LinkBridge:
     """Carries handlers' calls, from any thread, to the link on its loop. Create it on the loop."""
 
     def __init__(self, link: Link, limits: Limits) -> None:
@@ -82,14 +82,14 @@ def keep(tasks: set[asyncio.Task[None]], work: Coroutine[Any, Any, None]) -> Non
 
 
 class Execution:
-    """The `Host` of a handler on the loop or in a thread."""
+    """One attempt in a worker. It is also the `ContextBackend` of a handler on the loop or in a thread."""
 
-    # Defaults on the class keep what most attempts never use out of their cost.
+    # Defaults are on the class, so that an attempt pays only for the fields that it sets.
     cancelled = False
     reported = False
     deadline = math.inf
     runner: asyncio.Task[None] | None = None
-    """The asyncio task that runs the handler, or that tends its process."""
+    """The asyncio task that runs the handler, or that waits for its process."""
     in_thread = False
     span: AttemptSpan | None = None
     verdict: Outcome | None = None
@@ -99,37 +99,37 @@ class Execution:
     _sent_progress: Json | None = None
     _progress_due = False
 
-    def __init__(self, delivery: Delivery, task: Task[..., Any], switchboard: Switchboard) -> None:
+    def __init__(self, delivery: Delivery, task: Task[..., Any], bridge: LinkBridge) -> None:
         self.delivery = delivery
         self.task = task
-        self.switchboard = switchboard
+        self.bridge = bridge
 
     @property
     def limits(self) -> Limits:
-        return self.switchboard.limits
+        return self.bridge.limits
 
     def on_loop(self) -> bool:
-        return threading.get_ident() == self.switchboard.loop_thread
+        return threading.get_ident() == self.bridge.loop_thread
 
     def enqueue(self, jobs: list[NewJob]) -> Future[list[str]]:
         if self.delivery is forking.inherited:
             raise Unavailable("this Context's attempt was forked, so it cannot reach the engine")
         for job in jobs:
             job.trace = job.trace or current() or self.delivery.trace
-        return self.switchboard.enqueue(self.delivery.tenant, jobs)
+        return self.bridge.enqueue(self.delivery.tenant, jobs)
 
     def progress(self, value: Json) -> None:
-        """Only the latest value matters, so a tight loop of calls costs one message a turn of the loop."""
+        """Only the latest value matters, so a tight loop of calls sends one message per loop iteration."""
         self.latest_progress = value
         if not self._progress_due and not self.reported:
             self._progress_due = True
-            board = self.switchboard
+            bridge = self.bridge
             with contextlib.suppress(RuntimeError):  # An abandoned thread can outlive the loop.
-                board.loop.call_soon_threadsafe(self.send_progress, context=board.variables.copy())
+                bridge.loop.call_soon_threadsafe(self.send_progress, context=bridge.variables.copy())
 
     def send_progress(self) -> None:
         self._progress_due = False
         value = self.latest_progress
         if value is not None and value is not self._sent_progress and not self.reported:
             self._sent_progress = value
-            self.switchboard.link.progress(self.delivery.job_id, self.delivery.token, value)
+            self.bridge.link.progress(self.delivery.job_id, self.delivery.token, value)

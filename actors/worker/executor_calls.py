@@ -1,4 +1,4 @@
-"""Notes the threads that async handlers start through the loop, which run on when the handler is cancelled."""
+"""Tracks the executor threads that async handlers start, which run on when the handler is cancelled."""
 
 import asyncio
 from collections.abc import Callable

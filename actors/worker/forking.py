@@ -1,4 +1,4 @@
-"""Makes a process that a handler forks an ordinary one, and not a second copy of the worker."""
+"""Keeps a process that a handler forks from acting as a second copy of the worker."""
 
 import os
 import signal
@@ -21,9 +21,9 @@ STOP_SIGNALS: Final = tuple(
 inherited: Delivery | None = None
 """In a forked child, the attempt that forked it."""
 workers: set[object] = set()
-"""While there is one, a fork from any thread but the main one is taken for a handler's."""
+"""The open workers. While there are any, a fork from a non-main thread is assumed to be a handler's."""
 releases: set[Callable[[], None]] = set()
-"""Each closes, in a child, a descriptor whose end tells another process that this one has died."""
+"""Called in a child, to close its copies of the pipes by which other processes notice this one's death."""
 
 _masks = threading.local()
 
@@ -42,10 +42,10 @@ def leave(error: BaseException | None) -> NoReturn:
 
 
 def _before() -> None:
-    # A pool replaces its processes from a thread of its own, which has no attempt.
-    aside = workers and threading.current_thread() is not threading.main_thread()
-    if aside or CURRENT_DELIVERY.get() is not None:
-        # Held back until the child has its own handlers: a pool may stop a process as soon as it is made.
+    # A multiprocessing pool forks replacements from its own thread, where no delivery is set.
+    off_main = workers and threading.current_thread() is not threading.main_thread()
+    if off_main or CURRENT_DELIVERY.get() is not None:
+        # Blocked until the child has reset its signal handlers, since a pool may stop it at once.
         _masks.before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
 
 

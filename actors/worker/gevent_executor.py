@@ -1,4 +1,4 @@
-"""What `asyncio.to_thread` and its like run on under gevent, where the standard executor makes greenlets."""
+"""An executor with real threads, for use under gevent, where the standard one makes greenlets."""
 
 from _queue import SimpleQueue
 from collections.abc import Callable
@@ -16,7 +16,7 @@ class NativeExecutor(ThreadPoolExecutor):
 
     def __init__(self, max_workers: int) -> None:
         self._calls: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
-        self._guard = new_lock()
+        self._lock = new_lock()
         self._unstarted = max_workers
         self._spare = 0
         self.started = False
@@ -24,7 +24,7 @@ class NativeExecutor(ThreadPoolExecutor):
     def submit(self, function: Callable[..., T], /, *args: Any, **keywords: Any) -> Future[T]:
         future: Future[T] = Future()
         self._calls.put((future, partial(function, *args, **keywords)))
-        with self._guard:
+        with self._lock:
             if self._spare <= 0 and self._unstarted:
                 start_thread(self._serve, "callboard-executor")
                 self._unstarted -= 1
@@ -45,6 +45,6 @@ class NativeExecutor(ThreadPoolExecutor):
                 except BaseException as error:
                     future.set_exception(error)
             del call, future, function
-            with self._guard:
+            with self._lock:
                 self._spare += 1
         self._calls.put(None)  # For the next thread.

@@ -19,7 +19,7 @@ from ..tasks.task import Task
 from . import forking
 from .context import ContextBackend
 from .django_connections import with_fresh_connections
-from .forking import CURRENT_DELIVERY as CURRENT_DELIVERY
+from .forking import CURRENT_DELIVERY
 from .spawned_tasks import guard_spawned_tasks
 
 _OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -33,19 +33,21 @@ def current_delivery() -> Delivery | None:
 
 
 def call_blocking(
-    task: Task[..., Any], delivery: Delivery, host: ContextBackend
+    task: Task[..., Any], delivery: Delivery, backend: ContextBackend
 ) -> Outcome | Coroutine[Any, Any, Any]:
     """Runs a handler in the calling thread. If it gives a coroutine, the caller decides where that runs."""
     try:
         CURRENT_DELIVERY.set(delivery)
-        args, keywords = task.arguments_for(delivery, host)
+        args, keywords = task.arguments_for(delivery, backend)
         value = with_fresh_connections(task.function, args, keywords)
-        return value if isinstance(value, CoroutineType) else _confirmed(delivery, value, host)
+        return value if isinstance(value, CoroutineType) else _confirmed(delivery, value, backend)
     except BaseException as error:
-        return raised(delivery, error, host.limits)
+        return raised(delivery, error, backend.limits)
 
 
-def finish_blocking(coroutine: Coroutine[Any, Any, Any], delivery: Delivery, host: ContextBackend) -> Outcome:
+def finish_blocking(
+    coroutine: Coroutine[Any, Any, Any], delivery: Delivery, backend: ContextBackend
+) -> Outcome:
     """Runs a handler's coroutine on a loop of its own, in the calling thread."""
 
     async def guarded() -> Any:
@@ -53,15 +55,15 @@ def finish_blocking(coroutine: Coroutine[Any, Any, Any], delivery: Delivery, hos
         return await coroutine
 
     try:
-        return _confirmed(delivery, with_fresh_connections(asyncio.run, [guarded()], {}), host)
+        return _confirmed(delivery, with_fresh_connections(asyncio.run, [guarded()], {}), backend)
     except BaseException as error:
-        return raised(delivery, error, host.limits)
+        return raised(delivery, error, backend.limits)
 
 
-def _confirmed(delivery: Delivery, value: object, host: ContextBackend) -> Outcome:
-    for answer in () if delivery is forking.inherited else host.unconfirmed:
+def _confirmed(delivery: Delivery, value: object, backend: ContextBackend) -> Outcome:
+    for answer in () if delivery is forking.inherited else backend.unconfirmed:
         answer.result()
-    return returned(delivery, value, host.limits)
+    return returned(delivery, value, backend.limits)
 
 
 def returned(delivery: Delivery, value: object, limits: Limits) -> Outcome:
@@ -76,7 +78,7 @@ def returned(delivery: Delivery, value: object, limits: Limits) -> Outcome:
 
 
 def ended(delivery: Delivery, ending: Ending, cause: str, limits: Limits) -> Outcome:
-    """An ending that is the engine's finding, and so has no traceback to say where it happened."""
+    """An ending that the engine decided. It has no traceback, so the error names the step and the task."""
     subject = f"task {delivery.task!r}"
     if delivery.step is not None:
         subject = f"step {delivery.step!r} ({subject})"

@@ -31,7 +31,7 @@ def refuse_during_import() -> None:
 
 
 def address_of(task: Task[..., Any]) -> dict[str, Any]:
-    """Raises Refusal if importing the function's module would not lead to it."""
+    """Where a child finds the task. Raises BindingError if importing its module would not lead to it."""
     module_name, path = task.function.__module__, task.function.__qualname__
     module = sys.modules.get(module_name)
     found: list[Any] = []

@@ -36,28 +36,25 @@ class _Parent:
         self._sending = threading.RLock()
         self._numbers = itertools.count()
         self._questions: dict[int, Future[Any]] = {}
-        self._attempt: _Attempt | None = None
+        self.attempt: _ChildAttempt | None = None
         threading.Thread(target=self._listen, name="callboard-parent", daemon=True).start()
 
-    def begin(self, attempt: "_Attempt") -> None:
-        self._attempt = attempt
-
-    def end(self, attempt: "_Attempt", outcome: Outcome) -> None:
+    def end(self, attempt: "_ChildAttempt", outcome: Outcome) -> None:
         with self._sending:
             self.send(attempt, "outcome", outcome)
-            self._attempt = None
+            self.attempt = None
 
-    def send(self, attempt: "_Attempt", *message: Any) -> bool:
-        """False if the attempt is over: a thread that it left behind must not speak for the next one."""
+    def send(self, attempt: "_ChildAttempt", *message: Any) -> bool:
+        """False if the attempt is over: a thread that it left behind must not disturb the next one."""
         if self._pid != os.getpid():
             return False
         with self._sending:
-            if attempt is not self._attempt:
+            if attempt is not self.attempt:
                 return False
             self._channel.sendall(orjson.dumps(message, option=orjson.OPT_APPEND_NEWLINE))
             return True
 
-    def ask(self, attempt: "_Attempt", kind: str, *details: Any) -> Future[Any]:
+    def ask(self, attempt: "_ChildAttempt", kind: str, *details: Any) -> Future[Any]:
         number = next(self._numbers)
         answer = self._questions[number] = promised()
         if not self.send(attempt, kind, number, *details):
@@ -84,10 +81,10 @@ class _Parent:
             os.killpg(os.getpid(), signal.SIGKILL)
 
 
-class _Attempt:
-    """The `Host` of a handler in a process, and the `Values` of its run."""
+class _ChildAttempt:
+    """The `ContextBackend` of a handler in a process, and the `Values` of its run."""
 
-    cancelled = False  # A process is killed rather than asked.
+    cancelled = False  # A cancelled process is killed, so it never sees this change.
     unconfirmed: tuple[Future[list[str]], ...] = ()
 
     def __init__(self, parent: _Parent, known: dict[str, Json | None], limits: Limits) -> None:
@@ -124,10 +121,10 @@ def _rebuild_error(kind: str, message: str, reason: str | None) -> Exception:
     return error
 
 
-def _carry_on(*_: object) -> None:
-    """A service manager signals every process of a service, and it is for the worker to end this one.
+def _ignore_signal(*_: object) -> None:
+    """A service manager signals all of a service's processes, but only the worker should end this one.
 
-    Unlike an ignored signal, a handled one is back to its default in the programs that a handler runs.
+    SIG_IGN would be inherited by the programs that a handler runs.
     """
 
 
@@ -135,7 +132,7 @@ def _reset(folder: str) -> None:
     """Undoes what the last handler did to the process as a whole."""
     signal.alarm(0)
     for number in forking.STOP_SIGNALS:
-        signal.signal(number, _carry_on)
+        signal.signal(number, _ignore_signal)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, forking.STOP_SIGNALS)
     with suppress(OSError):  # A deploy may have removed it.
         os.chdir(folder)
@@ -151,9 +148,9 @@ def main(descriptor: int, folder: str) -> None:
     tasks: dict[str, Task[..., Any]] = {}
     while (order := parent.orders.get()) is not None:
         address, fields, named, limits, log_settings = order
-        attempt = _Attempt(parent, named or {}, Limits(**limits))
+        attempt = _ChildAttempt(parent, named or {}, Limits(**limits))
         delivery = Delivery(**{**fields, "context": None if named is None else attempt})
-        parent.begin(attempt)
+        parent.attempt = attempt
         try:
             if delivery.task not in tasks:
                 tasks[delivery.task] = load_task(address)

@@ -4,7 +4,6 @@ Parent and child exchange lines of JSON over a socket pair; `process_main` is th
 """
 
 import asyncio
-import contextlib
 import dataclasses
 import functools
 import json
@@ -14,8 +13,8 @@ import socket
 import subprocess
 import sys
 import threading
-from collections import deque
 from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import orjson
@@ -29,7 +28,6 @@ from . import forking
 from .execution import Execution, keep
 from .outcomes import ended, summary
 from .process_import import address_of
-from .process_tree import kill_tree
 
 _BOOTSTRAP = f"""import json, sys
 descriptor, folder, sys.path[:], sys.argv[:] = json.loads(sys.argv[1])
@@ -37,49 +35,43 @@ from {__package__}.process_main import main
 main(descriptor, folder)"""
 EXIT_SECONDS = 1.0
 """How long an idle process gets to run its exit handlers."""
+_KILL_ROUNDS = 20
 
 
 def usable_cpus() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-class _Process:
-    """Not asyncio's, whose start yields to the loop, so that no signal could be held back across it."""
+class _Child:
+    """Leads a session of its own, so Ctrl-C does not reach it and what it starts is killed with it.
+
+    Not an asyncio subprocess: starting one yields to the loop, so signals could not stay blocked meanwhile.
+    """
+
+    reader: asyncio.StreamReader
+    writer: asyncio.StreamWriter
+    gone = False
 
     def __init__(self, arguments: list[str], descriptors: tuple[int, ...]) -> None:
         # The child inherits the mask, and lifts it once it can survive these signals.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, forking.STOP_SIGNALS)
         try:
-            self._popen = subprocess.Popen(
+            self.process = subprocess.Popen(
                 arguments, stdin=subprocess.DEVNULL, pass_fds=descriptors, start_new_session=True
             )
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        self.pid = self._popen.pid
-        self._loop = asyncio.get_running_loop()
-        self._code: asyncio.Future[int] = self._loop.create_future()
+        self._code: asyncio.Future[int] = asyncio.get_running_loop().create_future()
         # Under gevent this is a greenlet, as it must be: its Popen belongs to the thread that made it.
         threading.Thread(target=self._reap, name="callboard-reaper", daemon=True).start()
 
     def _reap(self) -> None:
-        code = self._popen.wait()
-        with contextlib.suppress(RuntimeError):  # The loop has closed.
-            self._loop.call_soon_threadsafe(self._code.set_result, code)
+        code = self.process.wait()
+        with suppress(RuntimeError):  # The loop has closed.
+            self._code.get_loop().call_soon_threadsafe(self._code.set_result, code)
 
     async def wait(self) -> int:
         return await asyncio.shield(self._code)
-
-
-class _Child:
-    """Leads a session of its own, so Ctrl-C does not reach it and what it starts is killed with it."""
-
-    def __init__(
-        self, process: "_Process", reader: asyncio.StreamReader, writer: asyncio.StreamWriter
-    ) -> None:
-        self.process = process
-        self.reader = reader
-        self.writer = writer
-        self.gone = False
 
     def send(self, *message: Any) -> None:
         if not self.writer.is_closing():
@@ -96,11 +88,11 @@ class _Child:
             self.gone = True
             kill_tree(self.process.pid)
 
-    async def death(self) -> str:
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self.process.wait(), EXIT_SECONDS)
+    async def cause_of_death(self) -> str:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self.wait(), EXIT_SECONDS)
         self.kill()
-        code = await self.process.wait()
+        code = await self.wait()
         if code >= 0:
             return f"its process exited with code {code}"
         return f"its process was killed by signal {-code} ({signal.strsignal(-code)})"
@@ -108,49 +100,43 @@ class _Child:
 
 class ProcessPool:
     def __init__(self, concurrency: int) -> None:
-        self._free_places = max(1, min(concurrency, usable_cpus()))
-        self._waiters: deque[asyncio.Future[bool]] = deque()
+        self._slots = asyncio.Semaphore(max(1, min(concurrency, usable_cpus())))
         self._idle: list[_Child] = []
         self._children: set[_Child] = set()
         self._keepers: set[asyncio.Task[None]] = set()
-        self._turning_away = False
+        self._draining = False
         forking.workers.add(self)
         self._closed = False
         # Noted now, since a handler in a thread may change it.
         self._folder = os.curdir
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             self._folder = os.getcwd()
 
     async def run(
         self, attempt: Execution, *, starting: Callable[[], None], started: Callable[[], None]
     ) -> Outcome | None:
-        """Cancelling this kills the process. None means that it was turned away while waiting for one."""
+        """Cancelling this kills the process. None means that the worker began to drain before it started."""
         if os.name != "posix":
             raise BindingError("executor='process' needs Linux, macOS or another POSIX system")
         address = address_of(attempt.task)
-        if not await self._take_place():
-            return None
-        child = None
-        try:
+        async with self._slots:
+            if self._draining:
+                return None
             starting()
             child = await self._find_child()
-            outcome = await self._converse(child, attempt, address, started)
+            try:
+                outcome = await self._exchange(child, attempt, address, started)
+            except BaseException:
+                child.kill()
+                await child.wait()
+                raise
             self._idle.append(child)
             return outcome
-        except BaseException:
-            if child is not None:
-                child.kill()
-                await child.process.wait()
-            raise
-        finally:
-            self._give_place()
 
-    def turn_away_waiters(self) -> None:
+    def stop_starting(self) -> None:
         """An attempt that has not begun is better handed back than begun during a shutdown."""
-        self._turning_away = True
-        while self._waiters:
-            if not (waiter := self._waiters.popleft()).done():
-                waiter.set_result(False)
+        self._draining = True
+        self._slots.release()  # Each waiter in turn gets this extra slot, and gives up.
 
     async def close(self) -> None:
         self._closed = True
@@ -165,28 +151,6 @@ class ProcessPool:
                 child.kill()
         if self._keepers:
             await asyncio.wait(self._keepers)
-
-    async def _take_place(self) -> bool:
-        if self._free_places:
-            self._free_places -= 1
-            return True
-        if self._turning_away:
-            return False
-        waiter = asyncio.get_running_loop().create_future()
-        self._waiters.append(waiter)
-        try:
-            return bool(await waiter)
-        except asyncio.CancelledError:
-            if not waiter.cancelled() and waiter.result():
-                self._give_place()
-            raise
-
-    def _give_place(self) -> None:
-        while self._waiters:
-            if not (waiter := self._waiters.popleft()).done():
-                waiter.set_result(True)
-                return
-        self._free_places += 1
 
     async def _find_child(self) -> _Child:
         while self._idle:
@@ -204,7 +168,7 @@ class ProcessPool:
     async def _keep_child(self, ready: "asyncio.Future[_Child]") -> None:
         """Owns one process from start to end, so that no cancelled attempt can leave it half made."""
         try:
-            with contextlib.ExitStack() as cleanup:
+            with ExitStack() as cleanup:
                 child = await _spawn(cleanup, self._folder)
                 self._children.add(child)
                 cleanup.callback(self._children.discard, child)
@@ -214,12 +178,12 @@ class ProcessPool:
                     self._idle.append(child)
                 else:
                     ready.set_result(child)
-                await child.process.wait()
+                await child.wait()
         except Exception as error:
             if not ready.done():
                 ready.set_exception(error)
 
-    async def _converse(
+    async def _exchange(
         self, child: _Child, attempt: Execution, address: dict[str, Any], started: Callable[[], None]
     ) -> Outcome:
         delivery = attempt.delivery
@@ -244,7 +208,7 @@ class ProcessPool:
                 case ["outcome", fields]:
                     return Outcome(**fields)
                 case _:
-                    return ended(delivery, "lost", await child.death(), attempt.limits)
+                    return ended(delivery, "lost", await child.cause_of_death(), attempt.limits)
 
 
 async def _enqueue_for(child: _Child, attempt: Execution, number: int, jobs: list[dict[str, Any]]) -> None:
@@ -257,7 +221,7 @@ async def _enqueue_for(child: _Child, attempt: Execution, number: int, jobs: lis
         child.send("error", number, type(error).__name__, text, getattr(error, "__dict__", {}).get("reason"))
 
 
-async def _spawn(cleanup: contextlib.ExitStack, folder: str) -> _Child:
+async def _spawn(cleanup: ExitStack, folder: str) -> _Child:
     ours, theirs = map(cleanup.enter_context, socket.socketpair())
     settings = json.dumps([theirs.fileno(), folder, sys.path, sys.argv], default=str)
     watched, held = os.pipe()
@@ -266,16 +230,13 @@ async def _spawn(cleanup: contextlib.ExitStack, folder: str) -> _Child:
     cleanup.callback(close_held)
     cleanup.callback(forking.releases.discard, close_held)
     try:
-        process = _Process(
-            [sys.executable, "-P", "-u", "-c", _BOOTSTRAP, settings], (theirs.fileno(), watched)
-        )
-        kill_when_closed(watched, process.pid)
+        child = _Child([sys.executable, "-P", "-u", "-c", _BOOTSTRAP, settings], (theirs.fileno(), watched))
+        kill_when_closed(watched, child.process.pid)
     finally:
         theirs.close()
         os.close(watched)
-    reader, writer = await asyncio.open_connection(sock=ours.dup(), limit=sys.maxsize)
-    child = _Child(process, reader, writer)
-    cleanup.callback(writer.close)
+    child.reader, child.writer = await asyncio.open_connection(sock=ours.dup(), limit=sys.maxsize)
+    cleanup.callback(child.writer.close)
     # Whatever the child started may hold the socket open, and would hide its death.
     cleanup.callback(child.kill)
     return child
@@ -289,7 +250,47 @@ def kill_when_closed(watched: int, group: int) -> None:
     if sys.platform == "linux":
         import fcntl
 
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             fcntl.fcntl(watched, fcntl.F_SETOWN, -group)
             fcntl.fcntl(watched, fcntl.F_SETSIG, signal.SIGKILL)
             fcntl.fcntl(watched, fcntl.F_SETFL, os.O_ASYNC)
+
+
+def kill_tree(leader: int) -> None:
+    """Kills a session's leader, which may have exited already, and all its descendants.
+
+    Its group is not enough, since `timeout`, shells and browsers make groups and sessions of their own.
+    Each process is stopped as it is found, so that none forks or is orphaned before all are known.
+    """
+    found: set[int] = set()
+    sessions = {leader}
+    try:
+        for _ in range(_KILL_ROUNDS):
+            known = len(found)
+            for pid, parent, session in _processes():
+                if pid not in found and (session in sessions or parent in found):
+                    found.add(pid)
+                    sessions.add(session)
+                    _signal(pid, signal.SIGSTOP)
+            if len(found) == known:
+                break
+    finally:
+        for pid in (-leader, *found):
+            _signal(pid, signal.SIGKILL)
+
+
+def _processes() -> list[tuple[int, int, int]]:
+    """The pid, parent and session of every process outside our own session, where no handler's can be."""
+    import psutil
+
+    listed, ours = [], os.getsid(0)
+    for pid in psutil.pids():
+        with suppress(psutil.Error, OSError):
+            if (session := os.getsid(pid)) not in (ours, 0):
+                listed.append((pid, psutil.Process(pid).ppid(), session))
+    return listed
+
+
+def _signal(pid: int, number: signal.Signals) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.kill(pid, number)

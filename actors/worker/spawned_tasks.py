@@ -52,7 +52,7 @@ async def _contain_exit(coroutine: Coroutine[Any, Any, T]) -> T:
 
 
 def run_despite_exits(loop: asyncio.AbstractEventLoop, main: Coroutine[Any, Any, T]) -> T:
-    """For a loop of our own, where even a plain callback or a task made by hand is kept from ending it."""
+    """Runs a loop that we own, and keeps it running even if a plain callback calls `sys.exit()`."""
     task = loop.create_task(main)
     while True:
         try:

@@ -1,4 +1,4 @@
-"""Threads for blocking handlers, handed work and heard from in batches."""
+"""Threads for blocking handlers. Work goes to them, and results come back, in batches."""
 
 import asyncio
 import contextlib
@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from ...persistence.native_threads import new_lock
-from ...persistence.native_threads import start_thread as start_thread
+from ...persistence.native_threads import start_thread as start_thread  # transport/ may not import it there.
 from ..telemetry.logs import logger
 
 Item = TypeVar("Item")
@@ -20,8 +20,8 @@ IDLE_SECONDS = 60.0
 class ThreadPool(Generic[Item, Result]):
     """Has no fixed size, so no item waits behind one that blocks or hangs.
 
-    Waking a thread costs far more than a short handler does. So only one is ever being woken: a thread
-    that takes an item and sees more calls the next, which finds work left only if the first has blocked.
+    Waking a thread costs far more than a short handler does. So they are woken one at a time: a thread that
+    takes an item wakes the next if more are waiting, and that one finds work only if the first has blocked.
     """
 
     def __init__(
@@ -36,15 +36,15 @@ class ThreadPool(Generic[Item, Result]):
         self._done = done
         self._waiting: deque[Item] = deque()
         self._finished: deque[tuple[Item, Result]] = deque()
-        self._guard = new_lock()
+        self._lock = new_lock()
         self._idle: list[threading.Lock] = []
-        self._calling = False
+        self._waking = False
         self._collecting = False
         self._closed = False
 
     def submit(self, items: list[Item]) -> None:
         self._waiting.extend(items)
-        self._call_thread()
+        self._wake_thread()
 
     def collect(self) -> None:
         # Cleared first, so that a result which this pass misses schedules another.
@@ -54,34 +54,34 @@ class ThreadPool(Generic[Item, Result]):
 
     def close(self) -> None:
         """Idle threads end now and busy ones when their item does. They are daemons, so exit never waits."""
-        with self._guard:
+        with self._lock:
             self._closed = True
             self._waiting.clear()
             while self._idle:
                 self._idle.pop().release()
 
-    def _call_thread(self) -> None:
-        with self._guard:
-            if self._calling or self._closed:
+    def _wake_thread(self) -> None:
+        with self._lock:
+            if self._waking or self._closed:
                 return
-            self._calling = True
+            self._waking = True
             if self._idle:
                 self._idle.pop().release()
                 return
         try:
             start_thread(self._serve, "callboard-handler")
         except RuntimeError as error:
-            self._calling = False
+            self._waking = False
             logger.error("No thread could be started, so handlers must wait for a busy one: %s", error)
 
     def _serve(self) -> None:
-        bell = new_lock()
-        bell.acquire()
-        self._calling = False
+        wakeup = new_lock()
+        wakeup.acquire()
+        self._waking = False
         while True:
             while self._serve_one():
                 pass
-            if not self._rest(bell):
+            if not self._wait_for_work(wakeup):
                 return
 
     def _serve_one(self) -> bool:
@@ -89,8 +89,8 @@ class ThreadPool(Generic[Item, Result]):
             item = self._waiting.popleft()
         except IndexError:
             return False
-        if self._waiting and not self._calling:
-            self._call_thread()
+        if self._waiting and not self._waking:
+            self._wake_thread()
         self._finished.append((item, self._work(item)))
         if not self._collecting:
             self._collecting = True
@@ -98,19 +98,19 @@ class ThreadPool(Generic[Item, Result]):
                 self._loop.call_soon_threadsafe(self.collect)
         return True
 
-    def _rest(self, bell: threading.Lock) -> bool:
-        """Waits to be called. False means that the thread should end."""
-        with self._guard:
+    def _wait_for_work(self, wakeup: threading.Lock) -> bool:
+        """Waits to be woken. False means that the thread should end."""
+        with self._lock:
             if self._closed:
                 return False
             if self._waiting:
                 return True
-            self._idle.append(bell)
-        if not bell.acquire(timeout=IDLE_SECONDS):
-            with self._guard:
-                if bell in self._idle:
-                    self._idle.remove(bell)
+            self._idle.append(wakeup)
+        if not wakeup.acquire(timeout=IDLE_SECONDS):
+            with self._lock:
+                if wakeup in self._idle:
+                    self._idle.remove(wakeup)
                     return False
-            bell.acquire()
-        self._calling = False
+            wakeup.acquire()
+        self._waking = False
         return True

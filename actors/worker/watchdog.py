@@ -1,4 +1,4 @@
-"""Notices, from a thread of its own, when a task keeps the event loop to itself."""
+"""A thread that notices when a task blocks the event loop."""
 
 import asyncio
 import contextlib
@@ -12,7 +12,7 @@ PATIENCE_SECONDS = 1.0
 
 
 class Watchdog:
-    """Costs an attempt nothing, and speaks while the loop is still blocked. Create it on the loop."""
+    """Adds no cost to attempts, and reports while the loop is still blocked. Create it on the loop."""
 
     def __init__(self, blocked: Callable[[asyncio.Task[Any], str], None]) -> None:
         """`blocked` is called in the watchdog's thread, with the task and the line that it is at."""

@@ -1,12 +1,13 @@
-"""Runs the attempts that its link delivers, and reports how each one ended, once."""
+"""Runs the jobs that its link delivers, and reports each attempt's outcome exactly once."""
 
 import asyncio
 import logging
 import math
+import os
 from collections.abc import Coroutine, Mapping
 from contextvars import Context as Variables
 from dataclasses import replace
-from functools import partial
+from socket import gethostname
 from typing import Any, NamedTuple
 
 import anyio
@@ -21,9 +22,10 @@ from ..tasks.task import Task
 from ..telemetry.logs import log, log_outcome, logger
 from ..telemetry.tracing import AttemptSpan, tracer
 from .django_connections import fresh_connections_for_task
-from .execution import Execution, Switchboard
+from .execution import Execution, LinkBridge
 from .executor_calls import watch_executor_calls
-from .outcomes import CURRENT_DELIVERY, call_blocking, ended, finish_blocking, raised, returned
+from .forking import CURRENT_DELIVERY
+from .outcomes import call_blocking, ended, finish_blocking, raised, returned
 from .process_import import refuse_during_import
 from .process_pool import ProcessPool, usable_cpus
 from .spawned_tasks import guard_spawned_tasks
@@ -45,8 +47,12 @@ class _Handover(NamedTuple):
     variables: Variables
 
 
-def with_processes(profile: WorkerProfile, tasks: Mapping[str, Task[..., Any]]) -> WorkerProfile:
-    """Adds what the queues must know to give a worker no more process jobs than it can start."""
+def profile_of(
+    id: str, tasks: Mapping[str, Task[..., Any]], queues: tuple[str, ...] | None, concurrency: int
+) -> WorkerProfile:
+    """What the queues must know of a worker in this process, including how many processes it can start."""
+    declarations = tuple(task.declaration for task in tasks.values())
+    profile = WorkerProfile(id, queues, declarations, concurrency, gethostname() or None, os.getpid())
     names = tuple(name for name, task in tasks.items() if task.executor == "process")
     return replace(profile, process_tasks=names, processes=usable_cpus()) if names else profile
 
@@ -69,22 +75,22 @@ class Worker:
         self._clock = clock
         self._now = clock.monotonic
         self._limits = limits
-        self._switchboard = Switchboard(link, limits)
-        self._loop = self._switchboard.loop
+        self._bridge = LinkBridge(link, limits)
+        self._loop = self._bridge.loop
         guard_spawned_tasks(self._loop)
         self._executor_calls = watch_executor_calls(self._loop)
-        self._fresh_variables = self._switchboard.variables.copy
+        self._fresh_variables = self._bridge.variables.copy
         self._threads = ThreadPool(self._loop, self._run_in_thread, self._thread_ended)
         self._processes = ProcessPool(concurrency)
         self._attempts: dict[tuple[str, int], Execution] = {}
         self._waits = Waits(concurrency, self._task_of)
         self._abandoned: set[Execution] = set()
         self.stragglers: dict[Key, Outcome] = {}
-        """What was reported of attempts under a limit whose handlers have yet to end."""
+        """Reported outcomes whose handlers are still running, and so still count against a limit."""
         self._unwinding: set[asyncio.Task[None]] = set()
         self._alarm: Alarm | None = None
         self._alarm_at = math.inf
-        self._host: asyncio.Task[Any] | None = None
+        self._run_task: asyncio.Task[Any] | None = None
         self._fault: Exception | None = None
         self._draining = False
         self._closed = False
@@ -101,18 +107,14 @@ class Worker:
         return [attempt.delivery for attempt in self._attempts.values()]
 
     @property
-    def busy(self) -> bool:
-        return bool(self._attempts)
-
-    @property
     def abandoned_threads(self) -> int:
         """Threads that are still running a handler whose result is no longer wanted."""
         return len(self._abandoned)
 
     async def run(self) -> None:
         """Returns after `drain`. If cancelled, stops every handler and reports nothing more."""
-        self._host = asyncio.current_task()
-        watchdog = Watchdog(self._name_blocker)
+        self._run_task = asyncio.current_task()
+        watchdog = Watchdog(self._warn_of_blocker)
         try:
             await self._finished.wait()
         finally:
@@ -128,7 +130,7 @@ class Worker:
         A second call with a shorter timeout cuts the first one short.
         """
         self._draining = True
-        self._processes.turn_away_waiters()
+        self._processes.stop_starting()
         if timeout <= 0 or not self._attempts:
             self._release_all()
         else:
@@ -137,7 +139,7 @@ class Worker:
             if alarm is not None:
                 alarm.cancel()
         if self.stragglers and self._unwinding:
-            # Most end at once. A place that nobody reported free would stay taken until its lease ran out.
+            # Most end at once. Unless that is reported, they count against their limits for a whole lease.
             await asyncio.wait(self._unwinding, timeout=CLEAN_UP_SECONDS)
 
     def deliver(self, deliveries: list[Delivery]) -> None:
@@ -152,7 +154,7 @@ class Worker:
                 cause = "this worker has no such task"
                 self._tell_link(delivery, ended(delivery, "failed", cause, self._limits))
                 continue
-            attempt = Execution(delivery, task, self._switchboard)
+            attempt = Execution(delivery, task, self._bridge)
             self._attempts[delivery.job_id, delivery.token] = attempt
             if spans is not None:
                 attempt.span = AttemptSpan(spans, delivery)
@@ -177,7 +179,7 @@ class Worker:
             self._report(attempt, _released(attempt.delivery))
 
     def overdue_blocker(self) -> Outcome | None:
-        """For another thread: the ending of an attempt that is blocking the loop past its timeout."""
+        """The outcome for an attempt that is blocking the loop past its timeout. Any thread may ask."""
         runner = asyncio.current_task(self._loop)
         for attempt in self._attempts.copy().values() if runner is not None else ():
             if attempt.runner is runner and (attempt.verdict or attempt.deadline < self._now()):
@@ -196,6 +198,7 @@ class Worker:
         try:
             fresh_connections_for_task()
             if begun is None:
+                # `_set_deadline`, inlined because every async step passes here.
                 attempt.deadline = deadline = self._now() + delivery.timeout
                 if deadline < self._alarm_at:
                     self._set_alarm(deadline)
@@ -208,7 +211,7 @@ class Worker:
             if attempt.unconfirmed:
                 await asyncio.gather(*map(asyncio.wrap_future, attempt.unconfirmed))
         except BaseException as error:
-            if isinstance(error, asyncio.CancelledError) and self._host and self._host.cancelling():
+            if isinstance(error, asyncio.CancelledError) and self._run_task and self._run_task.cancelling():
                 return  # The whole loop is being shut down, which is not the job's failure.
             outcome = raised(delivery, error, self._limits)
         attempt.runner = None
@@ -218,12 +221,10 @@ class Worker:
             # The coroutine has ended, but the threads that it was awaiting have not.
             attempt.in_thread = True
             self._abandoned.add(attempt)
-            asyncio.gather(*calls).add_done_callback(partial(self._calls_ended, attempt, outcome))
+            ending = outcome, self._now()
+            asyncio.gather(*calls).add_done_callback(lambda _: self._thread_ended(attempt, ending))
         else:
             self._handler_ended(attempt, outcome, self._now())
-
-    def _calls_ended(self, attempt: Execution, outcome: Outcome, _: object) -> None:
-        self._thread_ended(attempt, (outcome, self._now()))
 
     def _run_in_thread(self, attempt: Execution) -> tuple[Outcome | _Handover, float]:
         if attempt.cancelled:
@@ -266,7 +267,7 @@ class Worker:
         except Exception as error:
             outcome = raised(delivery, error, self._limits)
         attempt.runner = None
-        # When the answer was read says nothing of when the handler ended, so it is never taken for late.
+        # The loop may read a process's answer long after it was sent, so it never counts as late.
         self._handler_ended(attempt, outcome or _released(delivery), -math.inf)
 
     # Ending an attempt
@@ -293,7 +294,7 @@ class Worker:
         if delivery.limited and (attempt.in_thread or (attempt.runner and not attempt.runner.done())):
             outcome = self.stragglers[delivery.job_id, delivery.token] = replace(outcome, handler="running")
             if attempt.runner is not None:
-                # A task that is cancelled may end without a word, or without having begun.
+                # A cancelled task may never reach `_handler_ended`, for example if it had not started.
                 attempt.runner.add_done_callback(lambda _: self._straggler_ended(attempt))
         self._tell_link(delivery, outcome)
         if self._draining and not self._attempts:
@@ -349,9 +350,9 @@ class Worker:
         self._finished.set()
         self._set_alarm(math.inf)
         self._threads.close()
-        self._switchboard.close()
+        self._bridge.close()
         await self._processes.close()
-        if unfinished := self._unwinding | self._switchboard.calls:
+        if unfinished := self._unwinding | self._bridge.calls:
             _, stubborn = await asyncio.wait(unfinished, timeout=CLEAN_UP_SECONDS)
             for runner in stubborn:
                 logger.warning("Task %r is still running although it was cancelled", runner.get_name())
@@ -365,16 +366,16 @@ class Worker:
             self._set_alarm(deadline)
 
     def _set_alarm(self, at: float) -> None:
-        """An attempt that ends leaves the alarm alone: ringing for nothing is cheaper than resetting it."""
+        """One alarm serves all timeouts. It is not reset when an attempt ends: a false alarm is cheaper."""
         if self._alarm is not None:
             self._alarm.cancel()
         self._alarm, self._alarm_at = None, at
         if at < math.inf:
             delay = max(0.0, at - self._now())
-            self._alarm = self._fresh_variables().run(self._clock.call_later, delay, self._ring)
+            self._alarm = self._fresh_variables().run(self._clock.call_later, delay, self._check_deadlines)
 
-    def _ring(self) -> None:
-        # Rounding can leave the clock a hair short of the time that the alarm was set for.
+    def _check_deadlines(self) -> None:
+        # Rounding can leave the clock just short of the time that the alarm was set for.
         now = max(self._now(), self._alarm_at)
         self._threads.collect()
         for attempt in [each for each in self._attempts.values() if each.deadline <= now]:
@@ -392,12 +393,8 @@ class Worker:
         attempt.verdict = self._timed_out(delivery)
         self._stop(attempt)
         if attempt.in_thread:
-            count = len(self._abandoned)
-            log(
-                logging.WARNING,
-                delivery,
-                f"timed out in a thread, which runs on (abandoned threads: {count})",
-            )
+            message = f"timed out in a thread, which runs on (abandoned threads: {len(self._abandoned)})"
+            log(logging.WARNING, delivery, message)
         if delivery.last_attempt:
             self._report(attempt, attempt.verdict)
         else:
@@ -406,7 +403,7 @@ class Worker:
     def _timed_out(self, delivery: Delivery, remark: str = "") -> Outcome:
         return ended(delivery, "timed_out", f"timed out after {delivery.timeout:g} s{remark}", self._limits)
 
-    def _name_blocker(self, runner: asyncio.Task[Any], place: str) -> None:
+    def _warn_of_blocker(self, runner: asyncio.Task[Any], place: str) -> None:
         for attempt in self._attempts.copy().values():
             if attempt.runner is runner:
                 advice = "Make it a plain `def`, which runs in a thread, or await what it waits for"

@@ -6,10 +6,10 @@ from typing import Any
 from .. import client
 from ..cluster.forks import keep_for_ever
 from .mirroring import constructor_of
-from .operations import Operations
+from .operations import BlockingOperations
 
 
-class Client(Operations):
+class Client(BlockingOperations):
     """`callboard.Client`, with a loop of its own in a background thread. Threads may share one."""
 
     @constructor_of(client.Client)

@@ -7,10 +7,10 @@ from .. import engine
 from ..workflow.errors import OutcomeUnknown
 from ..workflow.options import Duration
 from .mirroring import constructor_of
-from .operations import Operations
+from .operations import BlockingOperations
 
 
-class Engine(Operations):
+class Engine(BlockingOperations):
     """`callboard.Engine`, with a loop of its own in a background thread, where async handlers run."""
 
     _async: engine.Engine

@@ -10,7 +10,7 @@ from .mirroring import Mirror, mirror
 R = TypeVar("R")
 
 
-class _Handle(Mirror):
+class _BlockingHandle(Mirror):
     def __init__(self, owner: Mirror, handle: handles.RunHandle | handles.JobHandle) -> None:
         self._owner = owner
         self._async = handle
@@ -23,13 +23,13 @@ class _Handle(Mirror):
         return repr(self._async)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Handle) and other._async == self._async
+        return isinstance(other, _BlockingHandle) and other._async == self._async
 
     def __hash__(self) -> int:
         return hash(self._async)
 
 
-class RunHandle(_Handle):
+class RunHandle(_BlockingHandle):
     get = mirror(handles.RunHandle.get)
     wait = mirror(handles.RunHandle.wait)
     cancel = mirror(handles.RunHandle.cancel)
@@ -47,14 +47,14 @@ class RunHandle(_Handle):
         """The history and then each event as it is stored, until the run has ended."""
         events = self._async.events(after)
 
-        async def following() -> Event | None:
+        async def next_event() -> Event | None:
             return await anext(events, None)
 
-        while (event := self._call(following)) is not None:
+        while (event := self._call(next_event)) is not None:
             yield event
 
 
-class JobHandle(_Handle):
+class JobHandle(_BlockingHandle):
     get = mirror(handles.JobHandle.get)
     wait = mirror(handles.JobHandle.wait)
     cancel = mirror(handles.JobHandle.cancel)

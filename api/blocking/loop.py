@@ -25,10 +25,10 @@ _EXECUTOR_THREADS = 32
 class LoopThread:
     def __init__(self) -> None:
         self._pid = os.getpid()
-        self._guard = threading.Lock()
+        self._lock = threading.Lock()
         self._stopping = False
         self._stop = asyncio.Event()
-        # Waiting on this lets no other greenlet run, and so none can block on a lock that the caller holds.
+        # Under gevent this queue does not yield, so no greenlet can block on a lock that the caller holds.
         started: _Started = SimpleQueue()
         self._ended: Future[None] = Future()
         start_thread(lambda: self._live(started), "callboard-loop")
@@ -47,7 +47,7 @@ class LoopThread:
             started.put(error)
             raise
         finally:
-            self._thread_id = None  # Another thread may be given it.
+            self._thread_id = None  # Thread ids are reused.
             self._ended.set_result(None)
 
     async def _serve(self, started: _Started) -> None:
@@ -55,7 +55,7 @@ class LoopThread:
         try:
             await self._stop.wait()
         finally:
-            with self._guard:
+            with self._lock:
                 self._stopping = True
 
     @property
@@ -74,7 +74,7 @@ class LoopThread:
 
     def begin(self, work: Callable[[], Coroutine[Any, Any, T]]) -> Future[T]:
         self.check_caller()
-        with self._guard:
+        with self._lock:
             if self._stopping:
                 raise Unavailable("it is closed")
             return asyncio.run_coroutine_threadsafe(work(), self._loop)
@@ -91,7 +91,7 @@ class LoopThread:
 
     def stop(self) -> None:
         """Cancels the calls that are under way."""
-        with self._guard:
+        with self._lock:
             if not self._stopping:
                 self._stopping = True
                 self._loop.call_soon_threadsafe(self._stop.set)

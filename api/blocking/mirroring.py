@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 class Mirror:
-    """Stands for `_async`, which lives on another thread's loop."""
+    """A blocking proxy for `_async`, which lives on another thread's loop."""
 
     _async: Any
 
@@ -21,10 +21,7 @@ class Mirror:
 def mirror(
     method: Callable[Concatenate[Any, P], Coroutine[Any, Any, R]],
 ) -> Callable[Concatenate[Mirror, P], R]:
-    def same(_: Mirror, result: R) -> R:
-        return result
-
-    return mirror_as(method, same)
+    return mirror_as(method, lambda _, result: result)
 
 
 def mirror_as(

@@ -8,7 +8,7 @@ from datetime import datetime
 from typing import Any, Self, TypeVar, Unpack
 
 from ..actors.contract.new_jobs import EnqueueOptions
-from ..operations import Operations as Async
+from ..operations import Operations
 from ..workflow.definition.task_spec import Declared
 from ..workflow.errors import InvalidInput, Unavailable
 from .handles import JobHandle, RunHandle
@@ -21,8 +21,8 @@ _SECONDS_AT_EXIT = 5.0
 _opening = threading.Lock()
 
 
-class Operations(Mirror):
-    _async: Async
+class BlockingOperations(Mirror):
+    _async: Operations
     _loop: LoopThread | None = None
 
     def _call(self, work: Callable[[], Coroutine[Any, Any, R]]) -> R:
@@ -49,7 +49,7 @@ class Operations(Mirror):
         atexit.register(self._at_exit)
 
     def _leave_to_parent(self) -> None:
-        """In a forked child."""
+        """Forgets the loop in a forked child, which does not have its thread."""
         self._loop = None
         atexit.unregister(self._at_exit)
 
@@ -81,7 +81,7 @@ class Operations(Mirror):
         await self._async.close()
 
     def _at_exit(self) -> None:
-        """Nothing is lost without this. It spares running jobs a lost delivery."""
+        """Hands running jobs back, so that they do not count as lost deliveries."""
         if self._loop is not None:
             with suppress(Unavailable, TimeoutError):
                 self._loop.begin(self._close_at_once).result(_SECONDS_AT_EXIT)
@@ -112,28 +112,28 @@ class Operations(Mirror):
         jobs = self._call(lambda: self._async.enqueue_many(task, payloads, **options))
         return [JobHandle(self, job) for job in jobs]
 
-    submit = mirror_as(Async.submit, RunHandle)
-    list_runs = mirror(Async.list_runs)
-    list_gates = mirror(Async.list_gates)
+    submit = mirror_as(Operations.submit, RunHandle)
+    list_runs = mirror(Operations.list_runs)
+    list_gates = mirror(Operations.list_gates)
 
-    enqueue = mirror_as(Async.enqueue, JobHandle)
-    list_jobs = mirror(Async.list_jobs)
-    cancel_jobs = mirror(Async.cancel_jobs)
-    list_dead_letters = mirror(Async.list_dead_letters)
-    get_dead_letter = mirror(Async.get_dead_letter)
-    replay_dead_letter = mirror_as(Async.replay_dead_letter, JobHandle)
+    enqueue = mirror_as(Operations.enqueue, JobHandle)
+    list_jobs = mirror(Operations.list_jobs)
+    cancel_jobs = mirror(Operations.cancel_jobs)
+    list_dead_letters = mirror(Operations.list_dead_letters)
+    get_dead_letter = mirror(Operations.get_dead_letter)
+    replay_dead_letter = mirror_as(Operations.replay_dead_letter, JobHandle)
 
-    create_schedule = mirror(Async.create_schedule)
-    get_schedule = mirror(Async.get_schedule)
-    list_schedules = mirror(Async.list_schedules)
-    pause_schedule = mirror(Async.pause_schedule)
-    resume_schedule = mirror(Async.resume_schedule)
-    delete_schedule = mirror(Async.delete_schedule)
+    create_schedule = mirror(Operations.create_schedule)
+    get_schedule = mirror(Operations.get_schedule)
+    list_schedules = mirror(Operations.list_schedules)
+    pause_schedule = mirror(Operations.pause_schedule)
+    resume_schedule = mirror(Operations.resume_schedule)
+    delete_schedule = mirror(Operations.delete_schedule)
 
-    list_queues = mirror(Async.list_queues)
-    pause_queue = mirror(Async.pause_queue)
-    resume_queue = mirror(Async.resume_queue)
-    list_workers = mirror(Async.list_workers)
-    list_tasks = mirror(Async.list_tasks)
-    stats = mirror(Async.stats)
-    clear_cache = mirror(Async.clear_cache)
+    list_queues = mirror(Operations.list_queues)
+    pause_queue = mirror(Operations.pause_queue)
+    resume_queue = mirror(Operations.resume_queue)
+    list_workers = mirror(Operations.list_workers)
+    list_tasks = mirror(Operations.list_tasks)
+    stats = mirror(Operations.stats)
+    clear_cache = mirror(Operations.clear_cache)

@@ -19,7 +19,7 @@ from ..actors.leader.options import LeaderOptions
 from ..actors.queues.local_link import LocalLink
 from ..actors.tasks.task import Task
 from ..actors.telemetry.logs import logger
-from ..actors.worker.worker import Worker, with_processes
+from ..actors.worker.worker import Worker
 from ..workflow.state.outcome import Outcome
 from ..workflow.values.codec import Json
 
@@ -27,10 +27,10 @@ if TYPE_CHECKING:
     from ..transport.worker.heartbeat import Opener
     from ..transport.worker.link import RemoteLink
 
-_LOOK_EVERY: Final = 0.005
+_POLL_EVERY: Final = 0.005
 _LEAST_PRUNED: Final = 16
 _TIME_TO_REPORT: Final = 10.0
-"""Enough for a takeover."""
+"""How long closing waits for a leader to take the last outcomes: enough for a takeover."""
 
 
 class EmbeddedWorker:
@@ -44,14 +44,14 @@ class EmbeddedWorker:
         options: LeaderOptions,
         host: Callable[[], Host],
     ) -> None:
-        self.profile = with_processes(profile, tasks)
+        self.profile = profile
         self._lease = lease
         self._host = host
         self._link: LocalLink | RemoteLink | None = None
         self._remote: RemoteLink | None = None
         self._unsent: list[Outcome] = []
         self._progress: dict[tuple[str, int], Json] = {}
-        """The latest, by job and token. No link says whether its leader stored it."""
+        """The latest by job and token, to send again on a new link: the old leader may not have stored it."""
         self._prunes_past = _LEAST_PRUNED
         self._claiming = True
         self.worker = Worker(
@@ -72,9 +72,9 @@ class EmbeddedWorker:
         self._progress[job_id, token] = value
 
     def _prune_progress(self) -> None:
-        """Keeps that of the jobs which are running, or whose outcomes may not be stored yet."""
+        """Keeps progress only for jobs that are running, or whose outcomes may not be stored yet."""
         if self._remote is not None:
-            held = set(self._remote.holdings.due_by)
+            held = set(self._remote.held.due_by)
         else:
             outcomes = self._unsent if self._link is None else self._link.unacknowledged()
             held = {(each.job_id, each.token) for each in self.worker.deliveries}
@@ -82,8 +82,8 @@ class EmbeddedWorker:
         self._progress = {key: value for key, value in self._progress.items() if key in held}
         self._prunes_past = 2 * len(self._progress) + _LEAST_PRUNED
 
-    def _take_up(self, link: "LocalLink | RemoteLink") -> None:
-        """Before the link reports anything, because a job that has ended takes no progress."""
+    def _switch_to(self, link: "LocalLink | RemoteLink") -> None:
+        """Call it before the link reports outcomes, because progress for an ended job is ignored."""
         self._prune_progress()
         for (job_id, token), value in self._progress.items():
             link.progress(job_id, token, value)
@@ -95,7 +95,7 @@ class EmbeddedWorker:
     @contextmanager
     def working_for(self, hub: Hub) -> Iterator[None]:
         link = LocalLink(hub, self.profile, self._lease)
-        self._take_up(link)
+        self._switch_to(link)
         outcomes, self._unsent = self._unsent, []
         try:
             link.connect(self.worker, self.worker.deliveries, outcomes, self.worker.stragglers)
@@ -108,17 +108,17 @@ class EmbeddedWorker:
 
     async def work_through(self, work: WorkService, open_for_thread: "Opener") -> None:
         """Until it is cancelled. `work` goes to whichever other process leads."""
-        from ..transport.worker.heartbeat import run_with_pulse
+        from ..transport.worker.heartbeat import run_with_heartbeat
         from ..transport.worker.link import RemoteLink
 
         link, worker = RemoteLink(work, self.profile, self._lease), self.worker
         link.inherit(worker.deliveries, self._unsent, worker.stragglers)
         if not self._claiming:
             link.stop_claiming()
-        self._take_up(link)
+        self._switch_to(link)
         self._remote = link
         try:
-            await run_with_pulse(link, worker, open_for_thread)
+            await run_with_heartbeat(link, worker, open_for_thread)
         finally:
             self._link = self._remote = None
             self._unsent = link.unacknowledged()
@@ -134,15 +134,15 @@ class EmbeddedWorker:
             self._link.stop_claiming()
         await self.worker.drain(drain_timeout)
         with anyio.move_on_after(_TIME_TO_REPORT):
-            # Looking is simpler than being told by a link that may be replaced meanwhile.
+            # Polls, because the link may be replaced meanwhile.
             while self.unreported or (self._remote and self._remote.second_reports):
-                await asyncio.sleep(_LOOK_EVERY)
+                await asyncio.sleep(_POLL_EVERY)
         if self.unreported:
             logger.warning("No leader could be told of %d jobs, which will run again", self.unreported)
 
     @property
     def unreported(self) -> int:
-        """Jobs whose end no leader has heard of."""
+        """How many outcomes no leader has acknowledged."""
         if self._remote is not None:
-            return len(self._remote.holdings.due_by)
+            return len(self._remote.held.due_by)
         return 0 if self._link else slots_freed(self._unsent)

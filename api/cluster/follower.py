@@ -1,4 +1,4 @@
-"""A follower's hold on one epoch's leader."""
+"""A follower's connection to one epoch's leader."""
 
 import asyncio
 import logging
@@ -14,9 +14,8 @@ import anyio
 from ..actors.leader.options import LeaderOptions
 from ..persistence.store import Leadership
 from ..transport.peers.address import Address
-from ..transport.peers.handshake import GivingWay, Hello, Purpose
+from ..transport.peers.handshake import GivingWay, Hello, LeaderRoute, Purpose
 from ..transport.peers.loading import load
-from ..transport.peers.route import LeaderRoute
 from ..workflow.errors import Unavailable
 from .store_location import StoreLocation
 
@@ -25,7 +24,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("callboard.engine")
 
-# No election is held meanwhile, so a frozen leader must not be waited for long.
+# Short, because this process cannot stand for election while it waits for a frozen leader.
 _CONNECT_TIMEOUT: Final = 1.0
 _GREETING_TIMEOUT: Final = 3.0
 
@@ -36,63 +35,63 @@ _WHERE_IT_LISTENS: Final = (
 
 
 class Follower:
-    def __init__(self, epoch: int, route: LeaderRoute, line: socket.socket, host: "RemoteHost") -> None:
+    def __init__(self, epoch: int, route: LeaderRoute, sock: socket.socket, host: "RemoteHost") -> None:
         self.epoch = epoch
         self.route = route
         self.host = host
-        self._line = line
-        self.gone = asyncio.create_task(self._watch(), name="callboard.following")
+        self._sock = sock
+        self.gone = asyncio.create_task(self._watch(), name="callboard.follower")
         """Is done when the leader has closed its end, or has died."""
 
     @classmethod
-    async def begin(cls, site: StoreLocation, leadership: Leadership, options: LeaderOptions) -> Self:
+    async def connect(cls, location: StoreLocation, leadership: Leadership, options: LeaderOptions) -> Self:
         """Raises Unavailable, which says why this leader cannot be followed."""
         assert leadership.address is not None
         purpose = Purpose.FOLLOW_PASSIVELY if options.passive else Purpose.FOLLOW
         hello = Hello(purpose, inf if options.passive else options.retention or inf)
         place = ""
         try:
-            route = LeaderRoute(Address.parse(leadership.address), site.folder, leadership.secret)
+            route = LeaderRoute(Address.parse(leadership.address), location.folder, leadership.secret)
             place = f" at {route.address}"
             async with asyncio.timeout(_CONNECT_TIMEOUT):
-                line = await route.open(hello)
+                sock = await route.open(hello)
         except GivingWay:
             raise Unavailable("the leader is stepping down") from None
         except OSError as error:
-            advice = _WHERE_IT_LISTENS if site.networked else ""
+            advice = _WHERE_IT_LISTENS if location.networked else ""
             raise Unavailable(f"cannot reach the leader{place}: {_cause(error)}{advice}") from None
         try:
-            if site.certificate is not None and not route.address.fingerprint:
+            if location.certificate is not None and not route.address.fingerprint:
                 raise Unavailable(f"the leader{place} does not use TLS, and this process is set to")
             await load("client")
         except BaseException:
-            line.close()
+            sock.close()
             raise
         from ..transport.peers.client import remote_host
 
-        following = cls(leadership.epoch, route, line, remote_host(route))
+        follower = cls(leadership.epoch, route, sock, remote_host(route))
         try:
             with anyio.move_on_after(_GREETING_TIMEOUT):
-                theirs = (await following.host.connection.greet()).limits
+                theirs = (await follower.host.connection.greet()).limits
                 ours = replace(options.limits, request_bytes=theirs.request_bytes)
                 if theirs != ours and not options.passive:
                     log.warning("The leader has other limits than this process, and both apply: %r", theirs)
-                return following
+                return follower
             raise Unavailable(f"the leader{place} does not answer")
         except BaseException:
-            await following.close()
+            await follower.close()
             raise
 
     async def _watch(self) -> None:
         with suppress(OSError):
-            await asyncio.get_running_loop().sock_recv(self._line, 1)
+            await asyncio.get_running_loop().sock_recv(self._sock, 1)
 
     async def close(self) -> None:
         """Calls that are under way fail, and so are repeated on the next leader."""
         with anyio.CancelScope(shield=True):
             self.gone.cancel()
             await asyncio.wait([self.gone])
-            self._line.close()
+            self._sock.close()
             await self.host.connection.aclose()
 
 

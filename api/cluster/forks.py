@@ -1,4 +1,4 @@
-"""Keeps a forked child's hands off the engines that its parent has open."""
+"""Keeps a forked child from using or closing the engines that its parent has open."""
 
 import asyncio
 import ctypes
@@ -13,6 +13,7 @@ _open: dict[Callable[[], None], asyncio.AbstractEventLoop] = {}
 
 @contextmanager
 def disowned_in_children(disown: Callable[[], None]) -> Iterator[None]:
+    """Calls `disown` in any child that is forked during the block."""
     _open[disown] = asyncio.get_running_loop()
     try:
         yield
@@ -21,7 +22,7 @@ def disowned_in_children(disown: Callable[[], None]) -> Iterator[None]:
 
 
 def keep_for_ever(inherited: object) -> None:
-    """Even at exit: collecting a coroutine or a connection runs its clean-up, on the parent's sockets."""
+    """Leaks it. Collecting a coroutine or connection, even at exit, would clean up the parent's sockets."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(inherited))
 
 

@@ -1,7 +1,7 @@
 """Whether the engine that holds a job is known to be gone. In any doubt, the job's lease decides.
 
-A worker's id names its process, which settles it for whoever shares that table of processes. Beside a SQLite
-file each engine also holds a lock, which settles it across containers and reboots too.
+An engine's id contains its pid, which any process in the same pid namespace can check. With SQLite, each
+engine also holds a file lock beside the store, which works across containers and reboots too.
 """
 
 import os
@@ -25,7 +25,7 @@ _SURELY_LOCKED_AFTER: Final = 60.0
 
 _open_here: set[str] = set()
 _known_gone: set[str] = set()
-"""Those whose locks this process has removed. A cleaner may have deleted any other that is missing."""
+"""Engines whose lock files we removed. Any other missing file could be a cleaner's doing."""
 
 
 def _digest(text: str, length: int) -> str:
@@ -43,7 +43,7 @@ def _process_table(own_pid: int) -> str:
 
 
 def _birth(pid: int) -> str | None:
-    """Tells a process from a later one with its pid. Blank once it has died, and None if that is hidden."""
+    """A digest of its start time, since pids are reused. Blank if it has died, and None if unknown."""
     try:
         state, *fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
         return "" if state in b"ZX" else _digest(fields[18].decode(), 4)
@@ -69,7 +69,7 @@ def _lock(folder: Path, id: str) -> filelock.BaseFileLock:
 
 
 @contextmanager
-def present(id: str, folder: Path | None) -> Iterator[None]:
+def marked_alive(id: str, folder: Path | None) -> Iterator[None]:
     lock, pid = None if folder is None else _lock(folder, id), os.getpid()
     if lock is not None:
         lock.acquire(timeout=0)
@@ -104,14 +104,14 @@ def _lock_is_free(folder: Path, id: str) -> bool:
     try:
         with lock.acquire(timeout=0), suppress(OSError):
             os.unlink(lock.lock_file)
-    except OSError:  # Being held is a TimeoutError.
+    except OSError:  # Includes the TimeoutError of a lock that is held.
         return False
     _known_gone.add(id)
     return True
 
 
-def clear_away(folder: Path) -> None:
-    """What dead processes have left. For a leader that has no socket yet."""
+def remove_leftovers(folder: Path) -> None:
+    """Removes dead processes' sockets and locks. Call it before the new leader makes its own socket."""
     for path in folder.iterdir():
         with suppress(OSError):
             if path.suffix == ".sock":

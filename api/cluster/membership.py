@@ -23,7 +23,7 @@ from ..workflow.values.codec import recode
 log = logging.getLogger("callboard.engine")
 
 _RENEW_EVERY: Final = GONE_AFTER / 5
-_LAST_WORDS: Final = 2.0
+_GOODBYE_SECONDS: Final = 2.0
 
 
 def _digest(declarations: object) -> str:
@@ -62,13 +62,13 @@ class Membership:
         self._joined = True
 
     async def keep_until(self, closing: asyncio.Event) -> None:
-        """Then it leaves, without waiting for the drain: it would take none of its schedules' jobs."""
+        """Renews until `closing`, then leaves at once: a draining process takes no scheduled jobs."""
         async with anyio.create_task_group() as group:
             group.start_soon(self._keep)
             await closing.wait()
             group.cancel_scope.cancel()
         self._leaving = True
-        with anyio.move_on_after(_LAST_WORDS), suppress(CallboardError):
+        with anyio.move_on_after(_GOODBYE_SECONDS), suppress(CallboardError):
             await self._host().work.leave(self._process.id)
 
     async def _keep(self) -> None:

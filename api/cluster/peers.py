@@ -40,7 +40,7 @@ class Peers:
 
 
 def host_and_port(address: str | None, what: str) -> tuple[str, int]:
-    """Blank and 0 for what is left out."""
+    """A missing host is blank, and a missing port is 0."""
     if address is None:
         return "", 0
     try:

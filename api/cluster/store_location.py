@@ -17,20 +17,21 @@ from ..transport.peers.loading import load
 from ..transport.tls import tls_context
 from ..workflow.errors import StoreError, Unavailable
 from ..workflow.options import seconds
-from .liveness import clear_away
+from .forks import disowned_in_children
+from .liveness import remove_leftovers
 from .peers import Peers, host_and_port, is_wildcard
 
 if TYPE_CHECKING:
     from ..persistence.postgres.store import PostgresStore
 
-# A takeover on PostgreSQL takes 4 s and starts these afresh, and work is to resume within 10 s.
+# Work should resume within 10 s of a failure. A takeover takes 4 s, and then restarts the job leases.
 _LEASE_ON_A_NETWORK: Final = 5.0
 # Here a death is always noticed, so the lease is only for a process that is frozen.
 _LEASE_ON_ONE_MACHINE: Final = 30.0
 
 
 class CannotListen(Unavailable):
-    pass
+    """This process cannot accept followers, and so must not lead."""
 
 
 class StoreLocation:
@@ -47,7 +48,7 @@ class StoreLocation:
         self.networked = self.shared and not is_file(cast(str, location))
         self.folder: Path | None = None
         self.certificate: Certificate | None = None
-        """The user's. Without one, it is the epoch's own while this process leads beyond loopback."""
+        """The user's, or else a generated one while this process leads and listens beyond loopback."""
         self.patience = seconds(peers.patience, "patience")
         usual = _LEASE_ON_A_NETWORK if self.networked else _LEASE_ON_ONE_MACHINE
         self.lease = usual if peers.lease is None else seconds(peers.lease, "lease")
@@ -62,7 +63,7 @@ class StoreLocation:
                 "pip install cryptography"
             )
         if self.networked and (host := host_and_port(peers.listen, "listen")[0]):
-            # A follower must not find out only when it is needed.
+            # Fail now, rather than when this process has to take over.
             _listener(host, 0).close()
         self.store = (
             await open_store(location, password=self._password)
@@ -91,15 +92,15 @@ class StoreLocation:
             listener, address = await self._listen_on_the_network()
         else:
             await self.find_folder()
-            clear_away(self.folder)
+            remove_leftovers(self.folder)
             listener, address = listen_in(self.folder, f"{epoch}-{secrets.token_hex(4)}.sock")
         pid = os.getpid()
-        _listeners.add(listener)
         try:
-            yield listener, address
+            # A forked child's copy would keep the address in use after this process has gone.
+            with disowned_in_children(listener.close):
+                yield listener, address
         finally:
             self.certificate = configured
-            _listeners.discard(listener)
             listener.close()
             if self.folder is not None and address.socket_name and os.getpid() == pid:
                 with suppress(OSError):
@@ -137,16 +138,3 @@ def _listener(host: str, port: int) -> socket.socket:
     except OSError as error:
         place = f"{host} port {port}" if port else host
         raise CannotListen(f"cannot listen for followers on {place}: {error}") from None
-
-
-_listeners: set[socket.socket] = set()
-
-
-def _close_listeners() -> None:
-    """In a forked child, whose copy would keep the address taken after its parent has gone."""
-    while _listeners:
-        _listeners.pop().close()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_close_listeners)

@@ -1,1 +1,1 @@
-"""How an engine's followers reach its leader. Only `serving` and `calling` load aiohttp."""
+"""How an engine's followers reach its leader. Only `server` and `client` load aiohttp."""

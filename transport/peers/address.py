@@ -25,9 +25,9 @@ class Address:
     host: str = ""
     port: int = 0
     socket_name: str = ""
-    """In place of those: a socket in the store's folder, which each container may see at another path."""
+    """Instead of those, a Unix socket in the store's folder. Only its name: containers' paths differ."""
     fingerprint: str = ""
-    """Of the leader's certificate, if it speaks TLS. The store vouches for it, so no authority need."""
+    """Of the leader's certificate, if it uses TLS. It is read from the store, so no CA is needed."""
 
     def text(self) -> str:
         return orjson.dumps(self).decode()
@@ -63,7 +63,7 @@ def fingerprint(certificate: bytes) -> str:
 
 
 def is_loopback(host: str) -> bool:
-    """By spelling alone: what any other name resolves to is up to whoever owns it."""
+    """Does not resolve names, since a name's owner could point it elsewhere later."""
     try:
         address = ip_address(host)
     except ValueError:
@@ -73,7 +73,7 @@ def is_loopback(host: str) -> bool:
 
 @contextmanager
 def _short_path(folder: Path, name: str) -> Iterator[str]:
-    """A socket's path may have about 100 bytes. On Linux an open folder has a short name of its own."""
+    """A socket's path may have about 100 bytes. On Linux, /proc gives an open folder a short path."""
     if len(os.fsencode(folder / name)) <= _LONGEST_SOCKET_PATH:
         yield str(folder / name)
         return
@@ -85,7 +85,7 @@ def _short_path(folder: Path, name: str) -> Iterator[str]:
 
 
 def listen_in(folder: Path, name: str) -> tuple[socket.socket, Address]:
-    """On loopback where the system or the folder cannot have such a socket."""
+    """Listens on a Unix socket in `folder`, or on loopback if that is not possible."""
     if hasattr(socket, "AF_UNIX"):
         with suppress(OSError), _short_path(folder, name) as path:
             listener = socket.create_server(path, family=socket.AF_UNIX, backlog=BACKLOG)
@@ -116,11 +116,11 @@ async def connect(address: Address, folder: Path | None) -> socket.socket:
 
 
 async def _connected(family: int, place: str | tuple[object, ...]) -> socket.socket:
-    line = socket.socket(family)
+    sock = socket.socket(family)
     try:
-        line.setblocking(False)
-        await asyncio.get_running_loop().sock_connect(line, place)
+        sock.setblocking(False)
+        await asyncio.get_running_loop().sock_connect(sock, place)
     except BaseException:
-        line.close()
+        sock.close()
         raise
-    return line
+    return sock

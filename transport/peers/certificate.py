@@ -1,4 +1,4 @@
-"""A certificate for one epoch. Followers know it by the fingerprint in the store, so nobody need sign it."""
+"""A self-signed certificate for one epoch. Followers check it against the fingerprint in the store."""
 
 import os
 import secrets
@@ -25,24 +25,24 @@ def make_certificate() -> Certificate:
         subject_name=name,
         public_key=key.public_key(),
         serial_number=x509.random_serial_number(),
-        # It ends with its epoch, however long that is and whatever the machines' clocks say.
+        # No real expiry, because an epoch has no set length and the machines' clocks may differ.
         not_valid_before=datetime(2000, 1, 1, tzinfo=UTC),
         not_valid_after=datetime(9999, 12, 31, tzinfo=UTC),
     ).sign(key, hashes.SHA256())
 
-    # `ssl` reads a key only from a path. It gets one that is locked with a password that nothing keeps.
+    # `ssl` reads a key only from a path. So the key is encrypted there, with a throwaway password.
     password = secrets.token_hex(32).encode()
     locked = key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, BestAvailableEncryption(password))
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.minimum_version = ssl.TLSVersion.TLSv1_3
-    with _brief_file() as path:
+    with _temporary_file() as path:
         path.write_bytes(certificate.public_bytes(Encoding.PEM) + locked)
         context.load_cert_chain(path, password=password)
     return Certificate(context, fingerprint(certificate.public_bytes(Encoding.DER)))
 
 
 @contextmanager
-def _brief_file() -> Iterator[Path]:
+def _temporary_file() -> Iterator[Path]:
     """On Linux it is in memory, so a container needs no folder that it can write."""
     if hasattr(os, "memfd_create") and os.path.isdir("/proc/self/fd"):
         with open(os.memfd_create("callboard"), "rb") as file:

@@ -18,8 +18,7 @@ from ..rpc.endpoint import Endpoint
 from ..rpc.proxy import RemoteHost
 from ..rpc.retry import RepeatingHost
 from .address import fingerprint
-from .handshake import Hello, Purpose, bearer_token
-from .route import LeaderRoute
+from .handshake import Hello, LeaderRoute, Purpose, bearer_token
 
 
 class _Connector(aiohttp.BaseConnector):
@@ -37,9 +36,9 @@ class _Connector(aiohttp.BaseConnector):
     async def _create_connection(self, req: aiohttp.ClientRequest, *_: Any, **__: Any) -> ResponseHandler:
         loop, tls = asyncio.get_running_loop(), self._tls
         try:
-            line = await self._route.open(Hello(Purpose.CALLS))
+            sock = await self._route.open(Hello(Purpose.CALLS))
             transport, protocol = await loop.create_connection(
-                partial(ResponseHandler, loop), sock=line, ssl=tls, server_hostname="" if tls else None
+                partial(ResponseHandler, loop), sock=sock, ssl=tls, server_hostname="" if tls else None
             )
             if tls is not None:
                 shown = transport.get_extra_info("ssl_object").getpeercert(binary_form=True)
@@ -59,8 +58,8 @@ def remote_host(route: LeaderRoute) -> RemoteHost:
 
 
 @asynccontextmanager
-async def work_along(current_route: Callable[[], LeaderRoute | None]) -> AsyncIterator[WorkService]:
-    """For a thread with a loop of its own. It has one try for each call, on whoever leads by then."""
+async def open_leader_work(current_route: Callable[[], LeaderRoute | None]) -> AsyncIterator[WorkService]:
+    """For a thread with a loop of its own. Each call is tried once, on the current leader."""
     hosts: dict[LeaderRoute, RemoteHost] = {}
     closing: set[asyncio.Task[None]] = set()
 

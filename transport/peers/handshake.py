@@ -1,6 +1,6 @@
-"""What starts every connection: the leader and then the follower prove that they know the epoch's secret.
+"""How a follower connects: the leader and then the follower prove that they know the epoch's secret.
 
-The secret itself is never sent, and a follower says nothing but a random number to whoever cannot prove it.
+The secret itself is never sent, and a follower sends only a nonce until the leader has proved itself.
 """
 
 import asyncio
@@ -8,9 +8,13 @@ import hmac
 import secrets
 import socket
 import struct
+from dataclasses import dataclass, field
 from enum import IntEnum
 from math import inf
+from pathlib import Path
 from typing import Final, NamedTuple
+
+from .address import Address, connect
 
 _NONCE_BYTES: Final = 16
 _PROOF_BYTES: Final = 32
@@ -44,34 +48,53 @@ def _proof(secret: str, *parts: bytes) -> bytes:
     return hmac.digest(secret.encode(), b"".join(parts), "sha256")
 
 
-async def _receive(line: socket.socket, size: int) -> bytes:
+async def _receive(sock: socket.socket, size: int) -> bytes:
     data = b""
     while len(data) < size:
-        if not (more := await asyncio.get_running_loop().sock_recv(line, size - len(data))):
+        if not (more := await asyncio.get_running_loop().sock_recv(sock, size - len(data))):
             raise ConnectionError("it closed the connection")
         data += more
     return data
 
 
-async def introduce(line: socket.socket, secret: str, hello: Hello) -> None:
+@dataclass(frozen=True, slots=True)
+class LeaderRoute:
+    """All that a follower needs to reach one epoch's leader."""
+
+    address: Address
+    folder: Path | None
+    secret: str = field(repr=False)
+
+    async def open(self, hello: Hello) -> socket.socket:
+        """A connection that has passed the handshake. Raises OSError."""
+        sock = await connect(self.address, self.folder)
+        try:
+            await _introduce(sock, self.secret, hello)
+        except BaseException:
+            sock.close()
+            raise
+        return sock
+
+
+async def _introduce(sock: socket.socket, secret: str, hello: Hello) -> None:
     """The follower's half. Raises OSError."""
     loop, ours = asyncio.get_running_loop(), secrets.token_bytes(_NONCE_BYTES)
-    await loop.sock_sendall(line, ours)
-    reply = await _receive(line, _NONCE_BYTES + _PROOF_BYTES)
+    await loop.sock_sendall(sock, ours)
+    reply = await _receive(sock, _NONCE_BYTES + _PROOF_BYTES)
     nonces, said = ours + reply[:_NONCE_BYTES], _HELLO.pack(*hello)
     if not hmac.compare_digest(reply[_NONCE_BYTES:], _proof(secret, b"leader", nonces)):
         raise ConnectionError("what answers there is not this store's leader")
-    await loop.sock_sendall(line, said + _proof(secret, b"follower", nonces, said))
-    if await _receive(line, 1) != WELCOME:
+    await loop.sock_sendall(sock, said + _proof(secret, b"follower", nonces, said))
+    if await _receive(sock, 1) != WELCOME:
         raise GivingWay("it is stepping down")
 
 
-async def challenge(line: socket.socket, secret: str) -> Hello:
+async def challenge(sock: socket.socket, secret: str) -> Hello:
     """The leader's half, which it ends by sending WELCOME or GIVING_WAY. Raises OSError."""
     ours = secrets.token_bytes(_NONCE_BYTES)
-    nonces = await _receive(line, _NONCE_BYTES) + ours
-    await asyncio.get_running_loop().sock_sendall(line, ours + _proof(secret, b"leader", nonces))
-    reply = await _receive(line, _HELLO.size + _PROOF_BYTES)
+    nonces = await _receive(sock, _NONCE_BYTES) + ours
+    await asyncio.get_running_loop().sock_sendall(sock, ours + _proof(secret, b"leader", nonces))
+    reply = await _receive(sock, _HELLO.size + _PROOF_BYTES)
     said = reply[: _HELLO.size]
     if not hmac.compare_digest(reply[_HELLO.size :], _proof(secret, b"follower", nonces, said)):
         raise ConnectionError("the caller does not know the secret")

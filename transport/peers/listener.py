@@ -21,8 +21,8 @@ if TYPE_CHECKING:
 log = logging.getLogger("callboard.peers")
 
 _HANDSHAKE_TIMEOUT: Final = 10.0
-_MOST_STRANGERS: Final = 256
-"""Connections that have yet to prove themselves. One more, and the oldest is dropped."""
+_MOST_UNVERIFIED: Final = 256
+"""Connections still in the handshake. Beyond this many, the oldest is dropped."""
 
 
 class Listener:
@@ -37,7 +37,7 @@ class Listener:
         give_way: Callable[[], None] | None,
         retain: Callable[[float], None],
     ) -> None:
-        """A passive leader has `give_way`. `retain` is told the shortest period that a follower asks for."""
+        """A passive leader has `give_way`. `retain` gets the followers' shortest retention period."""
         self._listener = listener
         self._secret = secret
         self._host = host
@@ -48,11 +48,11 @@ class Listener:
         self._loop = asyncio.get_running_loop()
         self._server: PeerServer | None = None
         self._starting = asyncio.Lock()
-        self._visits: set[asyncio.Task[None]] = set()
-        self._strangers: dict[socket.socket, None] = {}
+        self._connections: set[asyncio.Task[None]] = set()
+        self._unverified: dict[socket.socket, None] = {}
         self._followers: dict[socket.socket, float] = {}
         listener.setblocking(False)
-        self._accepting = asyncio.create_task(self._accept(), name="callboard.door")
+        self._accepting = asyncio.create_task(self._accept(), name="callboard.listener")
 
     def end_waits(self) -> None:
         """Long polls end, and no more jobs are given out. Other calls are still answered."""
@@ -60,71 +60,71 @@ class Listener:
             self._server.end_waits()
 
     async def close(self) -> None:
-        """The listener stays its owner's to close."""
+        """Leaves the listening socket open, for its owner to close."""
         self._accepting.cancel()
         await asyncio.wait([self._accepting])
-        for visit in self._visits:
-            visit.cancel()
-        if self._visits:
-            await asyncio.wait(self._visits)
-        for line in self._strangers:
-            line.close()
+        for task in self._connections:
+            task.cancel()
+        if self._connections:
+            await asyncio.wait(self._connections)
+        for sock in self._unverified:
+            sock.close()
         if self._server is not None:
             await self._server.close()
 
     async def _accept(self) -> None:
         while True:
             try:
-                line, _ = await self._loop.sock_accept(self._listener)
+                sock, _ = await self._loop.sock_accept(self._listener)
             except OSError as error:
                 log.warning("Cannot take a follower's connection: %s", error)
                 await asyncio.sleep(0.5)
                 continue
-            if len(self._strangers) >= _MOST_STRANGERS:
-                del self._strangers[oldest := next(iter(self._strangers))]
+            if len(self._unverified) >= _MOST_UNVERIFIED:
+                del self._unverified[oldest := next(iter(self._unverified))]
                 with suppress(OSError):
                     oldest.shutdown(socket.SHUT_RDWR)
-            self._strangers[line] = None
-            keep(self._visits, self._visit(line))
+            self._unverified[sock] = None
+            keep(self._connections, self._handle(sock))
             await asyncio.sleep(0)
 
-    async def _visit(self, line: socket.socket) -> None:
+    async def _handle(self, sock: socket.socket) -> None:
         try:
             try:
                 async with asyncio.timeout(_HANDSHAKE_TIMEOUT):
-                    hello = await challenge(line, self._secret)
+                    hello = await challenge(sock, self._secret)
             finally:
-                self._strangers.pop(line, None)
+                self._unverified.pop(sock, None)
             if hello.purpose == Purpose.CALLS:
-                await self._serve(line)
+                await self._serve(sock)
             elif hello.purpose == Purpose.FOLLOW and self._give_way is not None:
-                await self._loop.sock_sendall(line, GIVING_WAY)
+                await self._loop.sock_sendall(sock, GIVING_WAY)
                 self._give_way()
             else:
-                await self._keep_company(line, hello.retention)
+                await self._hold_open(sock, hello.retention)
         except OSError as error:
             log.debug("A connection to the leader ended: %r", error)
         finally:
-            line.close()
+            sock.close()
 
-    async def _serve(self, line: socket.socket) -> None:
+    async def _serve(self, sock: socket.socket) -> None:
         async with self._starting:
             if self._server is None:
                 await load("server")
                 from .server import PeerServer
 
                 self._server = await PeerServer.start(self._host, bearer_token(self._secret), self._limits)
-        await self._loop.sock_sendall(line, WELCOME)
-        await self._server.adopt(socket.socket(fileno=line.detach()), self._tls)
+        await self._loop.sock_sendall(sock, WELCOME)
+        await self._server.adopt(socket.socket(fileno=sock.detach()), self._tls)
 
-    async def _keep_company(self, line: socket.socket, retention: float) -> None:
-        self._followers[line] = retention
+    async def _hold_open(self, sock: socket.socket, retention: float) -> None:
+        self._followers[sock] = retention
         try:
             self._retain(min(self._followers.values()))
-            await self._loop.sock_sendall(line, WELCOME)
-            # A machine that vanishes closes nothing.
-            line.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-            await self._loop.sock_recv(line, 1)
+            await self._loop.sock_sendall(sock, WELCOME)
+            # A machine that loses power never closes its connections.
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            await self._loop.sock_recv(sock, 1)
         finally:
-            del self._followers[line]
+            del self._followers[sock]
             self._retain(min(self._followers.values(), default=inf))

@@ -1,4 +1,4 @@
-"""The HTTP server behind a leader's door."""
+"""The HTTP server to which a leader's listener hands authenticated connections."""
 
 import asyncio
 import socket
@@ -31,9 +31,9 @@ class PeerServer:
         await runner.setup()
         return cls(runner)
 
-    async def adopt(self, line: socket.socket, tls: ssl.SSLContext | None) -> None:
+    async def adopt(self, sock: socket.socket, tls: ssl.SSLContext | None) -> None:
         assert self._runner.server is not None
-        await asyncio.get_running_loop().connect_accepted_socket(self._runner.server, line, ssl=tls)
+        await asyncio.get_running_loop().connect_accepted_socket(self._runner.server, sock, ssl=tls)
 
     def end_waits(self) -> None:
         self._runner.app[API_STATE].stop()

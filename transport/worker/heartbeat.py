@@ -1,4 +1,4 @@
-"""Keeps a worker's leases from a thread of its own, which a handler that blocks the loop cannot stop."""
+"""Renews a worker's leases from a separate thread, so that a handler which blocks the loop loses none."""
 
 import asyncio
 import threading
@@ -27,20 +27,20 @@ _LONGEST_TICK: Final = 0.25
 _STALLED_AFTER_TICKS: Final = 4
 
 
-async def run_with_pulse(link: RemoteLink, worker: Worker, opener: Opener) -> None:
-    """Runs the link, and keeps its leases, until it is cancelled."""
-    pulse = _Pulse(link, worker, opener)
+async def run_with_heartbeat(link: RemoteLink, worker: Worker, opener: Opener) -> None:
+    """Runs the link, and renews its leases, until it is cancelled."""
+    heartbeat = _HeartbeatThread(link, worker, opener)
     async with asyncio.TaskGroup() as group:
-        group.create_task(link.run(worker, pulse.beat_soon))
-        group.create_task(pulse.run())
+        group.create_task(link.run(worker, heartbeat.beat_soon))
+        group.create_task(heartbeat.run())
 
 
-class _Pulse:
+class _HeartbeatThread:
     def __init__(self, link: RemoteLink, worker: Worker, opener: Opener) -> None:
         self._link = link
         self._worker = worker
         self._opener = opener
-        self._holdings = link.holdings
+        self._held = link.held
         self._lease = link.lease
         self._main = asyncio.get_running_loop()
         self._tick = min(_LONGEST_TICK, link.lease / _BEATS_PER_LEASE / 2)
@@ -83,20 +83,18 @@ class _Pulse:
 
     async def _live(self, stop: Future[None]) -> None:
         async with self._opener() as work, asyncio.TaskGroup() as group:
-            chores = [
-                group.create_task(self._keep_up(chore, work)) for chore in (self._beat, self._watch_loop)
-            ]
+            duties = [group.create_task(self._repeat(duty, work)) for duty in (self._beat, self._watch_loop)]
             await asyncio.wrap_future(stop)
-            for chore in chores:
-                chore.cancel()
+            for duty in duties:
+                duty.cancel()
 
-    async def _keep_up(self, chore: Callable[[WorkService], Awaitable[None]], work: WorkService) -> None:
+    async def _repeat(self, duty: Callable[[WorkService], Awaitable[None]], work: WorkService) -> None:
         while True:
             await asyncio.sleep(self._tick)
             try:
                 # A connection that has gone dead must be given up while there is time to use another.
                 async with asyncio.timeout(max(self._lease / 3, 1)):
-                    await chore(work)
+                    await duty(work)
             except (CallboardError, TimeoutError) as error:
                 logger.debug("A heartbeat failed: %r", error)
 
@@ -105,11 +103,11 @@ class _Pulse:
         if now < self._next_beat_at and not self._hurried:
             return
         self._hurried, self._next_beat_at = False, now
-        # A loop that is blocked past its blocker's timeout may stay so, and must not keep jobs for ever.
+        # If a handler blocks the loop past its timeout, the loop may never recover. Let overdue jobs go.
         hung_at = now if self._ticks_unanswered and self._worker.overdue_blocker() is not None else -inf
-        keys = [key for key, due_by in self._holdings.due_by.copy().items() if due_by > hung_at]
-        keys += self._holdings.stragglers.copy().difference(keys)
-        if hung_at == now and self._timed_out is not None:  # It has been reported, but keeps its limits.
+        keys = [key for key, due_by in self._held.due_by.copy().items() if due_by > hung_at]
+        keys += self._held.stragglers.copy().difference(keys)
+        if hung_at == now and self._timed_out is not None:  # Reported, but still counted in its limits.
             keys.append((self._timed_out.job_id, self._timed_out.token))
         for batch in batches(keys, len):
             standings = await work.heartbeat([Heartbeat(*key) for key in batch], self._lease)
@@ -125,11 +123,11 @@ class _Pulse:
         self._ticks_unanswered += 1
         blocker = self._worker.overdue_blocker()
         if not self._reconciled and (blocker is not None or self._ticks_unanswered >= _STALLED_AFTER_TICKS):
-            # A claim that is waiting would take jobs which nothing here can start, or even hear of.
+            # End the long poll, or it would claim jobs that the blocked loop cannot start.
             try:
-                await work.reconcile(self._link.profile.id, self._holdings.freeze())
+                await work.reconcile(self._link.profile.id, self._held.freeze())
             finally:
-                self._holdings.frozen = False
+                self._held.frozen = False
                 self._on_main(self._link.resynchronise)
             self._reconciled = True
         if blocker is not None and blocker != self._timed_out:

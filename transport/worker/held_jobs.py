@@ -21,16 +21,16 @@ class HeldJobs:
         self.due_by: dict[Key, float] = {}
         """When each attempt's timeout is up, counted from its delivery."""
         self.stragglers: set[Key] = set()
-        """Reported, but their handlers run on, and keep their places in limits while they are listed."""
-        self.era = 0
-        """Rises when the server is told to take back what is not listed, which voids claims under way."""
+        """Reported attempts whose handlers are still running. They count against limits while listed."""
+        self.generation = 0
+        """Rises at each `freeze`. The server takes back the jobs of claims made in an earlier generation."""
         self.frozen = False
         self._lock = threading.Lock()
 
-    def accept(self, deliveries: list[Delivery], era: int) -> bool:
+    def accept(self, deliveries: list[Delivery], generation: int) -> bool:
         now = time.monotonic()
         with self._lock:
-            if era != self.era:
+            if generation != self.generation:
                 return False
             for delivery in deliveries:
                 self.due_by[delivery.job_id, delivery.token] = now + delivery.timeout
@@ -40,7 +40,7 @@ class HeldJobs:
         """No claim may start until `frozen` is cleared."""
         with self._lock:
             self.frozen = True
-            self.era += 1
+            self.generation += 1
             return self.listed()
 
     def listed(self) -> list[Key]:

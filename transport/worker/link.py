@@ -1,4 +1,4 @@
-"""The line between a worker and queues that are reached through a `WorkService`."""
+"""Connects a worker to queues in another process: claims, outcomes, progress and cancels."""
 
 import asyncio
 import secrets
@@ -21,9 +21,17 @@ from .held_jobs import HeldJobs, batches
 
 _LONG_POLL: Final = 20.0
 _MOST_EXCHANGES: Final = 2
-"""Beside the one that waits for jobs."""
+"""Requests in flight at once, not counting the long poll."""
 _PROGRESS_EVERY: Final = 0.1
 _MOST_EARLY_REVOCATIONS: Final = 10_000
+
+
+@dataclass(slots=True)
+class _Claim:
+    outcomes: list[Outcome]
+    slots: int
+    wait: float
+    generation: int
 
 
 def _outcome_size(outcome: Outcome) -> int:
@@ -38,7 +46,7 @@ class RemoteLink:
     """
 
     def __init__(self, work: WorkService, profile: WorkerProfile, lease: float) -> None:
-        self.holdings = HeldJobs()
+        self.held = HeldJobs()
         self.backoff = Backoff()
         self.profile = profile
         self.lease = lease
@@ -46,17 +54,17 @@ class RemoteLink:
         """Stragglers that have ended, until the server has acknowledged that."""
         self._work = work
         self._slots = profile.concurrency or 0
-        """Those that no handler, unsent outcome or claim under way has."""
+        """Free slots: not used by a handler, an unsent outcome or a claim in flight."""
         self._unsent: list[Outcome] = []
         self._unacknowledged: list[Outcome] = []
-        """Those that went with a claim which failed."""
+        """Outcomes that were sent with a claim which failed."""
         self._exchanges: set[asyncio.Task[None]] = set()
         self._poll: asyncio.Task[None] | None = None
         self._claiming = True
-        self._in_step = False
-        self._setback: Exception | None = None
+        self._in_sync = False
+        self._last_error: Exception | None = None
         self._attached = asyncio.Event()
-        self._stirred = asyncio.Event()
+        self._wakeup = asyncio.Event()
         self._settled = asyncio.Event()
         self._revoked: dict[Key, None] = {}
         self._progress: dict[Key, Json] = {}
@@ -68,12 +76,12 @@ class RemoteLink:
 
     def report(self, outcome: Outcome) -> None:
         if outcome.handler == "running":
-            self.holdings.stragglers.add((outcome.job_id, outcome.token))
+            self.held.stragglers.add((outcome.job_id, outcome.token))
         elif outcome.handler == "ended_since":
-            self.holdings.stragglers.discard((outcome.job_id, outcome.token))
+            self.held.stragglers.discard((outcome.job_id, outcome.token))
             self.second_reports.add((outcome.job_id, outcome.token))
         self._unsent.append(outcome)
-        self._stirred.set()
+        self._wakeup.set()
 
     def progress(self, job_id: str, token: int, value: Json) -> None:
         self._progress[job_id, token] = value
@@ -87,9 +95,9 @@ class RemoteLink:
 
     def inherit(self, running: list[Delivery], outcomes: list[Outcome], stragglers: Iterable[Key]) -> None:
         """Before `run`: what the worker got through another link, and has not had acknowledged."""
-        self.holdings.accept(running, self.holdings.era)
-        self.holdings.due_by.update(((outcome.job_id, outcome.token), inf) for outcome in outcomes)
-        self.holdings.stragglers.update(stragglers)
+        self.held.accept(running, self.held.generation)
+        self.held.due_by.update(((outcome.job_id, outcome.token), inf) for outcome in outcomes)
+        self.held.stragglers.update(stragglers)
         self._slots -= len(running)
         self._unacknowledged += outcomes
 
@@ -98,19 +106,19 @@ class RemoteLink:
         return self._unacknowledged + self._unsent
 
     async def run(self, worker: Receiver, reattached: Callable[[], None]) -> None:
-        """Until it is cancelled. Raises what trying again cannot mend, such as AccessDenied."""
+        """Until it is cancelled. Raises errors that a retry cannot fix, such as AccessDenied."""
         async with asyncio.TaskGroup() as group:
             group.create_task(self._relay_progress())
-            group.create_task(self._hear_of_cancels(worker))
+            group.create_task(self._poll_cancels(worker))
             while True:
-                if not self._in_step:
-                    await self._get_in_step()
+                if not self._in_sync:
+                    await self._resync()
                     reattached()
-                self._stirred.clear()
+                self._wakeup.clear()
                 self._start_exchanges(group, worker)
-                if not (self._claiming or self._exchanges or self.holdings.due_by):
+                if not (self._claiming or self._exchanges or self.held.due_by):
                     self._settled.set()
-                await self._stirred.wait()
+                await self._wakeup.wait()
 
     def stop_claiming(self) -> None:
         if self._claiming:
@@ -118,8 +126,8 @@ class RemoteLink:
             self.resynchronise()
 
     def resynchronise(self) -> None:
-        self._in_step = False
-        self._stirred.set()
+        self._in_sync = False
+        self._wakeup.set()
 
     async def settled(self) -> None:
         """Returns once claiming has stopped and every outcome is acknowledged."""
@@ -131,17 +139,17 @@ class RemoteLink:
 
     # Claims and reports
 
-    async def _get_in_step(self) -> None:
+    async def _resync(self) -> None:
         work, profile = self._work, self.profile
-        while not self._in_step:
+        while not self._in_sync:
             for exchange in self._exchanges:
                 exchange.cancel()
             if self._exchanges:
                 await asyncio.wait(self._exchanges)
             # NotFound only means that the server has restarted, and does not know this worker yet.
-            if self._setback is not None and not isinstance(self._setback, NotFound | InvalidInput):
-                await self.backoff.pause(self._setback)
-            self._in_step, self._setback = True, None
+            if self._last_error is not None and not isinstance(self._last_error, NotFound | InvalidInput):
+                await self.backoff.pause(self._last_error)
+            self._in_sync, self._last_error = True, None
             try:
                 self._slots += slots_freed(self._unsent)
                 self._unacknowledged, self._unsent = self._unacknowledged + self._unsent, []
@@ -149,11 +157,11 @@ class RemoteLink:
                     await self._report(batch)
                     del self._unacknowledged[: len(batch)]
                 await work.attach(profile)
-                await work.reconcile(profile.id, self.holdings.listed())
+                await work.reconcile(profile.id, self.held.listed())
             except (AccessDenied, InvalidInput):
                 raise
             except CallboardError as error:
-                self._in_step, self._setback = False, error
+                self._in_sync, self._last_error = False, error
         self._attached.set()
 
     async def _report(self, outcomes: list[Outcome]) -> None:
@@ -174,14 +182,14 @@ class RemoteLink:
 
     def _acknowledged(self, outcomes: list[Outcome]) -> None:
         for outcome in outcomes:
-            self.holdings.due_by.pop((outcome.job_id, outcome.token), None)
+            self.held.due_by.pop(key := (outcome.job_id, outcome.token), None)
             if outcome.handler == "ended_since":
-                self.second_reports.discard((outcome.job_id, outcome.token))
+                self.second_reports.discard(key)
             if self._progress:
-                self._progress.pop((outcome.job_id, outcome.token), None)
+                self._progress.pop(key, None)
 
     def _start_exchanges(self, group: asyncio.TaskGroup, worker: Receiver) -> None:
-        while not self.holdings.frozen:
+        while not self.held.frozen:
             polls = self._claiming and self._poll is None
             has_room = len(self._exchanges) - (self._poll is not None) < _MOST_EXCHANGES
             if not ((polls and self._slots) or (self._unsent and (polls or has_room))):
@@ -191,14 +199,14 @@ class RemoteLink:
             self._slots += slots_freed(outcomes)
             asked = min(self._slots, MOST_JOBS) if self._claiming else 0
             self._slots -= asked
-            claim = _Claim(outcomes, asked, _LONG_POLL if polls else 0, self.holdings.era)
+            claim = _Claim(outcomes, asked, _LONG_POLL if polls else 0, self.held.generation)
             exchange = group.create_task(self._exchange(claim, worker))
             exchange.add_done_callback(partial(self._exchange_ended, claim))
             self._exchanges.add(exchange)
             if polls:
                 self._poll = exchange
 
-    async def _exchange(self, claim: "_Claim", worker: Receiver) -> None:
+    async def _exchange(self, claim: _Claim, worker: Receiver) -> None:
         try:
             await self._send_progress_of(claim.outcomes)
             if claim.slots:
@@ -211,40 +219,40 @@ class RemoteLink:
         except CallboardError as error:
             if isinstance(error, InvalidInput) and not claim.outcomes:
                 raise
-            self._setback = error
+            self._last_error = error
             return self.resynchronise()
         self._acknowledged(claim.outcomes)
         claim.outcomes = []
         if self._revoked:
             deliveries = [each for each in deliveries if (each.job_id, each.token) not in self._revoked]
-        if not self.holdings.accept(deliveries, claim.era):
+        if not self.held.accept(deliveries, claim.generation):
             return self.resynchronise()
         claim.slots -= len(deliveries)
         worker.deliver(deliveries)
 
-    def _exchange_ended(self, claim: "_Claim", exchange: asyncio.Task[None]) -> None:
-        """Runs after the new handlers' first step, so that quick outcomes ride on the next claim."""
+    def _exchange_ended(self, claim: _Claim, exchange: asyncio.Task[None]) -> None:
+        """Runs after the new handlers' first step, so that quick outcomes go with the next claim."""
         self._exchanges.discard(exchange)
         if exchange is self._poll:
             self._poll = None
         self._slots += claim.slots
         self._unacknowledged += claim.outcomes
-        self._stirred.set()
+        self._wakeup.set()
 
     # Cancels and progress
 
-    async def _hear_of_cancels(self, worker: Receiver) -> None:
+    async def _poll_cancels(self, worker: Receiver) -> None:
         while True:
             await self._attached.wait()
             try:
                 keys = await self._work.wait_revoked(self.profile.id, _LONG_POLL)
             except CallboardError as error:
-                self._setback = error
+                self._last_error = error
                 self._attached.clear()
                 self.resynchronise()
                 continue
-            # News of a cancel can overtake the delivery that it is about.
-            for key in set(keys).difference(self.holdings.listed()) if keys else ():
+            # A cancel can arrive before the delivery that it cancels.
+            for key in set(keys).difference(self.held.listed()) if keys else ():
                 self._revoked[key] = None
                 # Its handler will never start, so its places in limits are free.
                 self.report(Outcome(*key, "released", handler="ended_since"))
@@ -265,7 +273,7 @@ class RemoteLink:
             await asyncio.sleep(_PROGRESS_EVERY)
 
     async def _send_progress_of(self, outcomes: list[Outcome]) -> None:
-        """With every try of an outcome, because a server that crashed may have lost the last one."""
+        """Progress is sent again before each report, because a server that crashed may have lost it."""
         keys = [(outcome.job_id, outcome.token) for outcome in outcomes] if self._progress else []
         if not self._progress.keys().isdisjoint(keys):
             await self._send_progress(keys)
@@ -279,11 +287,3 @@ class RemoteLink:
                     await self._work.heartbeat(batch, self.lease)
                 except InvalidInput as error:
                     logger.warning("Progress could not be stored: %r", str(error))
-
-
-@dataclass(slots=True)
-class _Claim:
-    outcomes: list[Outcome]
-    slots: int
-    wait: float
-    era: int

@@ -186,7 +186,7 @@ async def test_each_attempt_times_out_at_its_own_deadline_from_one_alarm():
         assert rig.worker.running == 50
         rig.clock.advance(8)
         assert {(await rig.outcome(job)).ending for job in slow} == {"timed_out"}
-        assert not rig.worker.busy
+        assert rig.worker.running == 0
 
 
 async def test_a_handler_that_swallows_its_timeout_has_still_timed_out(caplog):

@@ -14,8 +14,7 @@ from callboard.cluster import liveness
 from callboard.persistence.open import open_store
 from callboard.transport.peers.address import Address, connect
 from callboard.transport.peers.client import remote_host
-from callboard.transport.peers.handshake import bearer_token
-from callboard.transport.peers.route import LeaderRoute
+from callboard.transport.peers.handshake import LeaderRoute, bearer_token
 
 from tests.api.cluster.rig import Holder, endings
 

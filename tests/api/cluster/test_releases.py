@@ -135,7 +135,7 @@ async def test_an_old_process_that_takes_over_changes_nothing_even_for_a_moment(
     await leader.start()
     async with Engine(store, shop("old")) as old, Engine(store, shop("newer"), concurrency=0) as newer:
         caplog.clear()
-        newer._roles._stands_from = float("inf")
+        newer._election._stands_from = float("inf")
         await leader.close()
         assert await in_force(old) == IN_FORCE["newer"]
         assert (old.role, "dormant" in caplog.text) == ("leader", False)

@@ -85,7 +85,7 @@ async def test_progress_made_between_two_leaders_reaches_the_next_attempt(next_r
         if next_role == "leader":
             await other.close()
         else:
-            working._roles._term_over.set()
+            working._election._term_over.set()
         assert ((await job.wait(PATIENCE)).result, working.role) == ("half way", next_role)
 
 
@@ -105,7 +105,7 @@ async def test_the_progress_of_finished_jobs_is_let_go(tmp_path):
             *await other.enqueue_many(note, [{}] * 200, queue="q"),
         ]
         assert {(await job.wait(PATIENCE)).progress for job in jobs} == {1}
-        assert max(len(engine._roles.crew._progress) for engine in (leader, other)) < 40
+        assert max(len(engine._election.embedded._progress) for engine in (leader, other)) < 40
 
 
 async def test_a_leader_goes_on_leading_while_it_drains(open_engine):
@@ -253,7 +253,7 @@ async def test_a_followers_retention_applies_under_a_leader_that_has_none(tmp_pa
         job = await leader.enqueue("work")
         await job.cancel()
         await leader.list_jobs()
-        leader.host.hub.journal.evict_all()
+        leader.host.hub.journal.evictor.evict_all()
         async with Engine(tmp_path / "store.db", retention=0.001), asyncio.timeout(PATIENCE):
             with pytest.raises(NotFound):
                 while await job.get():
