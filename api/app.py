@@ -22,6 +22,13 @@ R = TypeVar("R")
 FIRST_RETRY_DELAY = 1.0
 
 
+class TaskOptions(Options, total=False):
+    name: str | None
+    version: str | int | None
+    limits: Iterable[Limit]
+    executor: Executor | None
+
+
 class App:
     """Declares tasks and schedules. It opens nothing, so a module can make one as it is imported.
 
@@ -56,7 +63,7 @@ class App:
 
     @property
     def marks(self) -> list[str]:
-        """What a later version of this app has in common with it, and another app has not."""
+        """Labels that identify the app: a later release shares some of them, and another app none."""
         if self.name:
             return [f"app {self.name}"]
         # A file's name, unlike a module's, is the same whether it is run or imported.
@@ -65,45 +72,17 @@ class App:
         return tasks or [f"schedule {home}:{name}" for name in self._schedules]
 
     @overload
-    def task(
-        self,
-        function: Callable[P, R],
-        /,
-        *,
-        name: str | None = None,
-        version: str | int | None = None,
-        limits: Iterable[Limit] = (),
-        executor: Executor | None = None,
-        **options: Unpack[Options],
-    ) -> Task[P, R]: ...
+    def task(self, function: Callable[P, R], /, **options: Unpack[TaskOptions]) -> Task[P, R]: ...
 
     @overload
-    def task(
-        self,
-        /,
-        *,
-        name: str | None = None,
-        version: str | int | None = None,
-        limits: Iterable[Limit] = (),
-        executor: Executor | None = None,
-        **options: Unpack[Options],
-    ) -> Callable[[Callable[P, R]], Task[P, R]]: ...
+    def task(self, /, **options: Unpack[TaskOptions]) -> Callable[[Callable[P, R]], Task[P, R]]: ...
 
-    def task(
-        self,
-        function: Callable[..., Any] | None = None,
-        /,
-        *,
-        name: str | None = None,
-        version: str | int | None = None,
-        limits: Iterable[Limit] = (),
-        executor: Executor | None = None,
-        **options: Unpack[Options],
-    ) -> Any:
+    def task(self, function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
         """Declares a function as a task: `@app.task`, or `@app.task(...)` with options.
 
         An `async def` runs on the event loop and a `def` in a thread, unless `executor` says otherwise.
         """
+        own = {key: options.pop(key) for key in ("name", "version", "limits", "executor") if key in options}
         if options.get("retry_delay") is None:
             options["retry_delay"] = FIRST_RETRY_DELAY
         overrides = check_options(options)
@@ -112,16 +91,7 @@ class App:
         local_names = None if caller.f_locals is caller.f_globals else caller.f_locals
 
         def declare(function: Callable[P, R]) -> Task[P, R]:
-            task = Task(
-                function,
-                name=name,
-                version=version,
-                limits=limits,
-                executor=executor,
-                options=overrides,
-                local_names=local_names,
-                digests=self._digests,
-            )
+            task = Task(function, **own, options=overrides, local_names=local_names, digests=self._digests)
             if task.name in self._tasks:
                 raise InvalidInput(f"this app already has a task named {task.name!r}; give one a name=")
             for limit in task.limits:

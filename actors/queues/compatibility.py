@@ -25,20 +25,20 @@ _MOST_PASSED_OVER: Final = 1000
 
 @dataclass(eq=False, slots=True)
 class Fence:
-    """Names a lane of jobs that some workers must leave alone."""
+    """The key of a backlog's lane of jobs that some workers must not claim."""
 
     barred: frozenset[TaskDeclaration]
-    """Their signatures. It is emptied when the workers change, so that its jobs are judged again."""
+    """Those workers' signatures. Emptied when the workers change, so that the jobs are checked again."""
 
 
+@dataclass(slots=True)
 class Sieve:
-    """What one worker must pass over during one claim."""
+    """Tells which jobs one worker must skip during one claim."""
 
-    def __init__(self, readers: "Readers", turns: Turns, signatures: dict[str, TaskDeclaration]) -> None:
-        self._readers = readers
-        self._turns = turns
-        self._signatures = signatures
-        self._passed_over = 0
+    _readers: "Readers"
+    _turns: Turns
+    _signatures: dict[str, TaskDeclaration]
+    _passed_over: int = 0
 
     def opens(self, task: str, lane: object) -> bool:
         return not isinstance(lane, Fence) or self._signatures.get(task) not in lane.barred
@@ -53,11 +53,11 @@ class Sieve:
         self._passed_over += 1
         if self._passed_over == _MOST_PASSED_OVER:
             asyncio.get_running_loop().call_soon(self._turns.soon)
-        return self._readers.fence(barred)
+        return self._readers.fences.setdefault(barred, Fence(barred))
 
     @property
     def spent(self) -> bool:
-        """The rest of a deep backlog is left for the next turn."""
+        """Whether so many jobs were skipped that the rest of the backlog should wait for the next turn."""
         return self._passed_over >= _MOST_PASSED_OVER
 
 
@@ -69,8 +69,8 @@ class Readers:
         self.disputed: dict[str, dict[TaskDeclaration, set[tuple[str, ...] | None]]] = {}
         """By task, where workers disagree: each signature, and the queues of the workers that have it."""
         self._signatures: dict[str, dict[str, TaskDeclaration]] = {}
-        """By worker, of the disputed tasks."""
-        self._fences: dict[frozenset[TaskDeclaration], Fence] = {}
+        """By worker, its signatures of the disputed tasks."""
+        self.fences: dict[frozenset[TaskDeclaration], Fence] = {}
         self._expected: list[WorkerProfile] = []
         self._expected_until = 0.0
         self._alarm: Alarm | None = None
@@ -85,9 +85,7 @@ class Readers:
         workers = [member.profile for member in self._workers.present() if member.profile.concurrency != 0]
         if self._clock.monotonic() < self._expected_until:
             workers += self._expected
-        theirs = {
-            worker.id: {task.name: _signature(task) for task in worker.tasks or ()} for worker in workers
-        }
+        theirs = {each.id: {task.name: _signature(task) for task in each.tasks or ()} for each in workers}
         found: dict[str, dict[TaskDeclaration, set[tuple[str, ...] | None]]] = {}
         for worker in workers:
             for name, signature in theirs[worker.id].items():
@@ -99,14 +97,14 @@ class Readers:
         }
         if disputed != self.disputed:
             self.disputed = disputed
-            while self._fences:
-                self._fences.popitem()[1].barred = frozenset()
+            while self.fences:
+                self.fences.popitem()[1].barred = frozenset()
             self._turns.soon()
         # Nothing announces that a worker has gone silent.
         if disputed and self._alarm is None:
-            self._alarm = self._clock.call_later(_REVIEW_EVERY, self._ring)
+            self._alarm = self._clock.call_later(_REVIEW_EVERY, self._review_again)
 
-    def _ring(self) -> None:
+    def _review_again(self) -> None:
         self._alarm = None
         if not self._turns.stopped:
             self.review()
@@ -115,11 +113,8 @@ class Readers:
         signatures = self._signatures.get(worker_id)
         return Sieve(self, self._turns, signatures) if signatures else None
 
-    def fence(self, barred: frozenset[TaskDeclaration]) -> Fence:
-        return self._fences.setdefault(barred, Fence(barred))
-
     def barred(self, job: Job) -> frozenset[TaskDeclaration]:
-        """Never all of them: if each would drop something that another reads, any may have the job."""
+        """The signatures that must not get the job. If each drops what another reads, none is barred."""
         uses = self._uses(job)
         return frozenset(
             signature for signature, use in uses.items() if any(other.beats(use) for other in uses.values())
@@ -161,7 +156,7 @@ class _Use(NamedTuple):
     fits: bool
     """Every required parameter has a value."""
     sees_the_rest: bool
-    """Of the payload, through `**kwargs` or a Context. That counts for less, since it may never look."""
+    """It can read the rest through `**kwargs` or a Context. That counts least, since it may not."""
 
     def beats(self, other: "_Use") -> bool:
         return self.named > other.named or (self.named == other.named and self[1:] > other[1:])

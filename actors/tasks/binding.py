@@ -10,12 +10,12 @@ from typing import Any, TypeAlias
 from ...workflow.values.codec import decode
 from ..contract.delivery import Delivery
 from ..worker.context import Context, ContextBackend
-from .decorators import MAY_BE_SUPPLIED, STARRED
+from .decorators import MAY_BE_SUPPLIED, POSITIONAL, STARRED
 from .deserialize import Misfit, Rebuilder, rebuilder
 from .signature import Signature
 
 Binder: TypeAlias = Callable[[Delivery, ContextBackend], tuple[list[Any], dict[str, Any]]]
-"""Gives the positional and keyword arguments for one attempt, or raises Refusal."""
+"""Gives the positional and keyword arguments for one attempt, or raises BindingError."""
 
 _NO_DEFAULT = inspect.Parameter.empty
 _POSITIONAL_ONLY = inspect.Parameter.POSITIONAL_ONLY
@@ -28,8 +28,6 @@ class BindingError(Exception):
 
 class _Slot:
     """One parameter. Its annotation is compiled at the first value, so one left to its default needs none."""
-
-    __slots__ = ("default", "from_text", "from_value", "is_context", "name", "parameter", "signature")
 
     def __init__(self, signature: Signature, parameter: inspect.Parameter) -> None:
         self.signature = signature
@@ -61,7 +59,7 @@ def _rebuilder_for(signature: Signature, parameter: inspect.Parameter) -> Rebuil
 
 
 def unusable_annotations(signature: Signature) -> dict[str, str]:
-    """By parameter, why it could take no value. Imports nothing: only workers may have what they need."""
+    """Why each such parameter can take no value. Imports nothing, since only workers may have the module."""
     causes = {}
     for parameter in signature.parameters:
         if parameter.kind in STARRED or signature.is_context(parameter):
@@ -71,8 +69,8 @@ def unusable_annotations(signature: Signature) -> dict[str, str]:
                 continue
         try:
             _rebuilder_for(signature, parameter)
-        except BindingError as refusal:
-            causes[parameter.name] = str(refusal)
+        except BindingError as error:
+            causes[parameter.name] = str(error)
     return causes
 
 
@@ -81,19 +79,10 @@ def compile_binder(signature: Signature) -> Binder:
 
     What came by name is passed by name, and a parameter with no value is left to its default.
     """
-    positional: list[_Slot] = []
-    keyword_only: list[_Slot] = []
-    more_args: _Slot | None = None
-    more_keywords: _Slot | None = None
-    for parameter in signature.parameters:
-        slot = _Slot(signature, parameter)
-        if parameter.kind is parameter.VAR_POSITIONAL:
-            more_args = slot
-        elif parameter.kind is parameter.VAR_KEYWORD:
-            more_keywords = slot
-        else:
-            (keyword_only if parameter.kind is parameter.KEYWORD_ONLY else positional).append(slot)
-    named = positional + keyword_only
+    slots = [_Slot(signature, parameter) for parameter in signature.parameters]
+    named = [slot for slot in slots if slot.parameter.kind not in STARRED]
+    positional = [slot for slot in named if slot.parameter.kind in POSITIONAL]
+    more_args, more_keywords = map({slot.parameter.kind: slot for slot in slots}.get, STARRED)
     names = {slot.name for slot in named}
     by_position = [slot for slot in positional if not slot.is_context]
     places, first_keyword = len(by_position), len(positional)
@@ -105,7 +94,7 @@ def compile_binder(signature: Signature) -> Binder:
     )
     takes_leading = places > 0 or more_args is not None
 
-    def bind(delivery: Delivery, host: ContextBackend) -> tuple[list[Any], dict[str, Any]]:
+    def bind(delivery: Delivery, backend: ContextBackend) -> tuple[list[Any], dict[str, Any]]:
         values: list[Any] = []
         keywords: dict[str, Any] = {}
         given: list[Any] | None = None
@@ -129,7 +118,7 @@ def compile_binder(signature: Signature) -> Binder:
                 name = slot.name
                 place += 1
                 if slot.is_context:
-                    value = Context(delivery, host)
+                    value = Context(delivery, backend)
                 elif given and place <= first_keyword:
                     values.append(given.pop(0))
                     continue
@@ -145,7 +134,7 @@ def compile_binder(signature: Signature) -> Binder:
                     elif slot.default is _NO_DEFAULT:
                         raise BindingError(_missing(name, payload, delivery))
                     elif place < never_named and slot.default is not MAY_BE_SUPPLIED:
-                        value = slot.default  # It holds the place of a later one.
+                        value = slot.default  # A later parameter goes by position, so this one must too.
                     else:
                         continue
                 if place <= never_named or (given and place <= first_keyword):
@@ -176,7 +165,7 @@ def _too_many(count: int, room: int, filled: int) -> str:
 
 def _missing(name: str, payload: dict[str, Any], delivery: Delivery) -> str:
     where = "the payload" if delivery.context is None else "the payload or the context"
-    # Only the payload is searched for a likeness: listing a large run's context would cost too much.
+    # Only the payload is searched for a similar name: listing a large run's context would cost too much.
     close = difflib.get_close_matches(name, [key[:100] for key in islice(payload, 200)], n=1)
     hint = f" (the payload has {close[0]!r})" if close else ""
     hint += context_hint(name)

@@ -17,8 +17,9 @@ from types import CodeType, FunctionType
 from typing import Any, Final, NamedTuple
 
 MAY_BE_SUPPLIED: Final = object()
-"""In place of the default of a required parameter, if a wrapper might give it a value."""
+"""Stands as the default of a required parameter if a wrapper might give it a value."""
 
+MISSING: Final[Any] = object()
 POSITIONAL: Final = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 STARRED: Final = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
@@ -37,6 +38,7 @@ class _Call(NamedTuple):
     popped: tuple[str, ...] = ()
     """The keys that the wrapper takes out of its `**kwargs`."""
     adds_nothing_else: bool = False
+    """It passes only `leading`, `keywords` and what it was given."""
 
 
 def parameters_of(function: Any) -> list[Parameter]:
@@ -138,12 +140,17 @@ def _source_nodes(code: CodeType) -> list[ast.AST]:
         return []
 
 
+def look_up(function: FunctionType, name: str) -> Any:
+    """The value of a global or enclosing variable of the function, or MISSING."""
+    if name not in function.__code__.co_freevars:
+        return function.__globals__.get(name, MISSING)
+    with suppress(ValueError):  # The variable has no value yet.
+        return (function.__closure__ or ())[function.__code__.co_freevars.index(name)].cell_contents
+    return MISSING
+
+
 def _read_call(wrapper: Any) -> _Call:
-    callees = set()
-    for name, cell in zip(wrapper.__code__.co_freevars, wrapper.__closure__ or (), strict=True):
-        with suppress(ValueError):  # The variable has no value yet.
-            if cell.cell_contents is wrapper.__wrapped__:
-                callees.add(name)
+    callees = {name for name in wrapper.__code__.co_freevars if look_up(wrapper, name) is wrapper.__wrapped__}
     nodes = _source_nodes(wrapper.__code__)
     _, args, kwargs = inspect.getargs(wrapper.__code__)
     popped, calls = [], set()

@@ -86,23 +86,15 @@ def _validator(annotation: Any) -> Callable[[Json], Any]:
         node["type"] in ("function-before", "function-wrap") or node.get("custom_init") for node in nodes
     )
 
-    def validate_leniently(text: Json) -> Any:
+    def validate(text: Json, strict: bool | None = True) -> Any:
         try:
-            value = validate_json(text, by_alias=True, by_name=True)
+            value = validate_json(text, strict=strict, by_alias=True, by_name=True)
         except ValidationError as error:
+            if strict and has_early_code:
+                return validate(text, strict=None)
             raise Misfit(_explain(error, secret)) from None
-        _refuse_changes(decode(text), value, lenient=True, secret=secret)
-        return value
-
-    def validate(text: Json) -> Any:
-        try:
-            value = validate_json(text, strict=True, by_alias=True, by_name=True)
-        except ValidationError as error:
-            if has_early_code:
-                return validate_leniently(text)
-            raise Misfit(_explain(error, secret)) from None
-        if at_risk is not None and at_risk(text):
-            _refuse_changes(decode(text), value, lenient=False, secret=secret)
+        if not strict or (at_risk is not None and at_risk(text)):
+            _refuse_changes(decode(text), value, lenient=not strict, secret=secret)
         return value
 
     return validate
@@ -127,7 +119,7 @@ def _hazard(node: dict[str, Any]) -> str | None:
 
 
 def _refuse_changes(sent: Any, built: Any, *, lenient: bool, secret: bool) -> None:
-    """Compares the two for changes of pydantic's making. A user's own validator may change what it likes."""
+    """Raises Misfit if pydantic altered a value. Changes that only a user's validator makes are allowed."""
     if isinstance(built, RootModel):
         built = built.root
     if isinstance(built, Enum):

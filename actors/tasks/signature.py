@@ -1,7 +1,9 @@
 """A handler's parameters, with annotations that are resolved one at a time and only when needed."""
 
+import ast
 import functools
 import inspect
+import linecache
 import re
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -9,11 +11,11 @@ from contextlib import suppress
 from types import NoneType, SimpleNamespace, UnionType
 from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
 
+from ...workflow.definition.task_spec import Parameter
 from ...workflow.errors import InvalidInput
 from ...workflow.values.annotations import fields_of, parts_of
 from ..worker.context import Context
-from .decorators import parameters_of
-from .typing_imports import run_imports, typing_imports
+from .decorators import POSITIONAL, STARRED, parameters_of
 
 _SPELLS_CONTEXT = re.compile(r"""['"]?(Optional\[)?(callboard\.)?Context\]?( \| None)?['"]?""")
 _MOST_FIELDS = 500
@@ -54,7 +56,19 @@ class Signature:
         holder = SimpleNamespace(__annotations__={"value": parameter.annotation})
         return get_type_hints(holder, self._globals, self._locals, include_extras=True)["value"]
 
-    def fields(self, parameter: inspect.Parameter) -> tuple[str, ...]:
+    def declare(self) -> tuple[tuple[Parameter, ...], bool, bool]:
+        """The `parameters`, `takes_more_args` and `reads_everything` of a TaskDeclaration."""
+        kinds = [each.kind for each in self.parameters]
+        values = [each for each in self.parameters if not self.is_context(each)]
+        declared = tuple(
+            Parameter(each.name, each.default is each.empty, each.kind in POSITIONAL, self._fields(each))
+            for each in values
+            if each.kind not in STARRED
+        )
+        more_args, more_keywords = (kind in kinds for kind in STARRED)
+        return declared, more_args, more_keywords or len(values) < len(kinds)
+
+    def _fields(self, parameter: inspect.Parameter) -> tuple[str, ...]:
         """The dotted paths of the fields in its models and dataclasses. `*` is any key of a dictionary."""
         found: set[str] = set()
         with suppress(Exception):  # An annotation that cannot be resolved is reported where it is used.
@@ -76,9 +90,19 @@ class Signature:
     def import_for(self, parameter: inspect.Parameter) -> None:
         """Makes the imports under `if TYPE_CHECKING:` that its annotation needs. Raises what they raise."""
         while (name := self.awaited_import(parameter)) is not None:
-            self._locals[name] = run_imports(name, self._typing_imports[name], self._globals)
+            # A scope of its own leaves the module's names as they are.
+            scope = {key: self._globals.get(key) for key in ("__name__", "__package__", "__spec__")}
+            for statement in self._typing_imports[name]:
+                try:
+                    exec(statement, scope)
+                except ImportError:
+                    # They may be alternatives, such as one for each release of Python.
+                    if name not in scope and statement is self._typing_imports[name][-1]:
+                        raise
+            self._locals[name] = scope[name]
 
     def awaited_import(self, parameter: inspect.Parameter) -> str | None:
+        """The name that its annotation lacks, if an import under `if TYPE_CHECKING:` would define it."""
         try:
             self.annotation(parameter)
         except NameError as error:
@@ -88,10 +112,26 @@ class Signature:
 
     @functools.cached_property
     def _typing_imports(self) -> dict[str, list[str]]:
-        return typing_imports(self._globals)
+        """By name, the imports under `if TYPE_CHECKING:` that bind it, if the source can be read."""
+        lines = linecache.getlines(self._globals.get("__file__") or "", self._globals)
+        try:
+            tree = ast.parse("".join(lines))
+        except (SyntaxError, ValueError):
+            return {}
+        found: dict[str, list[str]] = {}
+        for block in ast.walk(tree):
+            if isinstance(block, ast.If) and ast.unparse(block.test).rpartition(".")[2] == "TYPE_CHECKING":
+                for node in (node for statement in block.body for node in ast.walk(statement)):
+                    if isinstance(node, ast.Import | ast.ImportFrom):
+                        for alias in node.names:
+                            # One name at a time, so that only what an annotation needs is imported.
+                            node.names = [alias]
+                            name = alias.asname or alias.name.partition(".")[0]
+                            found.setdefault(name, []).append(ast.unparse(node))
+        return found
 
     def is_context(self, parameter: inspect.Parameter) -> bool:
-        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+        if parameter.kind in STARRED:
             return False
         try:
             annotation = self.annotation(parameter)

@@ -6,11 +6,11 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Set
 from typing import Any, Generic, Literal, ParamSpec, TypeAlias, TypeVar, get_args
 
-from ...workflow.definition.task_spec import Limit, Parameter, TaskDeclaration
+from ...workflow.definition.task_spec import Limit, TaskDeclaration
 from ...workflow.errors import InvalidInput
 from ...workflow.options import Overrides, check_name
-from ..contract.payload_check import PayloadCheck
 from .binding import Binder, compile_binder, unusable_annotations
+from .payload_check import compile_check
 from .signature import Signature, layers
 from .task_version import DerivedVersion, SharedDigests
 
@@ -54,15 +54,14 @@ class Task(Generic[P, R]):
         self.limits = self._check_limits(limits)
         self._version = DerivedVersion(function, digests) if version is None else _check_version(version)
         self._declaration: TaskDeclaration | None = None
-        self._settled: TaskDeclaration | None = None
-        """The declaration, once its version can change no more."""
+        self._is_final = False
         self._payload_checks: dict[int, Callable[[Set[str]], None]] = {}
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         return self.function(*args, **kwargs)
 
     def __reduce__(self) -> str:
-        """By name, as a function is, so that multiprocessing can call it."""
+        """Pickles it by name, like a function, so that multiprocessing can call it."""
         return str(getattr(self, "__qualname__", self.name))
 
     def __repr__(self) -> str:
@@ -74,24 +73,21 @@ class Task(Generic[P, R]):
 
     @property
     def declaration(self) -> TaskDeclaration:
-        if self._settled is not None:
-            return self._settled
-        version, known = self.version, self._declaration
-        if known is None:
+        if self._declaration is None:
             self._refuse_outer_decorator()
-        if known is None or known.version is not version:
-            known = TaskDeclaration(self.name, version, self._options, self.limits, *self._read_signature())
-            self._declaration = known
-        if isinstance(self._version, str) or self._version.is_final:
-            self._settled = known
-        return known
+        elif self._is_final or self._declaration.version is self.version:
+            return self._declaration
+        signature = self._signature.declare()
+        self._declaration = TaskDeclaration(self.name, self.version, self._options, self.limits, *signature)
+        self._is_final = isinstance(self._version, str) or self._version.is_final
+        return self._declaration
 
     def payload_check(self, args: int) -> Callable[[Set[str]], None]:
-        """Checks the keys of a job that has so many `args`. Both raise InvalidInput."""
+        """The check for the keys of a job with so many `args`. This and the check raise InvalidInput."""
         check = self._payload_checks.get(args)
         if check is None:
             unusable = unusable_annotations(self._signature)
-            check = PayloadCheck(self.declaration, args, unusable).check
+            check = compile_check(self.declaration, args, unusable)
             if not unusable:  # An annotation may name a class that is yet to be defined.
                 self._payload_checks[args] = check
         return check
@@ -101,7 +97,7 @@ class Task(Generic[P, R]):
         return compile_binder(self._signature)
 
     def _refuse_outer_decorator(self) -> None:
-        """Only once the module has bound the function's name can it be seen that something wraps the task."""
+        """This has to wait until the module has bound the task's name to the outermost decorator."""
         module = sys.modules.get(self.__module__)
         outer = getattr(module, "__dict__", {}).get(getattr(self, "__qualname__", None))
         if any(layer is self for layer in layers(outer)[1:]) and not isinstance(outer, Task):
@@ -110,19 +106,6 @@ class Task(Generic[P, R]):
                 "move @app.task to the top"
             )
 
-    def _read_signature(self) -> tuple[tuple[Parameter, ...], bool, bool]:
-        parameters = []
-        takes_more_args = reads_everything = False
-        for each in self._signature.parameters:
-            if each.kind is each.VAR_POSITIONAL:
-                takes_more_args = True
-            elif each.kind is each.VAR_KEYWORD or self._signature.is_context(each):
-                reads_everything = True
-            else:
-                required, positional = each.default is each.empty, each.kind is not each.KEYWORD_ONLY
-                parameters.append(Parameter(each.name, required, positional, self._signature.fields(each)))
-        return tuple(parameters), takes_more_args, reads_everything
-
     def _check_limits(self, limits: Iterable[Limit]) -> tuple[Limit, ...]:
         given = list(limits) if isinstance(limits, Iterable) else [limits]
         if not all(isinstance(limit, Limit) for limit in given):
@@ -130,7 +113,7 @@ class Task(Generic[P, R]):
         for limit in given:
             if limit.key is None:
                 continue
-            parameters, _, reads_everything = self._read_signature()
+            parameters, _, reads_everything = self._signature.declare()
             names = [parameter.name for parameter in parameters]
             if not reads_everything and limit.key.partition(".")[0] not in names:
                 raise InvalidInput(

@@ -16,6 +16,7 @@ from importlib.machinery import PathFinder, SourceFileLoader
 from types import CodeType, FunctionType, MemberDescriptorType, ModuleType
 from typing import Any, ForwardRef, NamedTuple, TypeAlias, get_args
 
+from .decorators import MISSING, look_up
 from .digest import Digest, digest_of_code, sha
 from .signature import layers
 
@@ -25,10 +26,7 @@ SharedDigests: TypeAlias = dict[tuple[int, str], Digest]
 _LARGE = 1000
 _READS = frozenset({"LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_CLASSDEREF"})
 _REBINDS = frozenset({"STORE_GLOBAL", "STORE_DEREF"})
-_MUTATORS = frozenset(
-    {"append", "appendleft", "add", "extend", "insert", "setdefault", "update", "pop", "clear"}
-)
-_MISSING: Any = object()
+_MUTATORS = {"append", "appendleft", "add", "extend", "insert", "setdefault", "update", "pop", "clear"}
 
 
 class DerivedVersion:
@@ -45,7 +43,7 @@ class DerivedVersion:
             if not inspect.ismethod(each) and not self._project.owns(type(each))
         ]
         self._own = Digest(own, self._project.owns, reprs=True)
-        self._undefined: list[Callable[[], bool]] = []
+        self._undefined: list[tuple[FunctionType, str]] = []
         self._text = ""
 
     @property
@@ -57,7 +55,7 @@ class DerivedVersion:
 
         A helper may stand further down the module than both the task and a workflow that uses it.
         """
-        if not self._text or (self._undefined and any(is_defined() for is_defined in self._undefined)):
+        if not self._text or any(look_up(*name) is not MISSING for name in self._undefined):
             found = _Dependencies(self._layers, self._own, self._project, self._shared)
             self._text, self._undefined = sha(repr([self._own.text, *found.lines()]))[:16], found.undefined
         return self._text
@@ -96,8 +94,8 @@ class _Dependencies:
     """The project's functions, classes and constants that a task uses, directly or not."""
 
     def __init__(self, layers: list[Any], own: Digest, project: _Project, shared: SharedDigests) -> None:
-        self.undefined: list[Callable[[], bool]] = []
-        """For each name that had no value yet, whether it has one now."""
+        self.undefined: list[tuple[FunctionType, str]] = []
+        """The names that have no value yet, each with the function that uses it."""
         self._project = project
         self._shared = shared
         self._lines: set[tuple[str, int]] = set()
@@ -145,9 +143,9 @@ class _Dependencies:
         for path in uses.paths:
             if path[0] in uses.rebound:
                 continue
-            if (value := _look_up(function, path[0])) is _MISSING:
+            if (value := look_up(function, path[0])) is MISSING:
                 if not hasattr(builtins, path[0]):
-                    self.undefined.append(functools.partial(_is_defined, function, path[0]))
+                    self.undefined.append((function, path[0]))
                 continue
             value, length = self._attribute(value, path)
             if path[:length] in uses.changed and issubclass(type(value), list | dict | set | deque):
@@ -161,19 +159,18 @@ class _Dependencies:
     def _attribute(self, value: Any, path: tuple[str, ...]) -> tuple[Any, int]:
         """Follows the path through the project's modules and objects, and says how many names it used."""
         for length, name in enumerate(path[1:], 1):
+            member = MISSING
             if type(value) is ModuleType:
                 # A package with no `__init__.py` has no file by which to judge it.
-                is_own = self._project.has(vars(value)) or vars(value).get("__file__", "") is None
-                member = vars(value).get(name, _MISSING) if is_own else _MISSING
+                if self._project.has(vars(value)) or vars(value).get("__file__", "") is None:
+                    member = vars(value).get(name, MISSING)
             elif self._note(type(value)):
-                member = inspect.getattr_static(value, name, _MISSING)
+                member = inspect.getattr_static(value, name, MISSING)
                 if type(member) is MemberDescriptorType:
-                    member = getattr(value, name, _MISSING)
+                    member = getattr(value, name, MISSING)
                 elif hasattr(type(member), "__get__"):  # A method or a property, which may read any field.
-                    member = _MISSING
-            else:
-                member = _MISSING
-            if member is _MISSING:
+                    member = MISSING
+            if member is MISSING:
                 return value, length
             value = member
         return value, len(path)
@@ -192,8 +189,7 @@ class _Dependencies:
         waiting: list[Any] = []
         with suppress(NameError):
             waiting += inspect.get_annotations(owner).values()
-        while waiting:
-            each = waiting.pop()
+        for each in waiting:  # The list grows meanwhile.
             if type(each) is str:
                 named = (self._project.globals_of(owner).get(name) for name in re.findall(r"\w+", each))
                 waiting += (value for value in named if issubclass(type(value), type))
@@ -215,18 +211,6 @@ class _Dependencies:
             loader = spec and self._project.has_file(top, spec.origin) and spec.loader
             if isinstance(loader, SourceFileLoader):
                 self._lines.add((digest_of_code(loader.get_code(loader.name)), 0))
-
-
-def _look_up(function: FunctionType, name: str) -> Any:
-    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-    try:
-        return cells[name].cell_contents if name in cells else function.__globals__.get(name, _MISSING)
-    except ValueError:  # The cell has no value yet.
-        return _MISSING
-
-
-def _is_defined(function: FunctionType, name: str) -> bool:
-    return _look_up(function, name) is not _MISSING
 
 
 @functools.cache

@@ -1,7 +1,7 @@
 """For your own tests: the real engine in memory, on a clock that the test moves."""
 
 from .engine import TestEngine
+from .fakes import HANG, Call
 from .recording_context import EnqueuedJob, RecordingContext, make_context
-from .stand_ins import HANG, Call
 
 __all__ = ["HANG", "Call", "EnqueuedJob", "RecordingContext", "TestEngine", "make_context"]

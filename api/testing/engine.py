@@ -24,8 +24,8 @@ from ..persistence.store import Batch
 from ..workflow.errors import InvalidInput, Unavailable
 from ..workflow.options import Duration, seconds
 from ..workflow.size_limits import DEFAULT_LIMITS, Limits
-from .parked import frames_of, future_is_parked, place, thread_is_parked
-from .stand_ins import Call, StandIns
+from .fakes import Call, FakeableApp
+from .parked import future_is_parked, location, thread_is_parked
 
 # A caller that has just been answered needs a few turns of the loop to make its next call.
 _QUIET_TURNS: Final = 5
@@ -33,6 +33,8 @@ _POLL_SECONDS: Final = 0.0005
 
 
 class _Store(MemoryStore):
+    """Drops its commits while a crash is being simulated."""
+
     crashed = False
 
     async def commit(self, batch: Batch) -> None:
@@ -82,13 +84,13 @@ class TestEngine(Engine):
         """Every start of a handler, oldest first, across restarts."""
         self._patience = seconds(patience, "patience")
         self._virtual_clock = VirtualClock(int(time.time()) if now is None else now.timestamp())
-        self._memory = _Store()
-        self._stand_ins = StandIns(app, fakes or {}, self._started)
+        self._test_store = _Store()
+        self._fakeable = FakeableApp(app, fakes or {}, self._started)
         self._threads_of: dict[Execution, int] = {}
         self._restarting = False
         super().__init__(
-            self._memory,
-            self._stand_ins,
+            self._test_store,
+            self._fakeable,
             concurrency=concurrency,
             queues=queues,
             drain_timeout=0,
@@ -102,11 +104,11 @@ class TestEngine(Engine):
 
     def fake(self, task: Task[..., Any] | str, fake: Any) -> None:
         """Sets or changes a fake, for the attempts that start from now on."""
-        self._stand_ins.fake(task, fake)
+        self._fakeable.fake(task, fake)
 
     def calls_to(self, task: Task[..., Any] | str) -> list[Call]:
         name = task if isinstance(task, str) else task.name
-        if name not in self._stand_ins.tasks:
+        if name not in self._fakeable.tasks:
             raise InvalidInput(f"this engine has no task {name!r}")
         return [call for call in self.calls if call.task == name]
 
@@ -164,10 +166,10 @@ class TestEngine(Engine):
             # A call that is under way gets its commit first, so that nothing is acknowledged and then lost.
             while not self._engine_is_idle():
                 await asyncio.sleep(0)
-            self._memory.crashed = not clean
+            self._test_store.crashed = not clean
             await self.close()
         finally:
-            self._memory.crashed = self._restarting = False
+            self._test_store.crashed = self._restarting = False
         self._virtual_clock.move_to(self._virtual_clock.now() + downtime)
         await self.start()
         await self.settle()
@@ -208,12 +210,9 @@ class TestEngine(Engine):
             raise Unavailable(self._why_closed)
         return self._leader.hub.idle
 
-    def _unreported(self) -> int:
-        return self._worker.running if self._worker else 0
-
-    def _started(self, call: Call, attempt: ContextBackend) -> None:
-        assert isinstance(attempt, Execution)
-        self._threads_of[attempt] = threading.get_ident()
+    def _started(self, call: Call, execution: ContextBackend) -> None:
+        assert isinstance(execution, Execution)
+        self._threads_of[execution] = threading.get_ident()
         self.calls.append(call)
 
     async def _settle(self, until: float) -> None:
@@ -231,35 +230,35 @@ class TestEngine(Engine):
         while quiet_turns < _QUIET_TURNS:
             idle = self._engine_is_idle()
             working = self._working() if idle else []
-            started = sum(not attempt.reported for attempt in self._threads_of.copy()) if idle else 0
-            if idle and not working and started >= self._unreported():
+            started = sum(not execution.reported for execution in self._threads_of.copy()) if idle else 0
+            if idle and not working and started >= (self._worker.running if self._worker else 0):
                 quiet_turns += 1
             elif time.monotonic() > gives_up_at:
                 raise TimeoutError(self._why_unsettled())
             else:
                 quiet_turns = 0
-            # Spinning would keep the interpreter from the very threads that are being waited for.
+            # A busy loop would hold the GIL, and starve the threads that it is waiting for.
             await asyncio.sleep(_POLL_SECONDS if idle and not quiet_turns else 0)
 
     def _working(self) -> list[Execution]:
         working = []
-        for attempt, thread in self._threads_of.copy().items():
-            if attempt.in_thread:
+        for execution, thread in self._threads_of.copy().items():
+            if execution.in_thread:
                 parked = thread_is_parked(thread)
-            elif attempt.runner is not None and not attempt.runner.done():
-                parked = future_is_parked(attempt.runner, self._patience)
+            elif execution.runner is not None and not execution.runner.done():
+                parked = future_is_parked(execution.runner, self._patience)
             else:
-                del self._threads_of[attempt]
+                del self._threads_of[execution]
                 continue
             if not parked:
-                working.append(attempt)
+                working.append(execution)
         return working
 
     def _why_unsettled(self) -> str:
         why = "work keeps starting"
-        for attempt in self._working()[:1]:
-            where = place(frames_of(attempt.runner or self._threads_of[attempt]))
-            why = f"task {attempt.task.name!r} is still working{where}"
+        for execution in self._working()[:1]:
+            where = location(execution.runner or self._threads_of[execution])
+            why = f"task {execution.task.name!r} is still working{where}"
         return (
             f"the engine did not settle in {self._patience:g} s of real time: {why}. Raise patience=, "
             "or, to hold a handler on purpose, have it wait for an Event or fake it with HANG"

@@ -1,11 +1,12 @@
 """Tells a handler that only the test can wake from one that is working, by where it has stopped.
 
-When in doubt the answer is "working": that costs a wait and an error, where the other costs a flaky test.
+When in doubt the answer is "working": a mistake then costs a wait and an error, and not a flaky test.
 """
 
 import asyncio
 import gc
 import sys
+import traceback
 from types import AsyncGeneratorType, CoroutineType, FrameType, GeneratorType
 from typing import Any
 
@@ -41,7 +42,7 @@ def future_is_parked(future: "asyncio.Future[Any]", patience: float) -> bool:
         return not any(_links_to_work(callback) for callback, _ in future._callbacks or ())
     waiter = getattr(future, "_fut_waiter", None)
     frames, awaited = _follow_awaits(future)
-    # Unless the awaits lead all the way to a future, the frame that tells is out of sight.
+    # Unless the awaits lead all the way to a future, the frame that is waiting cannot be inspected.
     if waiter is None or waiter.done() or not frames or type(awaited).__name__ != "FutureIter":
         return False
     innermost = frames[-1]
@@ -62,20 +63,15 @@ def _links_to_work(callback: object) -> bool:
     return module == "asyncio.futures" or (module == "asyncio.tasks" and name.startswith("shield."))
 
 
-def place(frames: list[FrameType]) -> str:
+def location(runner: "asyncio.Task[Any] | int") -> str:
+    """The line that a task or a thread is at, in the user's code if possible, as " at file:line"."""
+    if isinstance(runner, int):
+        innermost = sys._current_frames().get(runner)
+        frames = [frame for frame, _ in traceback.walk_stack(innermost)][::-1] if innermost else []
+    else:
+        frames = _follow_awaits(runner)[0]
     own = [frame for frame in frames if not _is_library(frame) and _package(frame) != "callboard"] or frames
     return f" at {own[-1].f_code.co_filename}:{own[-1].f_lineno}" if own else ""
-
-
-def frames_of(runner: "asyncio.Task[Any] | int") -> list[FrameType]:
-    """Of a task or of a thread, outermost first."""
-    if not isinstance(runner, int):
-        return _follow_awaits(runner)[0]
-    frames, frame = [], sys._current_frames().get(runner)
-    while frame is not None:
-        frames.append(frame)
-        frame = frame.f_back
-    return frames[::-1]
 
 
 def _follow_awaits(task: "asyncio.Task[Any]") -> tuple[list[FrameType], object]:

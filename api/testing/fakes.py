@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Final
 
 from ..actors.contract.delivery import Delivery
-from ..actors.tasks.decorators import MAY_BE_SUPPLIED, POSITIONAL
+from ..actors.tasks.decorators import MAY_BE_SUPPLIED, POSITIONAL, STARRED
 from ..actors.tasks.task import Task
 from ..actors.worker.context import Context, ContextBackend
 from ..app import App
@@ -38,7 +38,7 @@ class Call:
 async def _any_signature(*args: Any, **payload: Any) -> None: ...
 
 
-class StandIn(Task[..., Any]):
+class FakeableTask(Task[..., Any]):
     """Declares exactly what the real task does, so that options, limits and cache keys are the real ones."""
 
     def __init__(self, real: Task[..., Any], started: Callable[[Call, ContextBackend], None]) -> None:
@@ -54,9 +54,7 @@ class StandIn(Task[..., Any]):
         self.executor = "thread" if task.executor == "process" else task.executor
 
     def fake(self, fake: Any) -> None:
-        is_error = isinstance(fake, BaseException) or (
-            isinstance(fake, type) and issubclass(fake, BaseException)
-        )
+        is_error = issubclass(fake if isinstance(fake, type) else type(fake), BaseException)
 
         async def answer() -> Any:
             if is_error:
@@ -67,27 +65,24 @@ class StandIn(Task[..., Any]):
         self._fake = Task(function, name=self.name, version="fake")
         self._become(self._fake)
 
-    def _record_call(self, delivery: Delivery, host: ContextBackend) -> tuple[list[Any], dict[str, Any]]:
+    def _record_call(self, delivery: Delivery, backend: ContextBackend) -> tuple[list[Any], dict[str, Any]]:
         # Bound once for the record and once for the handler, so that they share nothing.
-        arguments = {
-            name: value
-            for name, value in self._by_name(delivery, host).items()
-            if not isinstance(value, Context)
-        }
+        given = self._by_name(delivery, backend).items()
+        arguments = {name: value for name, value in given if not isinstance(value, Context)}
         call = Call(self.name, delivery.step, delivery.attempt, arguments, delivery.job_id, delivery.run_id)
-        self._started(call, host)
+        self._started(call, backend)
         if self._fake is None:
-            return self._real.arguments_for(delivery, host)
+            return self._real.arguments_for(delivery, backend)
         if self._real.function is not _any_signature:
-            real, wanted = self._by_name(delivery, host), self._fake._signature.parameters
-            if all(each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD) for each in wanted) and wanted:
+            real, wanted = self._by_name(delivery, backend), self._fake._signature.parameters
+            if all(each.kind in STARRED for each in wanted) and wanted:
                 return [], real
             if all(each.name in real and each.kind is not each.POSITIONAL_ONLY for each in wanted):
                 return [], {each.name: real[each.name] for each in wanted}
-        return self._fake.arguments_for(delivery, host)
+        return self._fake.arguments_for(delivery, backend)
 
-    def _by_name(self, delivery: Delivery, host: ContextBackend) -> dict[str, Any]:
-        args, keywords = self._real.arguments_for(delivery, host)
+    def _by_name(self, delivery: Delivery, backend: ContextBackend) -> dict[str, Any]:
+        args, keywords = self._real.arguments_for(delivery, backend)
         named: dict[str, Any] = {}
         for each in self._real._signature.parameters:
             if each.kind in POSITIONAL and args:
@@ -101,7 +96,7 @@ class StandIn(Task[..., Any]):
         return named | keywords
 
 
-class StandIns(App):
+class FakeableApp(App):
     def __init__(
         self, app: App | None, fakes: Mapping[Any, Any], started: Callable[[Call, ContextBackend], None]
     ) -> None:
@@ -115,21 +110,21 @@ class StandIns(App):
                 if isinstance(task, str):
                     _refuse_near_miss(name, unfaked)
                 real[name] = task if isinstance(task, Task) else Task(_any_signature, name=name)
-        self._stand_ins = {name: StandIn(task, started) for name, task in real.items()}
+        self._fakeable = {name: FakeableTask(task, started) for name, task in real.items()}
         if app is not None:
             vars(self).update(vars(app))
-        self._tasks = dict(self._stand_ins)
+        self._tasks = dict(self._fakeable)
         for task, fake in fakes.items():
             self.fake(task, fake)
 
     def fake(self, task: Task[..., Any] | str, fake: Any) -> None:
-        if (name := _name(task)) not in self._stand_ins:
+        if (name := _name(task)) not in self._fakeable:
             raise InvalidInput(f"the app has no task {name!r}: to fake one that it lacks, list it in fakes=")
-        self._stand_ins[name].fake(fake)
+        self._fakeable[name].fake(fake)
 
 
 def _refuse_near_miss(name: str, unfaked: list[str]) -> None:
-    """A slip in a fake's name would let the real task run."""
+    """A typo in a fake's name would let the real task run."""
     # `mock.patch` takes a dotted path, so people write one here too.
     meant = nearest(name, unfaked, likeness=0.8) or nearest(name.rpartition(".")[2], unfaked, likeness=1)
     if meant is not None:
