@@ -72,6 +72,10 @@ class LazyValues(Mapping[str, Any]):
 class Context:
     """Annotate a handler's parameter with this to be given it."""
 
+    _progress: Json | None = None
+    _resumes = False
+    """Whether the handler has read `last_progress`, and so may skip what earlier attempts did."""
+
     def __init__(self, delivery: Delivery, backend: ContextBackend) -> None:
         self._delivery = delivery
         self._host = backend
@@ -139,12 +143,13 @@ class Context:
     @cached_property
     def last_progress(self) -> Any:
         """What an earlier attempt last gave to `progress`, or None."""
-        text = self._delivery.last_progress
+        self._resumes, text = True, self._delivery.last_progress
         return None if text is None else decode(text)
 
     def progress(self, value: object) -> None:
         """Records how far the job has got. It does not wait, and needs no `await`."""
-        self._host.progress(encode(value, "the progress", self._host.limits))
+        self._progress = text = encode(value, "the progress", self._host.limits)
+        self._host.progress(text)
 
     def enqueue(
         self, task: Declared | str, payload: object = None, **options: Unpack[EnqueueOptions]
@@ -181,10 +186,13 @@ class Context:
     def _call_key(self, job: NewJob) -> str:
         """An idempotency key that every attempt derives alike. A replay or a run's retry gets other keys.
 
-        Times and metadata are left out, since they often come from the clock.
+        Times and metadata are left out, since they often come from the clock. Identical calls are numbered.
+        A handler that resumes skips some of them, so its calls are numbered from its latest progress.
         """
+        progress = (self._progress or self._delivery.last_progress) if self._resumes else None
         call = (job.task, dict(job.options).get("queue"), decode(job.payload), decode(job.args or "[]"))
-        digest = sha256(orjson.dumps(call, option=orjson.OPT_SORT_KEYS)).hexdigest()[:32]
+        place = decode(progress or "null")
+        digest = sha256(orjson.dumps((call, place), option=orjson.OPT_SORT_KEYS)).hexdigest()[:32]
         number = next(self._calls.setdefault(digest, count()))  # Atomic, for a handler's own threads.
         return f"{self.job_id}:{self._delivery.uncounted_retries}.{digest}.{number}"
 
