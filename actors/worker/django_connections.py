@@ -30,6 +30,17 @@ def with_fresh_connections(function: Callable[..., T], args: Any, keywords: Any)
         _close_old()
 
 
+def in_shared_thread(function: Callable[..., T], *args: Any) -> T:
+    """For a handler's call on the loop's default executor, whose threads outlive the attempt."""
+    if "django.db" not in sys.modules:
+        return function(*args)
+    _close_old()
+    try:
+        return function(*args)
+    finally:
+        _close_old()
+
+
 def fresh_connections_for_task() -> None:
     """For a handler that runs in the calling asyncio task, until that ends."""
     if "django.db" in sys.modules and (task := asyncio.current_task()) is not None:

@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from ..contract.delivery import Key
+from .django_connections import in_shared_thread
 from .forking import CURRENT_DELIVERY
 
 
@@ -29,7 +30,7 @@ class ExecutorCalls:
         def call() -> Any:
             if begun.set_running_or_notify_cancel():
                 try:
-                    return func(*args)
+                    return in_shared_thread(func, *args) if executor is None else func(*args)
                 finally:
                     with suppress(RuntimeError):  # The loop has closed.
                         self._loop.call_soon_threadsafe(forget)

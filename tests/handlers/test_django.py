@@ -44,7 +44,7 @@ def test_no_attempt_fails_after_the_database_drops_its_connections(tmp_path, pos
     with started(*arguments, cwd=tmp_path, **variables) as server:
         read_until(server.stdout, "Running tasks")
         with blocking.Engine(tmp_path / "s.db", passive=True) as engine:
-            for task in ("thread", "async", "process", "async_process"):
+            for task in ("thread", "async", "process", "async_process", "to_thread"):
                 for _ in range(2):
                     postgres.sql(f"SELECT pg_terminate_backend(pid, 5000) {sessions}")
                     view = engine.enqueue(task).wait(30)
