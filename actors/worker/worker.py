@@ -4,6 +4,7 @@ import asyncio
 import logging
 import math
 import os
+import re
 from collections.abc import Coroutine, Mapping
 from contextvars import Context as Variables
 from dataclasses import replace
@@ -38,6 +39,11 @@ PROCESS_START_SECONDS = 60.0
 """Allowed for starting a process and importing the task, on top of the timeout."""
 CLEAN_UP_SECONDS = 2.0
 """How long, in real time, a stopping worker waits for cancelled coroutines to unwind."""
+_CHILD_SIGNALLED = re.compile(
+    r"BrokenProcessPool\b|CalledProcessError: .* died with <Signals\.SIG(TERM|INT|HUP)"
+)
+_SIGNAL_SECONDS = 1.0
+"""How far apart a service manager's signals to a worker and to its children are assumed to arrive."""
 
 
 class _Handover(NamedTuple):
@@ -279,7 +285,17 @@ class Worker:
             outcome = attempt.verdict
         elif ended_at > attempt.deadline:
             outcome = self._timed_out(attempt.delivery, "; its late result was dropped")
+        elif outcome.error is not None and _CHILD_SIGNALLED.match(outcome.error):
+            attempt.deadline = math.inf
+            self._clock.call_later(
+                0 if self._draining else _SIGNAL_SECONDS, lambda: self._fail_unless_draining(attempt, outcome)
+            )
+            return
         self._report(attempt, outcome)
+
+    def _fail_unless_draining(self, attempt: Execution, outcome: Outcome) -> None:
+        """The job is not at fault if the signal that killed its child is also stopping this worker."""
+        self._report(attempt, _released(attempt.delivery) if self._draining else outcome)
 
     def _report(self, attempt: Execution, outcome: Outcome) -> None:
         if attempt.reported:
