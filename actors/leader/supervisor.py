@@ -8,7 +8,6 @@ from itertools import groupby
 from operator import attrgetter
 from typing import Protocol, TypeVarTuple
 
-from ...persistence.journal.journal import Journal
 from ...persistence.records.reader import Reader
 from ...persistence.schema import CACHE, CacheRow
 from ...workflow.errors import Conflict, NotFound
@@ -27,7 +26,6 @@ from ...workflow.rules.turn import (
     TellChild,
     Turn,
     Wake,
-    World,
 )
 from ...workflow.state.job import Job
 from ...workflow.state.run import Run
@@ -35,13 +33,10 @@ from ...workflow.state.states import COMPENSATION_FAILED, COMPLETED, COMPLETED_W
 from ...workflow.state.step import CANCEL
 from ...workflow.values.codec import error_text
 from ..queues.live_jobs import LiveJobs
-from ..queues.queue import Queue
-from ..runtime.clock import Clock
-from ..runtime.runtime import Actor, Mail, Runtime
-from ..runtime.timers import CLOCK_WAS_WRONG, Timer, Timers
+from ..queues.queue import ActorServices, Queue
+from ..runtime.runtime import Actor, Mail
+from ..runtime.timers import CLOCK_WAS_WRONG, Timer
 from ..runtime.turns import Turns
-from ..runtime.watchers import Watchers
-from ..telemetry.activity import Activity
 from ..telemetry.tracing import run_span
 
 log = logging.getLogger("callboard.supervisor")
@@ -58,17 +53,7 @@ class _Supervisors(Protocol):
 
 
 @dataclass(eq=False, slots=True)
-class RunServices:
-    """What every supervisor works with."""
-
-    runtime: Runtime
-    clock: Clock
-    world: World
-    journal: Journal
-    timers: Timers
-    activity: Activity
-    endings: Watchers
-    changes: Watchers
+class RunServices(ActorServices):
     turns: Turns
     reader: Reader
     jobs: LiveJobs

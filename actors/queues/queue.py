@@ -30,8 +30,8 @@ from .worker_registry import Claimant, WorkerRegistry
 
 
 @dataclass(eq=False, slots=True)
-class QueueServices:
-    """What every queue works with."""
+class ActorServices:
+    """What queues and supervisors both work with."""
 
     runtime: Runtime
     clock: Clock
@@ -41,6 +41,10 @@ class QueueServices:
     activity: Activity
     endings: Watchers
     changes: Watchers
+
+
+@dataclass(eq=False, slots=True)
+class QueueServices(ActorServices):
     random: Random
     settings: Settings
     workers: WorkerRegistry

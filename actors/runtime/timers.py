@@ -1,6 +1,7 @@
 """Every stored deadline in one heap, behind one alarm."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from heapq import heapify, heappop, heappush
 from itertools import count
 from math import inf
@@ -19,12 +20,10 @@ CLOCK_WAS_WRONG: Final = 3600.0
 """A clock that steps back by more seconds than this was wrong before. A smaller step is waited out."""
 
 
+@dataclass(eq=False, slots=True)
 class Timer:
-    __slots__ = ("action", "values")
-
-    def __init__(self, action: Callable[..., None], values: tuple[Any, ...]) -> None:
-        self.action: Callable[..., None] | None = action
-        self.values = values
+    action: Callable[..., None] | None
+    values: tuple[Any, ...]
 
 
 class Timers:

@@ -1,6 +1,7 @@
 """A clock that stands still until it is moved."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from heapq import heappop, heappush
 from itertools import count
 from typing import Final
@@ -9,11 +10,9 @@ from typing import Final
 _ROUNDING: Final = 1e-5
 
 
+@dataclass(eq=False, slots=True)
 class _Alarm:
-    __slots__ = ("callback",)
-
-    def __init__(self, callback: Callable[[], None]) -> None:
-        self.callback: Callable[[], None] | None = callback
+    callback: Callable[[], None] | None
 
     def cancel(self) -> None:
         self.callback = None
