@@ -81,7 +81,7 @@ class Recovery:
         try:
             rows = await store.select(Query(RUNS, columns=["id", "root_id"]))
             runs = {run.id: run for run in await archive.families([id for id, root in rows if not root])}
-            jobs = await archive.jobs(await store.select(Query(JOBS)))
+            jobs = await archive.jobs(await archive.records(Query(JOBS)))
         finally:
             answering.cancel()
         self._definitions.update(run.definition for run in runs.values())

@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 import orjson
 from callboard.persistence.journal.compression import entry_text
 from callboard.persistence.records.rows import StoredRun, piece_id, piece_owner, restore_job
-from callboard.persistence.schema import TABLES
+from callboard.persistence.schema import TABLES, JobRow, RunRow
 from callboard.persistence.store import Checkpoint
 from callboard.workflow.state.job import Attempt
 
@@ -74,8 +74,8 @@ class Record:
             self._attempt_ended(piece_owner(row), Attempt(*row[1]))
         for row in changed.get("runs", ()):
             if row[0] not in self.runs:
-                self._new_run(StoredRun(row))
-        jobs = [restore_job(row, {}) for row in changed.get("jobs", ())]
+                self._new_run(StoredRun(RunRow(*row)))
+        jobs = [restore_job(JobRow(*row), {}) for row in changed.get("jobs", ())]
         claimed = [job for job in jobs if self._job_changed(job)]
         runs = [self.runs[piece_owner(piece)] for piece in pieces]
         for run, piece in zip(runs, pieces, strict=True):
