@@ -12,7 +12,7 @@ from ...workflow.ids import Ids
 from ...workflow.rules.catalog import Catalog
 from ...workflow.rules.turn import World
 from ...workflow.size_limits import Limits
-from ..queues.compatibility import Readers
+from ..queues.compatibility import Compatibility
 from ..queues.dead_letters import DeadLetters
 from ..queues.dispatcher import Dispatcher
 from ..queues.leases import Leases
@@ -72,7 +72,7 @@ class Hub:
         self.activity = activity = Activity(clock, lambda: self.jobs.backlog_sizes())
 
         self.workers = workers = WorkerRegistry(clock, journal, changes)
-        self.compatibility = Readers(clock, turns, workers)
+        self.compatibility = Compatibility(clock, turns, workers)
         self.limiter = limiter = Limiter(clock, world, journal, timers)
         self.leases = leases = Leases(clock, journal, turns, lambda outcome: self.jobs.report(outcome))
         self.stragglers = Stragglers(clock, journal, turns, limiter, workers)

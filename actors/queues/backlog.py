@@ -7,7 +7,7 @@ So no job is ever stuck behind one that cannot run.
 Blocked jobs that need the very same buckets form a group, and only its head moves between lanes. Otherwise
 they would all move each time that two of their limits took turns at being full.
 
-A job that a worker must leave to those of another release moves to a lane behind a `Fence`.
+A job that a worker must leave to those of another release moves to a lane keyed by an `Exclusion`.
 """
 
 from collections.abc import Callable, Container, Iterator
@@ -17,11 +17,11 @@ from typing import TypeAlias
 
 from ...workflow.state.job import SUSPECT_AFTER_LOSSES, Job
 from ..runtime.timers import Timer
-from .compatibility import Fence, Sieve
+from .compatibility import ClaimFilter, Exclusion
 from .limiter import Bucket, BucketKey, Limiter
 
 Entry: TypeAlias = tuple[int, float, str, Job]
-LaneKey: TypeAlias = tuple[str, BucketKey | Fence | None]
+LaneKey: TypeAlias = tuple[str, BucketKey | Exclusion | None]
 GroupKey: TypeAlias = tuple[str, tuple[BucketKey, ...]]
 
 
@@ -71,13 +71,13 @@ class Backlog:
         return None if first is None else min(job.due_at for job in (first, *heads))
 
     def claimable(
-        self, serves: Callable[[str], bool], sieve: Sieve | None, limited: Container[str], now: float
+        self, serves: Callable[[str], bool], allowed: ClaimFilter | None, limited: Container[str], now: float
     ) -> Iterator[Job]:
         """Yields the best job first. Each has left the backlog, and already counts against its limits."""
         lanes, due = self.lanes, self.due
         heads = [(lane[0], key, lane) for key, lane in lanes.items() if serves(key[0])]
-        if sieve is not None:
-            heads = [head for head in heads if sieve.opens(*head[1])]
+        if allowed is not None:
+            heads = [head for head in heads if allowed.opens(*head[1])]
         heapify(heads)
         while heads:
             entry, key, lane = heads[0]
@@ -91,9 +91,13 @@ class Backlog:
                 heappop(heads)
                 del lanes[key]
             job, admitted = entry[3], False
-            if sieve is not None and job.id in due and (fence := sieve.fence_for(job)) is not None:
-                heappush(lanes.setdefault((job.task, fence), []), entry)
-                if sieve.spent:
+            if (
+                allowed is not None
+                and job.id in due
+                and (exclusion := allowed.exclusion_for(job)) is not None
+            ):
+                heappush(lanes.setdefault((job.task, exclusion), []), entry)
+                if allowed.spent:
                     return
                 continue
             left = self._leave_group(job) if self._group_heads else None

@@ -24,7 +24,7 @@ _MOST_PASSED_OVER: Final = 1000
 
 
 @dataclass(eq=False, slots=True)
-class Fence:
+class Exclusion:
     """The key of a backlog's lane of jobs that some workers must not claim."""
 
     barred: frozenset[TaskDeclaration]
@@ -32,28 +32,28 @@ class Fence:
 
 
 @dataclass(slots=True)
-class Sieve:
+class ClaimFilter:
     """Tells which jobs one worker must skip during one claim."""
 
-    _readers: "Readers"
+    _compatibility: "Compatibility"
     _turns: Turns
     _signatures: dict[str, TaskDeclaration]
     _passed_over: int = 0
 
     def opens(self, task: str, lane: object) -> bool:
-        return not isinstance(lane, Fence) or self._signatures.get(task) not in lane.barred
+        return not isinstance(lane, Exclusion) or self._signatures.get(task) not in lane.barred
 
-    def fence_for(self, job: Job) -> Fence | None:
+    def exclusion_for(self, job: Job) -> Exclusion | None:
         """Where the job must wait, unless this worker may have it."""
         if job.task not in self._signatures:
             return None
-        barred = self._readers.barred(job)
+        barred = self._compatibility.barred(job)
         if self._signatures[job.task] not in barred:
             return None
         self._passed_over += 1
         if self._passed_over == _MOST_PASSED_OVER:
             asyncio.get_running_loop().call_soon(self._turns.soon)
-        return self._readers.fences.setdefault(barred, Fence(barred))
+        return self._compatibility.exclusions.setdefault(barred, Exclusion(barred))
 
     @property
     def spent(self) -> bool:
@@ -61,7 +61,7 @@ class Sieve:
         return self._passed_over >= _MOST_PASSED_OVER
 
 
-class Readers:
+class Compatibility:
     def __init__(self, clock: Clock, turns: Turns, workers: WorkerRegistry) -> None:
         self._clock = clock
         self._turns = turns
@@ -70,7 +70,7 @@ class Readers:
         """By task, where workers disagree: each signature, and the queues of the workers that have it."""
         self._signatures: dict[str, dict[str, TaskDeclaration]] = {}
         """By worker, its signatures of the disputed tasks."""
-        self.fences: dict[frozenset[TaskDeclaration], Fence] = {}
+        self.exclusions: dict[frozenset[TaskDeclaration], Exclusion] = {}
         self._expected: list[WorkerProfile] = []
         self._expected_until = 0.0
         self._alarm: Alarm | None = None
@@ -97,8 +97,8 @@ class Readers:
         }
         if disputed != self.disputed:
             self.disputed = disputed
-            while self.fences:
-                self.fences.popitem()[1].barred = frozenset()
+            while self.exclusions:
+                self.exclusions.popitem()[1].barred = frozenset()
             self._turns.soon()
         # Nothing announces that a worker has gone silent.
         if disputed and self._alarm is None:
@@ -109,9 +109,9 @@ class Readers:
         if not self._turns.stopped:
             self.review()
 
-    def sieve(self, worker_id: str) -> Sieve | None:
+    def filter_for(self, worker_id: str) -> ClaimFilter | None:
         signatures = self._signatures.get(worker_id)
-        return Sieve(self, self._turns, signatures) if signatures else None
+        return ClaimFilter(self, self._turns, signatures) if signatures else None
 
     def barred(self, job: Job) -> frozenset[TaskDeclaration]:
         """The signatures that must not get the job. If each drops what another reads, none is barred."""

@@ -14,7 +14,7 @@ from ..contract.delivery import Delivery
 from ..contract.requests import WorkerProfile
 from ..runtime.clock import Clock
 from ..runtime.turns import Turns
-from .compatibility import Readers
+from .compatibility import Compatibility
 from .leases import Leases
 from .limiter import Limiter
 from .live_jobs import LiveJobs
@@ -32,7 +32,7 @@ class Dispatcher:
     _journal: Journal
     _turns: Turns
     _workers: WorkerRegistry
-    _compatibility: Readers
+    _compatibility: Compatibility
     _limiter: Limiter
     _leases: Leases
     _jobs: LiveJobs

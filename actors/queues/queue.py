@@ -22,7 +22,7 @@ from ..runtime.timers import Timers
 from ..runtime.watchers import Watchers
 from ..telemetry.activity import Activity
 from .backlog import Backlog
-from .compatibility import Readers
+from .compatibility import Compatibility
 from .leases import Leases
 from .limiter import Limiter
 from .stragglers import Stragglers
@@ -48,7 +48,7 @@ class QueueServices(ActorServices):
     random: Random
     settings: Settings
     workers: WorkerRegistry
-    compatibility: Readers
+    compatibility: Compatibility
     limiter: Limiter
     leases: Leases
     stragglers: Stragglers
@@ -187,8 +187,8 @@ class Queue(Actor["Queue"]):
         readers, processes = services.compatibility, services.workers.processes.get(claimant.id)
         if processes is not None and processes.all_busy():
             serves = processes.other_tasks.__contains__
-        sieve = readers.sieve(claimant.id) if readers.disputed else None
-        streams = deque(backlog.claimable(serves, sieve, limited, now) for backlog in tenants.values())
+        allowed = readers.filter_for(claimant.id) if readers.disputed else None
+        streams = deque(backlog.claimable(serves, allowed, limited, now) for backlog in tenants.values())
         several = len(streams) > 1
         jobs: list[Job] = []
         while streams and len(jobs) < most and claimant.room != 0:

@@ -78,7 +78,7 @@ class Context:
 
     def __init__(self, delivery: Delivery, backend: ContextBackend) -> None:
         self._delivery = delivery
-        self._host = backend
+        self._backend = backend
         self._values: LazyValues | None = None
         self._calls: dict[str, Iterator[int]] = {}
         """A counter for each distinct enqueue call, so that identical calls get different keys."""
@@ -121,7 +121,7 @@ class Context:
     @property
     def cancelled(self) -> bool:
         """True once the result is no longer wanted. A thread cannot be interrupted, so it should check."""
-        return self._host.cancelled
+        return self._backend.cancelled
 
     @cached_property
     def payload(self) -> dict[str, Any]:
@@ -148,8 +148,8 @@ class Context:
 
     def progress(self, value: object) -> None:
         """Records how far the job has got. It does not wait, and needs no `await`."""
-        self._progress = text = encode(value, "the progress", self._host.limits)
-        self._host.progress(text)
+        self._progress = text = encode(value, "the progress", self._backend.limits)
+        self._backend.progress(text)
 
     def enqueue(
         self, task: Declared | str, payload: object = None, **options: Unpack[EnqueueOptions]
@@ -166,22 +166,22 @@ class Context:
             ) from None
         # Started here rather than in the coroutine, so that a forgotten `await` loses no job.
         answer = self._start(task, payload, options)
-        self._host.unconfirmed += (answer,)
+        self._backend.unconfirmed += (answer,)
         return self._confirm(answer)
 
     def enqueue_blocking(
         self, task: Declared | str, payload: object = None, **options: Unpack[EnqueueOptions]
     ) -> str:
         """Enqueues a job from a `def` handler, and returns its id once it is stored."""
-        if self._host.on_loop():
+        if self._backend.on_loop():
             raise RuntimeError("ctx.enqueue_blocking() would block the event loop; use `await ctx.enqueue()`")
         return self._start(task, payload, options).result()[0]
 
     def _start(self, task: Declared | str, payload: object, options: EnqueueOptions) -> Future[list[str]]:
-        (job,) = new_jobs(task, (payload,), self._host.limits, **options)
+        (job,) = new_jobs(task, (payload,), self._backend.limits, **options)
         if "idempotency_key" not in options:
             job.call_key = self._call_key(job)
-        return self._host.enqueue([job])
+        return self._backend.enqueue([job])
 
     def _call_key(self, job: NewJob) -> str:
         """An idempotency key that every attempt derives alike. A replay or a run's retry gets other keys.
@@ -201,10 +201,12 @@ class Context:
             return (await asyncio.wrap_future(answer))[0]
         finally:
             if answer.done():
-                self._host.unconfirmed = tuple(each for each in self._host.unconfirmed if each is not answer)
+                self._backend.unconfirmed = tuple(
+                    each for each in self._backend.unconfirmed if each is not answer
+                )
 
 
-def promised() -> Future[Any]:
+def uncancellable_future() -> Future[Any]:
     """For work that has already begun, and so cannot be taken back."""
     future: Future[Any] = Future()
     future.set_running_or_notify_cancel()

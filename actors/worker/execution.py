@@ -19,7 +19,7 @@ from ..contract.requests import NewJob
 from ..tasks.task import Task
 from ..telemetry.tracing import AttemptSpan, current
 from . import forking
-from .context import promised
+from .context import uncancellable_future
 
 
 class LinkBridge:
@@ -41,7 +41,7 @@ class LinkBridge:
         self._closed = False
 
     def enqueue(self, tenant: str, jobs: list[NewJob]) -> Future[list[str]]:
-        answer: Future[list[str]] = promised()
+        answer: Future[list[str]] = uncancellable_future()
         with self._guard:
             if self._closed:
                 raise Unavailable("the job was not enqueued, because the worker has stopped")

@@ -23,7 +23,7 @@ from ..tasks.task import Task
 from ..telemetry.logs import configure_logging
 from ..telemetry.tracing import current, resume
 from . import forking
-from .context import promised
+from .context import uncancellable_future
 from .outcomes import call_blocking, finish_blocking, raised
 from .process_import import load_task
 
@@ -56,7 +56,7 @@ class _Parent:
 
     def ask(self, attempt: "_ChildAttempt", kind: str, *details: Any) -> Future[Any]:
         number = next(self._numbers)
-        answer = self._questions[number] = promised()
+        answer = self._questions[number] = uncancellable_future()
         if not self.send(attempt, kind, number, *details):
             del self._questions[number]
             raise errors.Unavailable(

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..actors.contract.delivery import Delivery
 from ..actors.contract.requests import NewJob
-from ..actors.worker.context import Context, promised
+from ..actors.worker.context import Context, uncancellable_future
 from ..workflow.size_limits import DEFAULT_LIMITS
 from ..workflow.values.codec import Json, decode, encode, encode_object
 
@@ -44,7 +44,7 @@ class _Recorder:
         self.progress_reports.append(decode(value))
 
     def enqueue(self, jobs: list[NewJob]) -> Future[list[str]]:
-        answer = promised()
+        answer = uncancellable_future()
         answer.set_result([self._record(job) for job in jobs])
         return answer
 
@@ -78,7 +78,7 @@ class RecordingContext(Context):
 
     def cancel(self) -> None:
         """Turns `cancelled` true."""
-        self._host.cancelled = True
+        self._backend.cancelled = True
 
 
 def make_context(
