@@ -25,7 +25,7 @@ __all__ = ["EngineCollector"]
 
 _SHORT_BUCKETS: Final = (0.00025, 0.0005, 0.001, 0.0025, *BUCKETS[:11])
 _PROBE_EVERY: Final = 0.1
-_PATIENCE: Final = 2.0
+_SCRAPE_TIMEOUT: Final = 2.0
 """How long a scrape from another thread waits for a blocked loop."""
 
 _JOB_OUTCOMES: Final = {
@@ -79,7 +79,7 @@ class EngineCollector(Collector):
                 measure()
             else:
                 life.get_loop().call_soon_threadsafe(measure)
-            return [*answer.result(_PATIENCE), _responsive(True)]
+            return [*answer.result(_SCRAPE_TIMEOUT), _responsive(True)]
         return [*self._latest, _responsive(False)]
 
     def _measure(self, life: "asyncio.Task[None]") -> list[Metric]:
@@ -92,7 +92,7 @@ class EngineCollector(Collector):
         return self._latest
 
     def _probe(self, life: "asyncio.Task[None]", due_at: float | None) -> None:
-        """Times how late it is itself called, and follows the engine into each of its terms as leader."""
+        """Measures the loop's lag by how late this timer fires, and hooks each new leader's commits."""
         loop, leader = life.get_loop(), self._engine._leader
         if due_at is not None:
             self._lags.add([max(loop.time() - due_at, 0)])
@@ -140,7 +140,7 @@ def _of_leader(reading: Reading | None) -> Iterator[Metric]:
         for label, queue in queues.items():
             gauge.add_metric([label], value(queue))
         yield gauge
-    # Zeros are given too: a rate cannot see the first rise of a series that was absent.
+    # Zeros are reported too, since rate() misses the first increase of a series that was absent.
     jobs = CounterMetricFamily(
         "callboard_job_outcomes", "Attempts that ended, and jobs cancelled.", labels=["queue", "outcome"]
     )

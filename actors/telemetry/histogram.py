@@ -1,4 +1,4 @@
-"""Counts of how many lengths of time fell between fixed bounds."""
+"""A histogram of durations, with fixed buckets."""
 
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 class Histogram:
     bounds: Sequence[float]
     counts: dict[int, int] = field(default_factory=dict)
-    """By the index of the least bound that is not below the value, or len(bounds). Only those above zero."""
+    """By bucket, leaving out empty ones. Bucket i ends at bounds[i], inclusive, and the last has no end."""
     total: float = 0
 
     def add(self, ordered: Sequence[float]) -> None:
-        """Values in rising order are counted a bucket at a time, and none is touched from Python."""
+        """Takes sorted values, so that one binary search counts a whole bucket."""
         self.total += sum(ordered)
         counted = 0
         for index in range(len(self.bounds) + 1):

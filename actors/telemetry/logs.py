@@ -1,4 +1,7 @@
-"""Log records that name their run, step, job and attempt, as text or JSON in which no line can be forged."""
+"""The worker's log, and formatters that name the run, step, job and attempt.
+
+Users' text is escaped, so it cannot forge a log line or send control characters to a terminal.
+"""
 
 import json
 import logging
@@ -18,11 +21,11 @@ FIELDS: Final = ("task", "job", "run", "step", "attempt", "trace_id", "span_id")
 _STANDARD: Final = {*vars(logging.makeLogRecord({})), "message", "asctime", "taskName"}
 
 configured: tuple[int | str, Literal["text", "json"]] | None = None
-"""What `configure_logging` was last given, which a handler's process is given too."""
+"""The last arguments of `configure_logging`, which are passed on to handlers' processes."""
 
 
 def fields_of(delivery: Delivery) -> dict[str, Any]:
-    """Escaped, since a format may put them anywhere in a line."""
+    """A record's extra attributes. They are escaped, since a format may put them anywhere in a line."""
     ids = delivery.trace.split("-")[1:3] if delivery.trace else (None, None)
     step = delivery.step and printable(delivery.step)
     values = (printable(delivery.task), delivery.job_id, delivery.run_id, step, delivery.attempt, *ids)
@@ -30,7 +33,7 @@ def fields_of(delivery: Delivery) -> dict[str, Any]:
 
 
 def log(level: int, delivery: Delivery, message: str, detail: str | None = None) -> None:
-    """`detail` may have many lines; each is set behind a margin."""
+    """Logs about an attempt. Each line of `detail` goes behind a margin."""
     if not logger.isEnabledFor(level):
         return
     step = "" if delivery.step is None else f", step {delivery.step!r} of run {delivery.run_id}"
@@ -61,7 +64,7 @@ class ContextFilter(logging.Filter):
 
     def filter(self, record: logging.LogRecord) -> bool:
         known: dict[str, Any] = {}
-        # The engine's own work runs in the context of whichever caller woke it, which may be any handler.
+        # The engine's own records are not labelled: it runs in the context of whichever handler woke it.
         if not record.name.startswith("callboard.") or record.name == "callboard.tasks":
             if (delivery := CURRENT_DELIVERY.get()) is not None:
                 known = fields_of(delivery)
@@ -96,7 +99,7 @@ class TextFormatter(logging.Formatter):
 
 def _where(record: logging.LogRecord) -> str:
     values = vars(record)
-    # The worker's messages say all of this in words.
+    # The worker's messages already name these.
     names = () if record.name == "callboard.worker" else ("run", "step", "job", "attempt")
     known = [f"{name}={values[name]}" for name in names if values[name] is not None]
     return f" [{' '.join(known)}]" if known else ""

@@ -30,7 +30,7 @@ _STATE: Final = re.compile(r"[ -~]{1,512}")
 
 
 def from_headers(parent: str | None, state: str | None) -> Trace | None:
-    """What is malformed is dropped, as the W3C asks: it must not cost the caller its job."""
+    """A malformed header is dropped, as the W3C asks, instead of failing the request."""
     parts = _PARENT.fullmatch(parent.strip()) if parent else None
     if parts is None or (parts[1] == "00" and parts[3]):
         return None
@@ -74,7 +74,7 @@ def resume(trace: Trace) -> None:
 
 
 def _as_context(trace: Trace | None) -> "Context":
-    """Never the current one: whoever happened to wake the engine has nothing to do with this work."""
+    """Starts from an empty context, since the current one belongs to whichever caller woke the engine."""
     from opentelemetry.context import Context
     from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
@@ -99,7 +99,7 @@ def _attributes(**values: Any) -> dict[str, Any]:
 
 
 def sending(verb: str, name: str) -> AbstractContextManager[Trace | None]:
-    """Around a submit or an enqueue. Gives the trace to store with it."""
+    """A span around a submit or an enqueue. Yields the trace to store with the work."""
     spans = tracer()
     return nullcontext(current()) if spans is None else _sending(spans, f"{verb} {name}")
 
@@ -113,7 +113,7 @@ def _sending(spans: "Tracer", name: str) -> Iterator[Trace | None]:
 
 
 def new_trace(workflow: str) -> Trace | None:
-    """For a run that came with none, as a schedule's does, so that its steps still share one."""
+    """Starts a trace for a run that has none, such as a scheduled one, so that its steps share it."""
     if (spans := tracer()) is None:
         return None
     from opentelemetry.trace import SpanKind
@@ -127,7 +127,7 @@ def new_trace(workflow: str) -> Trace | None:
 
 
 class AttemptSpan:
-    """From when a worker is given the attempt until it reports. Becomes the delivery's trace."""
+    """Lasts from an attempt's delivery until its report. It replaces the delivery's trace with itself."""
 
     def __init__(self, spans: "Tracer", delivery: Delivery) -> None:
         from opentelemetry.trace import SpanKind
@@ -146,7 +146,7 @@ class AttemptSpan:
         delivery.trace = _as_text(self._span)
 
     def make_current(self) -> None:
-        """In the handler's own context, which is dropped with the attempt."""
+        """Call it in the handler's own context. That ends with the attempt, so nothing is detached."""
         from opentelemetry.context import attach
         from opentelemetry.trace import set_span_in_context
 
@@ -172,7 +172,7 @@ class AttemptSpan:
 
 
 def run_span(run: Run) -> Callable[[], None] | None:
-    """For a run that has just ended: what records its span, to be called once that is on disk.
+    """Returns a function that records an ended run's span. Call it once the ending is on disk.
 
     No span can stay open across a restart, so this one is made afterwards, from the stored times.
     """
@@ -189,11 +189,11 @@ def run_span(run: Run) -> Callable[[], None] | None:
         retries=run.retries,
         outcome=state,
     )
-    # These have no attempts, and would otherwise show only as gaps.
+    # Gates and sleeps have no attempts, and would otherwise show only as gaps.
     waits = [
         (f"{step.spec.kind} {step.state}", step.spec.name, step.ended_at - step.started_at, step.ended_at)
         for step in run.steps
-        if step.spec.kind in ("gate", "sleep") and step.started_at and step.ended_at
+        if step.spec.traits.parks and step.started_at and step.ended_at
     ]
 
     def record() -> None:

@@ -1,4 +1,4 @@
-"""Puts the route table on an aiohttp application."""
+"""The route table, and how it is added to an aiohttp application."""
 
 import re
 from collections.abc import Awaitable, Callable, Iterable, Sequence
@@ -123,7 +123,7 @@ def _answerer(api: Api, route: Route) -> _Answer:
 
     async def answer(request: web.Request) -> web.StreamResponse:
         caller = api.credentials.admit(request.headers.get(hdrs.AUTHORIZATION), route.audience, writes)
-        # Probes add parameters of their own, so the open routes read none.
+        # Health probes add parameters of their own, so routes that need no token ignore the query.
         asks = request.query_string and route.audience != "anyone"
         query = read_query(route.query, request) if asks else no_query
         call, body = ApiCall(api, request, name, caller, query, b""), b""

@@ -16,7 +16,7 @@ Audience: TypeAlias = Literal["tenant", "worker", "anyone"]
 
 _JWT_LEEWAY: Final = 60
 _JWT_SECRET_BYTES: Final = 32
-"""RFC 7518's least for HS256. Whoever holds one token can guess at the secret without asking the server."""
+"""RFC 7518's minimum for HS256. Anyone who holds a token can try to guess the secret offline."""
 _BAD_SUBJECT: Final = "the token's sub must be a tenant's name, as a string"
 _SENDABLE: Final = re.compile(r"[!-~]+")
 
@@ -101,7 +101,7 @@ class Credentials:
             raise InvalidInput(f"{what} repeats a token that already stands for someone else")
 
     def admit(self, authorization: str | None, audience: Audience, writes: bool) -> Caller:
-        """Raises the Refusal for a 401 or a 403."""
+        """Returns the caller, or raises an HttpError with status 401 or 403."""
         if audience == "anyone":
             return NOBODY
         scheme, _, token = (authorization or "").partition(" ")
@@ -117,7 +117,7 @@ class Credentials:
         return caller
 
     def _identify(self, token: str) -> Caller:
-        # Digests are compared, all of them, so the time taken tells neither a token's length nor its start.
+        # Every digest is compared, so the time taken reveals nothing about a token.
         digest, found = _digest(token), None
         for known, caller in self._callers.items():
             if compare_digest(known, digest):
@@ -138,7 +138,7 @@ def _digest(token: str) -> bytes:
 def _from_jwt(token: str, secret: str) -> Caller:
     import jwt  # Slow to load, and most servers have no secret.
 
-    # `iat` and `jti` grant nothing, so an issuer's clock and its kind of id are no reason to refuse.
+    # `iat` and `jti` grant nothing, so a skewed clock or an unusual id is no reason to refuse a token.
     options: Any = {"require": ["exp", "sub"], "verify_iat": False, "verify_jti": False}
     # These go in a header, so none quotes the token.
     causes: dict[type[Exception], str] = {

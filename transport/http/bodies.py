@@ -13,8 +13,8 @@ from ...workflow.size_limits import KIB
 from .replies import JSON_TYPE, HttpError
 
 RAW_BODIES: Final = web.AppKey("callboard.raw_bodies", bool)
-"""Set on an application that has aiohttp's own decompression off. aiohttp goes on inflating a body
-that has been refused, so ours does; in a user's application the choice is theirs."""
+"""Marks our own application, which decompresses bodies itself because aiohttp would go on inflating one
+that has been refused. A user's application keeps its own setting."""
 
 LARGEST_BODIES_AT_ONCE: Final = 4
 READ_TIMEOUT: Final = 120.0
@@ -41,7 +41,7 @@ class BodyReader:
     async def read(self, request: web.Request, *, needs_start: bool = False) -> bytes:
         """The body counts against the budget until it is passed to `release`.
 
-        One that says it is too large is refused unread, unless the caller `needs_start`.
+        One whose Content-Length is too large is refused unread, unless the caller `needs_start`.
         """
         if not request.body_exists:
             return b""

@@ -1,10 +1,11 @@
 """What a route's handler is given: one request, and the server that it came to."""
 
+import asyncio
 from codecs import BOM_UTF8
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any, Final, TypeVar
+from typing import Any, Final, TypeVar, cast
 
 import anyio
 from aiohttp import web
@@ -22,7 +23,6 @@ from ..rpc.definitions import KnownDefinitions
 from .auth import Caller, Credentials
 from .bodies import BodyReader
 from .cors import BrowserPolicy
-from .disconnects import on_departure
 from .queries import QueryString
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -41,7 +41,7 @@ class Api:
     """What the requests to one mounted API share."""
 
     host: Callable[[], Host]
-    """Asked on every call, and raises Unavailable while the engine is not open."""
+    """Called for each request. It raises Unavailable while the engine is not open."""
     credentials: Credentials
     limits: Limits
     browsers: BrowserPolicy
@@ -89,12 +89,12 @@ class ApiCall:
 
     @property
     def service(self) -> Service:
-        """The caller's own. A request with a call id must make only one write through it."""
+        """The service of the caller's tenant. A request with a call id must make only one write."""
         tenant, headers = self.tenant, self.request.headers
         call_id = headers.get(CALL_ID_HEADER)
         if call_id is None:
             return self.host.service(tenant)
-        # With the route in it, an id that is used twice cannot bring back another kind of reply.
+        # The route is part of the id, so reusing an id on another route cannot return the wrong reply.
         call_id = f"{self.operation}:{check_name(call_id, f'the {CALL_ID_HEADER} header')}"
         return self.host.service(tenant, call_id, REPEATED_HEADER in headers)
 
@@ -124,12 +124,11 @@ class ApiCall:
         return validate(model, self.json(envelope_depth))
 
     def idempotency_key(self, in_body: str | None) -> str | None:
-        """From the header, where blank means none, or from the body, which can hold any text."""
+        """From the header or the body, which must agree. A blank header counts as absent."""
         in_header = self.request.headers.get(IDEMPOTENCY_HEADER, "").strip() or None
         if in_header is not None and in_body is not None and in_header != in_body:
             raise InvalidInput(f"the {IDEMPOTENCY_HEADER} header and the body's idempotency_key differ")
-        key = in_header or in_body
-        return None if key is None else check_name(key, "the idempotency key")
+        return in_header or in_body
 
     @property
     def trace(self) -> str | None:
@@ -164,12 +163,31 @@ class ApiCall:
         transport = self.request.transport
         if transport is None or transport.is_closing():
             raise Unavailable("the client has gone")
-        with anyio.CancelScope() as scope, on_departure(transport, scope.cancel):
+        protocol = transport.get_protocol()
+        with anyio.CancelScope() as scope:
+            transport.set_protocol(cast(asyncio.BaseProtocol, _DisconnectWatcher(protocol, scope.cancel)))
             self.api.waits.add(scope)
             try:
                 yield scope
             finally:
                 self.api.waits.discard(scope)
+                if not transport.is_closing():
+                    transport.set_protocol(protocol)
+
+
+@dataclass(slots=True, eq=False)
+class _DisconnectWatcher:
+    """Wraps a connection's protocol. aiohttp reports disconnects only if the app's runner asks it to."""
+
+    _protocol: asyncio.BaseProtocol
+    _on_disconnect: Callable[[], None]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._protocol, name)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._on_disconnect()
+        self._protocol.connection_lost(error)
 
 
 def validate(model: type[Model], data: object, what: str = BODY) -> Model:

@@ -8,7 +8,7 @@ from aiohttp import hdrs, web
 
 from ...workflow.errors import InvalidInput
 from ...workflow.messages import show
-from ..peers.address import is_loopback as is_loopback
+from ..peers.address import is_loopback
 from .replies import ERROR_HEADER, REASON_HEADER, forbidden
 
 _ORIGIN: Final = re.compile(r"[a-z][a-z0-9+.-]*://(\[[0-9a-f:]+\]|[a-z0-9_.-]+)(:\d+)?")
@@ -28,12 +28,12 @@ class BrowserPolicy:
         return origin in self._origins or "*" in self._origins
 
     def check(self, request: web.Request) -> None:
-        """Where a token proves nothing, the caller must be on this machine and not another site's page."""
+        """If any token is accepted, the caller must be on this machine, and not another site's page."""
         if not self._local_only:
             return
         host, origin = request.headers.get(hdrs.HOST, ""), request.headers.get(hdrs.ORIGIN)
         name = _HOST.fullmatch(host)
-        # A page that has rebound its own name to this address still sends that name.
+        # This stops DNS rebinding: such a page's requests still carry its own host name.
         if not (name and is_loopback(name[1] or name[2])) or not is_loopback(request.remote or "localhost"):
             raise forbidden("a dev server answers only at localhost or a loopback address")
         if origin is not None and origin != f"{request.scheme}://{host}" and not self._allows(origin):
@@ -56,7 +56,7 @@ class BrowserPolicy:
 
 
 def _check_origin(text: str) -> str:
-    """Spells it as a browser does."""
+    """Normalizes it to the form that a browser sends."""
     origin = _DEFAULT_PORT.sub(r"\1\2", text.strip().lower().removesuffix("/"))
     if origin != "*" and not _ORIGIN.fullmatch(origin):
         raise InvalidInput(f"a CORS origin is * or looks like https://app.example.com, not {show(text)}")

@@ -49,7 +49,7 @@ Q = TypeVar("Q", bound=QueryString)
 
 
 def read_query(kind: type[Q], request: web.Request) -> Q:
-    """An empty value is as if absent."""
+    """An empty value counts as absent."""
     given: dict[str, str] = {}
     for key, value in request.query.items():
         if key not in kind.model_fields:
@@ -82,7 +82,7 @@ class PageQuery(QueryString):
     include_total: bool = False
 
     def paging(self, limits: Limits) -> dict[str, Any]:
-        """As the keywords of `Paging`."""
+        """The keyword arguments for `Paging`."""
         return {
             "created_after": self.created_after,
             "created_before": self.created_before,

@@ -63,7 +63,7 @@ _BY_NAME: Final = {kind.__name__: kind for kind in _KINDS}
 
 
 def dumps(value: object) -> bytes:
-    """Takes views too. Every value in them has passed the codec, so none is changed on the way."""
+    """Takes views too. Their values have already passed the codec, so orjson changes none of them."""
     return orjson.dumps(value, None, orjson.OPT_UTC_Z)
 
 
@@ -72,7 +72,7 @@ def json_reply(value: object, status: int = 200) -> web.Response:
 
 
 class HttpError(Exception):
-    """Has `error` answered with a status, or headers, that its class does not imply."""
+    """Wraps an error that needs another status or more headers than its class gives."""
 
     def __init__(self, status: int, error: CallboardError, headers: Mapping[str, str] | None = None) -> None:
         super().__init__(str(error))

@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any, Final, TypeAlias, TypedDict, Unpack
+from typing import Any, Final, TypeAlias
 
 from pydantic import BaseModel
 
@@ -13,9 +13,8 @@ from .queries import QueryString
 API: Final = "/api/v1"
 
 Handler: TypeAlias = Callable[[ApiCall], Awaitable[object]]
-"""Gives a value to send as JSON, None for a 204, or an aiohttp response.
+"""Returns a value to send as JSON, None for a 204, or an aiohttp response.
 Its name is the operation's id, and its docstring the description."""
-RefusalHandler: TypeAlias = Callable[[ApiCall, Exception], Awaitable[None]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,7 +27,7 @@ class Route:
     query: type[QueryString] = QueryString
     body: type[BaseModel] | None = None
     body_optional: bool = False
-    """No body then reads as an empty object."""
+    """A missing body is read as an empty object."""
     status: int = 200
     reply: Any = None
     """The type of the reply. With none, the status is 204."""
@@ -36,30 +35,16 @@ class Route:
     """The type of the reply under `?view=full`, if that differs."""
     media_type: str = "application/json"
     errors: tuple[int, ...] = ()
-    """Statuses beyond those that follow from the rest."""
+    """Error statuses for OpenAPI, beyond those that the other fields imply."""
     headers: tuple[str, ...] = ()
     guards_writes: bool = False
     """A read-only key may call it whatever the method, because the handler refuses that key's writes."""
-    on_bad_body: RefusalHandler | None = None
-    """Is told of a body that gets a 400 or a 413. Of one that is too large, the call has only the start."""
+    on_bad_body: Callable[[ApiCall, Exception], Awaitable[None]] | None = None
+    """Called before a 400 or a 413 is sent. For a 413, the call holds only the start of the body."""
 
     @property
     def name(self) -> str:
         return self.handler.__name__
-
-
-class Details(TypedDict, total=False):
-    query: type[QueryString]
-    body: type[BaseModel]
-    body_optional: bool
-    status: int
-    reply: Any
-    full: Any
-    media_type: str
-    errors: tuple[int, ...]
-    headers: tuple[str, ...]
-    guards_writes: bool
-    on_bad_body: RefusalHandler
 
 
 class Routes(list[Route]):
@@ -70,7 +55,8 @@ class Routes(list[Route]):
         self._audience = audience
         self._base = base
 
-    def on(self, method: str, path: str, **details: Unpack[Details]) -> Callable[[Handler], Handler]:
+    def on(self, method: str, path: str, **details: Any) -> Callable[[Handler], Handler]:
+        """`details` are the optional fields of `Route`."""
         if "reply" not in details:
             details["status"] = 204
 

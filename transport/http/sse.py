@@ -49,7 +49,7 @@ async def send_events(call: ApiCall, messages: Messages) -> web.StreamResponse:
                 await _relay(messages, reply)
                 tasks.cancel_scope.cancel()
     if scope.cancel_called and request.transport and request.transport.get_write_buffer_size():
-        # Its reader has stalled, and a polite ending would wait for it.
+        # The client has stopped reading, and a normal close would wait for it.
         request.transport.abort()
     return reply
 
@@ -85,12 +85,12 @@ async def run_snapshots(call: ApiCall) -> Messages:
         seen = await _latest_event(call, seen)
         try:
             run = await call.service.wait_run(call.id, max(not_before - anyio.current_time(), 0))
-        except TimeoutError:  # It fell between two leaders.
+        except TimeoutError:  # The leader changed during the wait.
             run = await call.service.get_run(call.id)
 
 
 async def _latest_event(call: ApiCall, seen: int) -> int:
-    """Waits for one after `seen`."""
+    """Waits for an event after `seen`, and returns the number of the latest."""
     events = await call.service.history(call.id, seen, _EVENTS_SKIPPED_AT_ONCE, LONGEST_STREAM)
     while events:
         seen = events[-1].number
