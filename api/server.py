@@ -43,8 +43,7 @@ def mount(
         )
     if app.frozen:
         raise InvalidInput("mount() must be called before the application starts")
-    _require_engine(engine)
-    _require_callers(credentials)
+    _check_arguments(engine, credentials)
     add_api(
         app, lambda: engine.host, credentials, prefix=prefix, limits=engine.limits, cors_origins=cors_origins
     )
@@ -76,8 +75,7 @@ class Server:
         cors_origins: str | Iterable[str] = (),
         access_log: bool = False,
     ) -> None:
-        _require_engine(engine)
-        _require_callers(credentials)
+        _check_arguments(engine, credentials)
         if credentials.dev and not is_loopback(host):
             raise InvalidInput(
                 f"dev mode takes any token, so it listens only on loopback, not on {show(host)}"
@@ -135,15 +133,12 @@ def _kind(value: object) -> str:
     return f"{type(value).__module__}.{type(value).__qualname__}".removeprefix("builtins.")
 
 
-def _require_engine(engine: Engine) -> None:
+def _check_arguments(engine: Engine, credentials: Credentials) -> None:
     if not isinstance(engine, Engine):
         raise InvalidInput(
             f"the API is served by an async callboard.Engine, not {_kind(engine)}. "
             "Give it one of its own: any number of engines can open one store"
         )
-
-
-def _require_callers(credentials: Credentials) -> None:
     if not isinstance(credentials, Credentials):
         raise InvalidInput(f"expected callboard.server.Credentials, not {type(credentials).__name__}")
     if not (credentials.has_tenants or credentials.has_worker or credentials.dev):

@@ -1,6 +1,6 @@
 """A histogram of durations, with fixed buckets."""
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -15,14 +15,12 @@ class Histogram:
     def add(self, ordered: Sequence[float]) -> None:
         """Takes sorted values, so that one binary search counts a whole bucket."""
         self.total += sum(ordered)
-        counted = 0
-        for index in range(len(self.bounds) + 1):
-            if counted == len(ordered):
-                return
-            upto = bisect_right(ordered, self.bounds[index]) if index < len(self.bounds) else len(ordered)
-            if upto > counted:
-                self.counts[index] = self.counts.get(index, 0) + upto - counted
-                counted = upto
+        bounds, counted = self.bounds, 0
+        while counted < len(ordered):
+            index = bisect_left(bounds, ordered[counted])
+            upto = bisect_right(ordered, bounds[index], counted + 1) if index < len(bounds) else len(ordered)
+            self.counts[index] = self.counts.get(index, 0) + upto - counted
+            counted = upto
 
     def merge(self, other: "Histogram") -> None:
         self.total += other.total

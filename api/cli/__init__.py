@@ -35,6 +35,7 @@ COMMANDS = {
     "completion": "Set up completion in bash, zsh or fish.",
 }
 _MODULES = dict.fromkeys(("workers", "tasks", "stats", "cache"), "overview")
+_MODULES |= dict.fromkeys(("run", "serve", "worker", "demo"), "programs")
 
 
 class _Commands(click.Group):

@@ -15,7 +15,6 @@ F = TypeVar("F", bound=Callable[..., Any])
 FILE = click.Path(readable=False)
 """The shell completes it as a path. It is not checked here: opening it gives a better error."""
 PEM_FILE = click.Path(exists=True, dir_okay=False)
-PORT = click.IntRange(0, 65_535)
 
 _OFTEN_SET = {"--url", "--db", "--token", "--api-keys", "--jwt-secret", "--worker-token", "--metrics-token"}
 """Help shows the environment variable only for these, to stay readable."""
@@ -65,14 +64,6 @@ def json_object(text: str) -> dict[str, Any]:
     return value
 
 
-def queue_names(text: str) -> list[str]:
-    """An option's type. An empty list is probably an unset shell variable, so it is refused."""
-    names = [name.strip() for name in text.split(",") if name.strip()]
-    if not names:
-        raise click.BadParameter("name at least one queue, or leave the option out for all of them")
-    return names
-
-
 def was_typed(parameter: str) -> bool:
     """Whether it was on the command line. An environment variable may be meant for other commands."""
     return click.get_current_context().get_parameter_source(parameter) is ParameterSource.COMMANDLINE
@@ -101,19 +92,8 @@ def together(*options: Callable[[Any], Any]) -> Callable[[F], F]:
     return decorate
 
 
-_LEVELS = click.Choice(["debug", "info", "warning", "error"], case_sensitive=False)
-log_options = together(
-    option("--log-level", type=_LEVELS, default="info"),
-    option("--log-format", type=click.Choice(["text", "json"]), default="text"),
-)
 timeout_option = option(
     "--timeout", type=duration, metavar="TIME", help="Stop waiting, such as after 90 or 5m."
-)
-drain_timeout_option = option(
-    "--drain-timeout",
-    type=duration,
-    default="30",
-    help="How long running tasks get to end after a signal.",
 )
 json_option = option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 context_option = option(

@@ -172,6 +172,6 @@ def test_a_bad_start_says_why_and_makes_no_store(tmp_path, monkeypatch, argument
 
 
 def test_its_help_loads_nothing_heavy():
-    code = "import sys, callboard.cli.commands.serve\n"
+    code = "import sys, callboard.cli.commands.programs\n"
     code += "print({'aiohttp', 'pydantic', 'asyncio'} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import cache, partial
-from typing import Final, TypeAlias
+from typing import Any, Final, TypeAlias
 
 from aiohttp import hdrs, web
 
@@ -41,20 +41,11 @@ _ANYTHING: Final = r"/{rest:[\s\S]*}"
 _PREFIX: Final = re.compile(r"(/[\w.~-]+)*", re.ASCII)
 
 
-def create_app(
-    host: Callable[[], Host],
-    credentials: Credentials,
-    *,
-    limits: Limits = DEFAULT_LIMITS,
-    cors_origins: str | Iterable[str] = (),
-    routes: Sequence[Route] = ROUTES,
-) -> web.Application:
-    """An application that is only the API."""
+def create_app(host: Callable[[], Host], credentials: Credentials, **options: Any) -> web.Application:
+    """An application that is only the API. `options` are those of `add_api`."""
     app = web.Application(handler_args={"auto_decompress": False, "logger": PROTOCOL_LOG})
     app[RAW_BODIES] = True
-    api = app[API_STATE] = add_api(
-        app, host, credentials, limits=limits, cors_origins=cors_origins, routes=routes
-    )
+    api = app[API_STATE] = add_api(app, host, credentials, **options)
     lead_to_dashboard(app)
     app.router.add_route("*", _ANYTHING, _guarded(api, _no_such_route))
     return app

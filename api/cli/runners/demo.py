@@ -24,17 +24,10 @@ An order in six steps, on a temporary SQLite file. The first charge fails, and i
 """
 
 
-def show_order(pace: float) -> None:
-    # The failure is planned, and the progress shows it.
-    logging.getLogger("callboard.worker").setLevel(logging.ERROR)
-    click.echo(_INTRODUCTION)
-    asyncio.run(_run_order(pace))
-
-
-def show_dashboard(port: int) -> None:
-    # The failures are planned, and the dashboard shows them.
-    logging.getLogger("callboard.worker").setLevel(logging.CRITICAL)
-    asyncio.run(_serve_samples(port))
+def run_demo(fast: bool, serve: bool, port: int) -> None:
+    # The failures are planned, and the progress or the dashboard shows them.
+    logging.getLogger("callboard.worker").setLevel(logging.CRITICAL if serve else logging.ERROR)
+    asyncio.run(_serve_samples(port) if serve else _run_order(pace=0 if fast else 1))
 
 
 async def _serve_samples(port: int) -> None:
@@ -58,6 +51,7 @@ async def _serve_samples(port: int) -> None:
 
 
 async def _run_order(pace: float) -> None:
+    click.echo(_INTRODUCTION)
     with Shutdown() as shutdown, TemporaryDirectory(prefix="callboard-demo-") as folder:
         async with Engine(Path(folder, "demo.db"), app, drain_timeout=0) as engine:
             run = await engine.submit(order, {"order_id": 123, "pace": pace})

@@ -3,7 +3,7 @@
 import ssl
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, fields
-from typing import Literal
+from typing import Any, Literal
 
 import click
 
@@ -38,11 +38,8 @@ class ServeArguments:
     tls_cert: str | None
     tls_key: str | None
     tls_client_ca: str | None
-    peer_listen: str | None
-    peer_advertise: str | None
-    peer_tls_cert: str | None
-    peer_tls_key: str | None
-    peer_lease: float | None
+    peers: dict[str, Any]
+    """The --peer-* options, as keywords of `Peers`."""
     mode: str
     default_queue: str
     queues: list[str] | None
@@ -86,38 +83,25 @@ def _engine(options: ServeArguments, app: App | None) -> Engine:
         default_queue=options.default_queue,
         limits=Limits(**limits),
         retention=None if options.retention_hours is None else options.retention_hours * 3600,
-        peers=Peers(
-            listen=options.peer_listen,
-            advertise=options.peer_advertise,
-            tls_cert=options.peer_tls_cert,
-            tls_key=options.peer_tls_key,
-            lease=options.peer_lease,
-        ),
+        peers=Peers(**options.peers),
     )
 
 
-def _credentials(options: ServeArguments) -> tuple[Credentials, list[str]]:
-    """Returns the credentials, and the lines to print about them."""
+def _credentials(options: ServeArguments) -> tuple[Credentials, str | None, list[str]]:
+    """Also returns a key for the dashboard's link, and lines to print. Neither shows a key the user gave."""
     keys, worker_token, secret = options.api_keys or "", options.worker_token, options.jwt_secret
     given = Credentials(keys, worker_token=worker_token, jwt_secret=secret, dev=options.dev)
-    if options.dev:
-        return given, [] if given.has_tenants else ["Dev mode: any bearer token is accepted."]
     if given.has_tenants:
         no_workers = "There is no --worker-token, so remote workers are refused."
-        return given, [] if given.has_worker else [no_workers]
+        return given, None, [] if given.has_worker or options.dev else [no_workers]
+    if options.dev:
+        return given, "dev", ["Dev mode: any bearer token is accepted."]
     path = tokens_path(options.store)
     own = own_tokens(path)
     lines = [f"API key: {own.api_key}", f"Worker token: {own.worker_token}", f"Tokens are kept in {path}"]
     if given.has_worker:
         del lines[1]
-    return Credentials(own.api_key, worker_token=worker_token or own.worker_token), lines
-
-
-def _key_to_show(options: ServeArguments) -> str | None:
-    """The key for the dashboard link. One that the user gave is never shown, to keep it out of logs."""
-    if Credentials(options.api_keys or "", jwt_secret=options.jwt_secret).has_tenants:
-        return None
-    return "dev" if options.dev else own_tokens(tokens_path(options.store)).api_key
+    return Credentials(own.api_key, worker_token=worker_token or own.worker_token), own.api_key, lines
 
 
 def _tls(options: ServeArguments) -> ssl.SSLContext | None:
@@ -129,10 +113,10 @@ def _tls(options: ServeArguments) -> ssl.SSLContext | None:
 
 
 async def _serve(options: ServeArguments, engine: Engine) -> None:
-    server, lines = None, list[str]()
+    server, key, lines = None, None, list[str]()
     if options.mode != "worker":
         tls = _tls(options)
-        credentials, lines = _credentials(options)
+        credentials, key, lines = _credentials(options)
         server = Server(
             engine,
             credentials,
@@ -154,7 +138,7 @@ async def _serve(options: ServeArguments, engine: Engine) -> None:
             lines.append(f"Metrics: {await metrics.enter_async_context(port)}")
         await running.start()
         if server:
-            show(f"Dashboard: {sign_in_link(server.url, _key_to_show(options))}")
+            show(f"Dashboard: {sign_in_link(server.url, key)}")
         # Last, so that whoever waits for this line has read the others.
         for line in (*lines, f"Serving on {server.url}" if server else "Running tasks"):
             show(line)

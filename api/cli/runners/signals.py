@@ -19,6 +19,7 @@ _RECLAIM_SECONDS = 1.0
 _LEFTOVERS_TIMEOUT = 2.0
 
 T = TypeVar("T")
+_Call = Callable[[], Awaitable[Any]]
 
 
 def run_hosting_handlers(main: Coroutine[Any, Any, T]) -> T:
@@ -90,7 +91,7 @@ class Shutdown:
             for each in _SIGNALS:
                 signal.signal(each, signal.SIG_DFL)
 
-    async def until(self, work: Callable[[], Awaitable[Any]]) -> None:
+    async def until(self, work: _Call) -> None:
         """Does `work`, and cancels it if a signal comes first."""
 
         async def watch() -> None:
@@ -102,9 +103,7 @@ class Shutdown:
             await work()
             tasks.cancel_scope.cancel()
 
-    async def drain(
-        self, gently: Callable[[], Awaitable[Any]], at_once: Callable[[], Awaitable[Any]]
-    ) -> None:
+    async def drain(self, gently: _Call, at_once: _Call) -> None:
         """Awaits `gently`. Another signal meanwhile starts `at_once`, which must make it return."""
 
         async def hurry() -> None:

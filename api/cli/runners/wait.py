@@ -60,8 +60,7 @@ def _exit(kind: str, view: RunView | JobView, timeout: float | None, why: str | 
     if not view.done:
         # If there was no timeout, it did end, but someone has retried it since.
         after = "" if timeout is None else f" after {timeout:g} s"
-        raise Failure(
-            f"{kind} {view.id} is still {view.state}{after}{f': {why}' if why else ''}", Exit.UNFINISHED
-        )
+        because = f": {why}" if why else ""
+        raise Failure(f"{kind} {view.id} is still {view.state}{after}{because}", Exit.UNFINISHED)
     if view.state != "completed":
         raise click.exceptions.Exit(Exit.NOT_COMPLETED)
