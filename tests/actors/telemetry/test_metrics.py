@@ -108,7 +108,7 @@ def test_a_blocked_loop_is_reported_and_its_lag_counted(monkeypatch):
         job = engine.enqueue(block, delay=0.05)
         blocked.wait()
         with monkeypatch.context() as patch:
-            patch.setattr(metrics, "_PATIENCE", 0.3)
+            patch.setattr(metrics, "_SCRAPE_TIMEOUT", 0.3)
             found = scrape()
         free.set()
         job.wait()
