@@ -1,5 +1,6 @@
 """One run or one job, for a person: what happened, why, and what to do next."""
 
+import shlex
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -11,7 +12,7 @@ from ...workflow.errors import NotFound
 from .listing import Columns, every, show_list
 from .progress import most_urgent, remark, step_state, wait_reasons
 from .tables import length, show_block, show_facts, show_table, took, value_text
-from .terminal import shell_word, show
+from .terminal import show
 
 _MOST_STEPS = 40
 _MOST_EXPLAINED = 3
@@ -118,7 +119,8 @@ def _next_commands(run: RunView) -> Iterator[str]:
     if run.state == "paused":
         yield f"To resume it: callboard workflow resume {run.id}"
     for step in [step for step in run.steps.values() if step.state == "waiting_approval"][:_MOST_EXPLAINED]:
-        yield f"To approve: callboard workflow approve {run.id} {shell_word(step.name)}"
+        word = "-- " * step.name.startswith("-") + shlex.quote(step.name)
+        yield f"To approve: callboard workflow approve {run.id} {word}"
 
 
 def show_job(job: JobView) -> None:

@@ -1,9 +1,7 @@
 """Printing, with control characters escaped. Results go to stdout, and remarks to stderr."""
 
 import io
-import json
 import os
-import shlex
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
@@ -33,11 +31,6 @@ def encodable(text: str) -> str:
     return printable(text).encode(encoding, "backslashreplace").decode(encoding)
 
 
-def shell_word(text: str) -> str:
-    """Quotes an argument of a command that the user is meant to copy."""
-    return "-- " * text.startswith("-") + shlex.quote(text)
-
-
 def say(line: str) -> None:
     """A remark, on standard error."""
     click.echo(printable(line), err=True)
@@ -54,6 +47,8 @@ def plural(count: int, noun: str) -> str:
 
 def show_json(value: Any, indent: int | None = 2) -> None:
     """Takes views too. The output is ASCII, so it suits any pipe and holds no control character."""
+    import json
+
     from pydantic_core import to_jsonable_python
 
     click.echo(json.dumps(to_jsonable_python(value), indent=indent))

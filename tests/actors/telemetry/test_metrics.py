@@ -30,6 +30,10 @@ def scraper(engine):
     return lambda: parse(generate_latest(registry).decode())
 
 
+def times_commits(engine):
+    return engine._leader.hub.journal.on_commit is not None
+
+
 def parse(text):
     return {
         (sample.name.removeprefix("callboard_"), *sorted(sample.labels.values())): sample.value
@@ -43,7 +47,7 @@ async def test_the_numbers_are_those_of_the_work_done():
     scrape = scraper(engine)
     assert scrape()["store_up",] == 0
     async with engine:
-        assert engine._leader.hub.journal.on_commit is None
+        assert not times_commits(engine)
         scrape()
         await (await engine.submit(Workflow("w").step("a", fine).step("b", broken, after="a"))).wait()
         await engine.pause_queue(odd)

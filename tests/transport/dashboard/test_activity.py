@@ -18,6 +18,11 @@ async def engine(tasks):
         yield engine
 
 
+@pytest.fixture
+def hub(engine):
+    return engine.host.hub
+
+
 async def series(engine, key, seconds=600):
     return [getattr(point, key) for point in (await engine.service.activity(seconds)).points]
 
@@ -41,7 +46,7 @@ async def test_a_backlog_stands_through_a_quiet_spell_longer_than_the_window(eng
     assert await series(engine, "pending") == [2] * (POINTS - 2) + [1, 1]
 
 
-async def test_waits_and_durations_are_measured_for_each_attempt(engine, tasks):
+async def test_waits_and_durations_are_measured_for_each_attempt(engine, tasks, hub):
     await engine.pause_queue("default")
     await engine.enqueue("held", delay=100)
     await engine.advance(120)
@@ -51,7 +56,7 @@ async def test_waits_and_durations_are_measured_for_each_attempt(engine, tasks):
     await engine.settle()
     assert (await series(engine, "wait_p95"))[-1] == pytest.approx(20, rel=0.2)
     assert (await series(engine, "duration_p50"))[-2:] == [None, pytest.approx(2, rel=0.2)]
-    totals = engine.host.hub.activity.queue_totals()["default", "default"]
+    totals = hub.activity.queue_totals()["default", "default"]
     assert (totals.waits.total, totals.waits.counts) == (20, {BUCKETS.index(30): 1})
     assert (totals.durations.total, totals.jobs) == (2, {"completed": 1})
 
@@ -69,12 +74,11 @@ async def test_each_ending_of_a_run_counts_once_and_only_for_its_tenant(engine, 
     assert (theirs.runs_failed, theirs.jobs_completed, theirs.wait_p50) == (0, 0, None)
 
 
-async def test_history_is_bounded_and_an_idle_engine_sets_no_alarm(engine):
+async def test_history_is_bounded_and_an_idle_engine_sets_no_alarm(engine, hub):
     for _ in range(2 * POINTS):
         await engine.enqueue("echo")
         await engine.advance(5)
     await engine.advance(60)
-    hub = engine.host.hub
     assert len(hub.activity._histories["default"][5]) == POINTS + 1
     assert hub.activity.queue_totals()["default", "default"].jobs["completed"] == 2 * POINTS
     assert not hub.clock.ring_next(float("inf"))

@@ -8,6 +8,10 @@ from callboard.transport.http.app import API_STATE
 from tests.transport.rig import next_event, remaining_events, step, until
 
 
+def watchers(api):
+    return api.engine.host.hub.changes.waiting
+
+
 def waits(api):
     return api.server.app[API_STATE].waits
 
@@ -67,7 +71,7 @@ async def test_a_quiet_stream_has_heartbeats_and_a_limited_life(api, monkeypatch
     async with api.open("GET", f"jobs/{id}/events") as stream:
         await next_event(stream)
         assert await stream.content.readuntil(b"\n\n") == b": keep-alive\n\n"
-    await until(lambda: not waits(api) and not api.engine.host.hub.changes.waiting)
+    await until(lambda: not waits(api) and not watchers(api))
     monkeypatch.setattr(sse, "LONGEST_STREAM", 0.3)
     async with api.open("GET", f"jobs/{id}/events") as stream:
         assert len(await remaining_events(stream)) == 1
