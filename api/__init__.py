@@ -1,6 +1,20 @@
 """Callboard: a durable workflow engine and job queue."""
 
-from lazy_loader import attach_stub
+from functools import cache
 
-# The names in __init__.pyi are imported on first use, so the command line starts without the engine.
-__getattr__, __dir__, __all__ = attach_stub(__name__, __file__)
+
+@cache
+def _lazy_names():
+    """The names in __init__.pyi are imported on first use, so the command line starts without the engine."""
+    from lazy_loader import attach_stub
+
+    return attach_stub(__name__, __file__)
+
+
+def __getattr__(name):
+    load, _, names = _lazy_names()
+    return names if name == "__all__" else load(name)
+
+
+def __dir__():
+    return __getattr__("__all__")
