@@ -7,18 +7,16 @@ only then is anyone who waits on it released.
 import asyncio
 import logging
 from collections.abc import Callable
-from contextlib import AbstractContextManager
-from typing import Final
+from typing import Any, Final
 
 import anyio
 
 from ...workflow.errors import OutcomeUnknown, Unavailable
 from ...workflow.state.job import Job
 from ...workflow.state.run import Run
-from ..schema import R, Row, Table
+from ..schema import Table
 from ..store import Batch, Checkpoint, Put, Query, Store, StoreUnavailable
-from .backpressure import BATCH_BYTES as BATCH_BYTES
-from .backpressure import BATCH_RECORDS, Backpressure
+from .backpressure import Backpressure
 from .backpressure import Waiter as Waiter
 from .backpressure import release as release
 from .checkpoints import CHECKPOINT_ROWS, CheckpointPolicy
@@ -115,8 +113,8 @@ class Journal:
             run.batch = self.number
             self._runs.append(run)
 
-    def put(self, table: Table, row: Row) -> None:
-        row = table.record(*row)
+    def put(self, table: Table, row: tuple[Any, ...]) -> None:
+        """`row` is a record of the table."""
         self._rows.setdefault(table, {})[row[0]] = row
         self._changes.next.rows.setdefault(table, {})[row[0]] = row
 
@@ -210,29 +208,6 @@ class Journal:
     def holds_anything(self) -> bool:
         """Whether a checkpoint and an eviction would free memory."""
         return bool(self.evictor.kept) or self._tables_lag
-
-    # Old forms
-
-    @property
-    def weight(self) -> int:
-        return self.backpressure._bytes
-
-    @weight.setter
-    def weight(self, value: int) -> None:
-        self.backpressure._bytes = value
-
-    @property
-    def full(self) -> bool:
-        return self.backpressure.full or len(self._jobs) + len(self._runs) >= BATCH_RECORDS
-
-    def recent(self, table: Table[R], key: object) -> R | None:
-        return self.cache.get(table, key)
-
-    def pinned(self) -> AbstractContextManager[None]:
-        return self.cache.pinned()
-
-    def evict_all(self) -> None:
-        self.evictor.evict_all()
 
     # Committing
 

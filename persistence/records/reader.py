@@ -5,7 +5,7 @@ from bisect import insort
 from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import replace
-from typing import Any, TypeAlias, overload
+from typing import Any, TypeAlias
 from weakref import WeakValueDictionary
 
 from ...workflow.definition.definition import EMPTY_OBJECT, Definition
@@ -24,9 +24,9 @@ from ..schema import (
     JOBS,
     RUN_FACTS,
     RUNS,
-    DeadLetterRow,
     DefinitionRow,
     FactsRow,
+    JobRow,
     R,
     Row,
     Table,
@@ -80,19 +80,12 @@ class Reader:
 
     # Rows by key. Those asked for together are read in one query.
 
-    def ask(self, table: Table, key: object, answer: Callable[[Any], None]) -> None:
-        self.look_up(table, key, lambda row: answer(list(row) if isinstance(row, tuple) else row))
-
     def look_up(self, table: Table[R], key: object, answer: Answer[R]) -> None:
         self._questions.setdefault(table, []).append((key, answer))
         self.idle = False
         self._asked.set()
 
-    @overload
-    async def find(self, table: Table[DeadLetterRow], keys: Sequence[Any]) -> dict[Any, DeadLetterRow]: ...
-    @overload
-    async def find(self, table: Table, keys: Sequence[Any]) -> dict[Any, Any]: ...
-    async def find(self, table: Table[R], keys: Sequence[Any]) -> dict[Any, Any]:
+    async def find(self, table: Table[R], keys: Sequence[Any]) -> dict[Any, R]:
         """The rows as they are at the instant that this returns, so the caller's turn can rely on them."""
         self._check_open()
         cache, loop = self._journal.cache, asyncio.get_running_loop()
@@ -168,7 +161,7 @@ class Reader:
 
     # Jobs
 
-    async def jobs(self, rows: Sequence[Row]) -> list[Job]:
+    async def jobs(self, rows: list[JobRow]) -> list[Job]:
         """Leaves out any that retention has deleted, attempts and all, since its row was read."""
         options: dict[tuple[object, ...], JobOptions] = {}
         with reading("a job"):

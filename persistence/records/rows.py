@@ -1,4 +1,7 @@
-"""Jobs and runs as rows, and back. The order of the values here is part of the stored format."""
+"""Jobs and runs as rows, and back. The order of the values here is part of the stored format.
+
+Rows are written as plain lists in the order of `JobRow` and `RunRow`, because this runs for every step.
+"""
 
 from collections.abc import Iterable
 from dataclasses import astuple
@@ -12,7 +15,7 @@ from ...workflow.state.run import Parentage, Run
 from ...workflow.state.states import run_status
 from ...workflow.state.step import CANCEL
 from ..corruption import reading
-from ..schema import AttemptRow, Row
+from ..schema import AttemptRow, JobRow, Row, RunRow
 from ..store import Test
 
 # `stored`, of a job or a run, says how far its fixed columns have got. It starts at 0.
@@ -61,31 +64,19 @@ def job_row(job: Job) -> list[Any]:
     return row
 
 
-def restore_job(row: Row, known_options: dict[tuple[object, ...], JobOptions]) -> Job:
+def restore_job(row: JobRow, known_options: dict[tuple[object, ...], JobOptions]) -> Job:
     """`known_options` lets the jobs of one load share their options."""
-    id, state, retries, ended_at, progress, tenant, queue, task, run_id, key, created_at, spec = row
-    options_row, payload, args, metadata, handler_key, leading, context, *place = spec
-    options_key = (queue, *options_row)
+    progress = row.progress
+    options_row, payload, args, metadata, handler_key, leading, context, *place = row.spec
+    options_key: tuple[Any, ...] = (row.queue, *options_row)
     options = known_options.get(options_key) or known_options.setdefault(
         options_key, JobOptions(*options_key)
     )
-    job = Job(
-        id,
-        tenant,
-        task,
-        options,
-        created_at,
-        0,
-        payload,
-        args,
-        metadata,
-        handler_key,
-        leading,
-        context,
-        run_id,
-    )
+    inputs = (payload, args, metadata, handler_key, leading, context)
+    job = Job(row.id, row.tenant, row.task, options, row.created_at, 0, *inputs, row.run_id)
     job.step, job.position, job.item, job.compensation, job.trace = place
-    job.state, job.retries, job.ended_at, job.idempotency_key = state, retries, ended_at, key
+    job.state, job.retries, job.ended_at = row.state, row.retries, row.ended_at
+    job.idempotency_key = row.idempotency_key
     job.due_at, job.deliveries, job.losses, job.attempt, job.claimed_at, job.holder = progress[:6]
     job.lease, job.watched, job.result, job.error, job.progress, job.finishing = progress[6:12]
     if len(progress) > 12:
@@ -144,15 +135,16 @@ def run_row(run: Run) -> list[Any]:
 
 
 class StoredRun:
-    """A run's row, by name."""
+    """A run's row, with its `spec` unpacked."""
 
-    def __init__(self, row: Row) -> None:
-        self.id: str = row[0]
-        self.state, self.status, self.ended_at, self.error, self.tenant, self.name, self.version = row[1:8]
-        parent_id, root_id, self.idempotency_key, self.created_at, self.digest, spec = row[8:]
+    def __init__(self, row: RunRow) -> None:
+        self.id, self.tenant, self.name, self.version = row.id, row.tenant, row.name, row.version
+        self.state, self.status, self.ended_at, self.error = row.state, row.status, row.ended_at, row.error
+        self.idempotency_key, self.created_at = row.idempotency_key, row.created_at
+        self.digest = row.definition
         with reading(f"run {self.id}"):
-            self.metadata, self._own_context, self._queue, self._key_scope, place, self._trace = spec
-            self.parent = Parentage(parent_id, root_id, *place) if place else None
+            self.metadata, self._own_context, self._queue, self._key_scope, place, self._trace = row.spec
+            self.parent = Parentage(row.parent_id or "", row.root_id or "", *place) if place else None
 
     def blank_run(self, definition: Definition, parent_context: ContextView | None) -> Run:
         """The run before its first fact."""

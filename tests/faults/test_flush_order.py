@@ -25,7 +25,7 @@ async def main():
 asyncio.run(main())
 """
 WITHOUT_FLUSHES = """
-from callboard.persistence import sqlite_file
+from callboard.persistence.sqlite import file as sqlite_file
 prepare = sqlite_file._prepare
 sqlite_file._prepare = lambda db, path: (prepare(db, path), db.connection.pragma("synchronous", "NORMAL"))
 """

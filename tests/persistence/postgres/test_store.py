@@ -165,8 +165,8 @@ async def test_the_databases_own_settings_are_not_inherited(postgres, postgres_u
     url = request.getfixturevalue("pgbouncer").url(postgres_url) if pooled else postgres_url
     leader = await Leader.of(await opened(url + "?synchronous_commit=off&statement_timeout=1"))
     await leader.put(JOBS, [job(1)])
-    for link in leader.store._links:
-        async with link.use(10) as connection:
+    for session in leader.store._sessions:
+        async with session.use(10) as connection:
             ours = {name: await connection.fetchval(f"SHOW {name}") for name in theirs}
             assert await connection.fetchval("SHOW transaction_isolation") == "read committed"
         assert not ours.items() & theirs.items()
