@@ -10,7 +10,7 @@ from pathlib import Path
 import apsw
 
 from ...workflow.errors import StoreError
-from . import file
+from . import file, log_locks
 from .database import Database
 from .election import FileElection
 from .file_locks import Hold, Identity, changing, files_of, identity
@@ -39,6 +39,7 @@ class Connections:
 
     def _connect(self, create: bool) -> None:
         with changing:
+            log_locks.install()
             while self.hold is None:
                 Hold.require_free(self._path)
                 files = files_of(self._path)
@@ -133,5 +134,6 @@ class Connections:
     def disown(self) -> None:
         """In a forked child. SQLite would take the inherited connections' locks to be the child's own."""
         self.hold = None
-        for database in (self.reader, self.writer):
-            file.abandon(database)
+        with log_locks.suspended():
+            for database in (self.reader, self.writer):
+                file.abandon(database)

@@ -1,9 +1,9 @@
 """This process's hold on a store's files: locks that its other code cannot drop, and which files they are.
 
-SQLite's own locks belong to the process, and vanish when any code in it closes the file: `shutil.copy`, or
-the standard library's `sqlite3`. The next connection to close then takes itself for the last, and deletes
-the log. So on Linux we add locks that belong to a descriptor of ours. Everywhere, a commit counts only if
-the files that it went into still have their names.
+SQLite's locks on the database belong to the process, and vanish when any code in it closes the file:
+`shutil.copy`, or the standard library's `sqlite3`. The next connection to close then takes itself for the
+last, and deletes the log. So on Linux we add locks that belong to a descriptor of ours. Everywhere, a commit
+counts only if the files that it went into still have their names. `log_locks` sees to each commit's locks.
 """
 
 import errno

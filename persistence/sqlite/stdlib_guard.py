@@ -1,8 +1,8 @@
 """Has the standard library's `sqlite3.connect` open this process's live stores read-only.
 
-That module has its own copy of SQLite, and two copies in one process cannot see each other's locks. A VACUUM
-or a checkpoint through it would run in the middle of our commits, and destroy the store. No lock can stop
-it, since a lock that kept it out would keep our own copy out too. Every other file is opened as it asks.
+Only for systems where `log_locks` cannot work. `sqlite3` has its own copy of SQLite, and two copies in one
+process cannot see each other's POSIX locks. A VACUUM or a checkpoint through it would run in the middle of
+our commits, and destroy the store. Every other file is opened as it asks.
 """
 
 import os
@@ -12,11 +12,17 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
+from . import log_locks
+from .file_locks import changing
+
 _ARGUMENTS_BEFORE_URI = 6
 
 
 @cache
 def open_read_only(is_live: Callable[[str], bool]) -> None:
+    with changing:
+        if log_locks.install():
+            return
     try:
         import sqlite3
     except ImportError:  # Python can be built without it.

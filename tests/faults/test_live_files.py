@@ -8,11 +8,13 @@ import subprocess
 import sys
 from contextlib import closing
 
+import apsw
 import pytest
 from callboard import Engine, StoreError
 from callboard.cluster import liveness
 from callboard.persistence import admin
 from callboard.persistence.open import open_store
+from callboard.persistence.sqlite import file_locks, log_locks, stdlib_guard
 from callboard.persistence.store import StoreUnavailable
 
 from tests.api.cluster.rig import Holder, until
@@ -56,7 +58,7 @@ async def after_a_crash(path):
 
 
 def sql_here(path, statement="SELECT count(*) FROM jobs"):
-    """With the class, which unlike `sqlite3.connect` opens a live store for writing."""
+    """With the class, which opens a live store for writing on every system."""
     with closing(sqlite3.Connection(path, timeout=0)) as connection:
         connection.execute(statement).fetchall()
 
@@ -116,6 +118,65 @@ async def test_other_code_may_use_the_file_and_the_log_stays(path, leader, use):
     assert await after_a_crash(path) == [b"before", b"after"]
 
 
+def can_write(connect, path):
+    """Asks for the lock that a write, a VACUUM and a checkpoint that empties the log all need."""
+    try:
+        connect(path, "BEGIN IMMEDIATE")
+    except (sqlite3.OperationalError, subprocess.CalledProcessError) as error:
+        assert "database is locked" in getattr(error, "stderr", str(error))
+        return False
+    return True
+
+
+@pytest.fixture
+def writer(leader):
+    return leader.store._writer
+
+
+@linux
+@pytest.mark.parametrize("name", ["read", "backup", "copy"])
+async def test_closing_the_files_here_lets_nobody_into_a_commit(path, writer, name):
+    with writer.transaction():
+        USES[name](path)
+        assert not can_write(sql_elsewhere, path)
+    assert can_write(sql_elsewhere, path)
+
+
+@linux
+async def test_the_standard_library_and_a_commit_wait_for_each_other(path, writer):
+    with writer.transaction():
+        assert not can_write(sql_here, path)
+        with pytest.raises(sqlite3.OperationalError, match="locked"):
+            sql_here(path, "VACUUM")
+    writer.connection.set_busy_timeout(0)
+    with closing(sqlite3.connect(path)) as connection:
+        connection.execute("BEGIN IMMEDIATE")
+        with pytest.raises(apsw.BusyError), writer.transaction():
+            pass
+
+
+@linux
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+async def test_a_forked_child_leaves_its_parents_transaction_locked(path, writer):
+    with writer.transaction():
+        if not (child := os.fork()):
+            os._exit(0)
+        os.waitpid(child, 0)
+        assert not can_write(sql_elsewhere, path)
+
+
+@linux
+async def test_a_connection_that_outlives_the_store_keeps_its_log(path, leader):
+    with closing(sqlite3.connect(path)) as connection:
+        connection.execute("SELECT * FROM journal").fetchall()
+        await leader.store.close()
+        successor = await take_over(await open_store(path))
+        await successor.commit(b"after")
+        connection.execute("VACUUM")
+        await successor.store.close()
+    assert await after_a_crash(path) == [b"before", b"after"]
+
+
 @pytest.mark.parametrize("name", ["read", "backup", "copy"])
 async def test_without_linuxs_locks_the_loss_of_the_log_is_noticed_in_time(path, name, monkeypatch):
     monkeypatch.setattr("callboard.persistence.sqlite.file_locks.HAS_LOCKS", False)
@@ -137,9 +198,13 @@ async def test_without_linuxs_locks_the_loss_of_the_log_is_noticed_in_time(path,
     ],
     ids=["path", "keywords", "uri"],
 )
-async def test_the_standard_library_reads_a_store_that_is_open_here_but_cannot_write_it(
-    path, leader, connect
+async def test_without_linuxs_locks_the_standard_library_only_reads_a_store_that_is_open_here(
+    path, leader, connect, monkeypatch
 ):
+    for module in (sqlite3, sqlite3.dbapi2):
+        monkeypatch.setattr(module, "connect", module.connect)  # So that it is put back.
+    monkeypatch.setattr(log_locks, "install", lambda: False)
+    stdlib_guard.open_read_only.__wrapped__(file_locks.is_held)
     with closing(connect(path)) as connection:
         assert connection.execute("SELECT max(entry) FROM journal").fetchall() == [(b"before",)]
         for statement in ("VACUUM", "PRAGMA wal_checkpoint(TRUNCATE)", "DELETE FROM journal"):
