@@ -251,7 +251,7 @@ class Engine(Operations):
                 log.warning(message, self._drain_timeout, count)
 
         notice = self._options.clock.call_later(_QUIET_DRAIN, warn)
-        await embedded.finish(self._drain_timeout)
+        await embedded.finish(self._drain_timeout, has_leader=lambda: self.role is not None)
         notice.cancel()
 
     def _disown(self) -> None:

@@ -183,7 +183,7 @@ class RemoteWorker:
                 # Even an idle link may have an attach under way, which must not arrive after the detach.
                 with anyio.move_on_after(patience if link.held.due_by else _GOODBYE_SECONDS / 2) as scope:
                     self._reporting = scope if link.held.due_by else None
-                    await link.settled()
+                    await link.settled.wait()
                 linked.cancel()
         except ExceptionGroup as faults:
             fault = first_cause(faults)

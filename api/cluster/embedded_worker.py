@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 _POLL_EVERY: Final = 0.005
 _LEAST_PRUNED: Final = 16
+_TIME_TO_SETTLE: Final = 1.0
 _TIME_TO_REPORT: Final = 10.0
 """How long closing waits for a leader to take the last outcomes: enough for a takeover."""
 
@@ -128,7 +129,7 @@ class EmbeddedWorker:
             self._remote.resynchronise()
             self._remote.backoff.end()
 
-    async def finish(self, drain_timeout: float) -> None:
+    async def finish(self, drain_timeout: float, has_leader: Callable[[], bool]) -> None:
         self._claiming = False
         if self._link is not None:
             self._link.stop_claiming()
@@ -136,6 +137,10 @@ class EmbeddedWorker:
         with anyio.move_on_after(_TIME_TO_REPORT):
             # Polls, because the link may be replaced meanwhile.
             while self.unreported or (self._remote and self._remote.second_reports):
+                await asyncio.sleep(_POLL_EVERY)
+        with anyio.move_on_after(_TIME_TO_SETTLE):
+            # An attach that is under way must not arrive after the detach.
+            while self._remote and not self._remote.settled.is_set() and has_leader():
                 await asyncio.sleep(_POLL_EVERY)
         if self.unreported:
             logger.warning("No leader could be told of %d jobs, which will run again", self.unreported)

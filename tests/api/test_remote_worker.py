@@ -1,9 +1,9 @@
-"""However a remote worker is stopped, the server does not go on listing it."""
+"""However a worker in another process is stopped, the leader does not go on listing it."""
 
 import asyncio
 
 import pytest
-from callboard import App, RemoteWorker
+from callboard import App, Engine, RemoteWorker
 
 from tests.transport.rpc.rig import WORKER, server_on, until
 
@@ -12,7 +12,7 @@ class SlowAttach:
     """Once `slow` is set, the server is slow to carry out an attach, even if its caller has gone."""
 
     def __init__(self, work, monkeypatch):
-        self.slow, self.done, self.delayed = False, 0, []
+        self.slow, self.delayed = False, []
         attach = type(work).attach
 
         async def late(service, worker):
@@ -25,15 +25,19 @@ class SlowAttach:
                 await asyncio.shield(self.delayed[-1])
             else:
                 await attach(service, worker)
-            self.done += 1
 
         monkeypatch.setattr(type(work), "attach", maybe_late)
 
 
 @pytest.fixture
-async def served(monkeypatch):
+def app():
     app = App()
     app.task(name="nothing")(lambda: None)
+    return app
+
+
+@pytest.fixture
+async def served(app, monkeypatch):
     async with server_on(":memory:") as server:
         engine = server._engine
         yield engine, RemoteWorker(server.url, WORKER, app), SlowAttach(engine.host.work, monkeypatch)
@@ -59,3 +63,13 @@ async def test_a_detach_does_not_overtake_the_links_own_attach(served):
     await worker.close()
     await asyncio.gather(*attach.delayed)
     assert await engine.list_workers() == []
+
+
+async def test_a_followers_detach_does_not_overtake_its_attach(app, tmp_path, monkeypatch):
+    async with Engine(tmp_path / "store.db") as leader:
+        attach = SlowAttach(leader.host.work, monkeypatch)
+        async with Engine(tmp_path / "store.db", app):
+            attach.slow = True
+            await until(lambda: attach.delayed)
+        await asyncio.gather(*attach.delayed)
+        assert await leader.list_workers() == []

@@ -65,7 +65,8 @@ class RemoteLink:
         self._last_error: Exception | None = None
         self._attached = asyncio.Event()
         self._wakeup = asyncio.Event()
-        self._settled = asyncio.Event()
+        self.settled = asyncio.Event()
+        """Set once claiming has stopped, every outcome is acknowledged and no attach is under way."""
         self._revoked: dict[Key, None] = {}
         self._progress: dict[Key, Json] = {}
         self._fresh_progress: set[Key] = set()
@@ -117,7 +118,7 @@ class RemoteLink:
                 self._wakeup.clear()
                 self._start_exchanges(group, worker)
                 if not (self._claiming or self._exchanges or self.held.due_by):
-                    self._settled.set()
+                    self.settled.set()
                 await self._wakeup.wait()
 
     def stop_claiming(self) -> None:
@@ -128,10 +129,6 @@ class RemoteLink:
     def resynchronise(self) -> None:
         self._in_sync = False
         self._wakeup.set()
-
-    async def settled(self) -> None:
-        """Returns once claiming has stopped and every outcome is acknowledged."""
-        await self._settled.wait()
 
     def revoke(self, worker: Receiver, keys: Sequence[Key]) -> None:
         for key in keys:
