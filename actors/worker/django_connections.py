@@ -17,27 +17,17 @@ from .gevent_executor import NativeExecutor
 T = TypeVar("T")
 
 
-def with_fresh_connections(function: Callable[..., T], args: Any, keywords: Any) -> T:
-    """Calls a handler that has the calling thread to itself."""
+def with_fresh_connections(function: Callable[..., T], args: Any, keywords: Any, handler: bool = True) -> T:
+    """Calls a handler, or else a function that one has sent to an executor, in the calling thread."""
     if "django.db" not in sys.modules:
         return function(*args, **keywords)
     _close_old()
-    query_thread = _QueryThread()
+    query_thread = _QueryThread() if handler else None
     try:
         return function(*args, **keywords)
     finally:
-        query_thread.close()
-        _close_old()
-
-
-def in_shared_thread(function: Callable[..., T], *args: Any) -> T:
-    """For a handler's call on the loop's default executor, whose threads outlive the attempt."""
-    if "django.db" not in sys.modules:
-        return function(*args)
-    _close_old()
-    try:
-        return function(*args)
-    finally:
+        if query_thread is not None:
+            query_thread.close()
         _close_old()
 
 

@@ -6,7 +6,7 @@ import math
 import sys
 import threading
 from collections.abc import Coroutine
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
 from contextvars import copy_context
 from typing import Any
 
@@ -63,14 +63,11 @@ class LinkBridge:
             keep(self.calls, self._enqueue(tenant, jobs, answer))
 
     async def _enqueue(self, tenant: str, jobs: list[NewJob], answer: Future[list[str]]) -> None:
-        try:
-            ids = await self.link.enqueue(tenant, jobs)
-        except Exception as error:
-            if not answer.done():
+        with contextlib.suppress(InvalidStateError):  # `close` has answered it already.
+            try:
+                answer.set_result(await self.link.enqueue(tenant, jobs))
+            except Exception as error:
                 answer.set_exception(error)
-        else:
-            if not answer.done():
-                answer.set_result(ids)
         self._unanswered.discard(answer)
 
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from ..contract.delivery import Key
-from .django_connections import in_shared_thread
+from .django_connections import with_fresh_connections
 from .forking import CURRENT_DELIVERY
 
 
@@ -30,7 +30,8 @@ class ExecutorCalls:
         def call() -> Any:
             if begun.set_running_or_notify_cancel():
                 try:
-                    return in_shared_thread(func, *args) if executor is None else func(*args)
+                    # The default executor's threads outlive the attempt, and so would their connections.
+                    return func(*args) if executor else with_fresh_connections(func, args, {}, handler=False)
                 finally:
                     with suppress(RuntimeError):  # The loop has closed.
                         self._loop.call_soon_threadsafe(forget)

@@ -45,7 +45,7 @@ async def term(
                 give_way=give_way if options.passive else None,
                 retain=partial(_retain, leader, options),
             )
-            after_the_actors.push_async_callback(_close, listener)
+            after_the_actors.push_async_callback(listener.close)
             await store.publish(address.text())
             checks.start_soon(_await_rival, store)
             if not options.passive:
@@ -57,11 +57,6 @@ async def term(
 
             yield leader, wind_up
             checks.cancel_scope.cancel()
-
-
-async def _close(listener: Listener) -> None:
-    with anyio.CancelScope(shield=True):
-        await listener.close()
 
 
 def _retain(leader: Leader, options: LeaderOptions, of_followers: float) -> None:

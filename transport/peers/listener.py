@@ -9,6 +9,8 @@ from contextlib import suppress
 from math import inf
 from typing import TYPE_CHECKING, Final
 
+import anyio
+
 from ...actors.contract.service import Host
 from ...actors.worker.execution import keep
 from ...workflow.size_limits import Limits
@@ -61,16 +63,15 @@ class Listener:
 
     async def close(self) -> None:
         """Leaves the listening socket open, for its owner to close."""
-        self._accepting.cancel()
-        await asyncio.wait([self._accepting])
-        for task in self._connections:
-            task.cancel()
-        if self._connections:
-            await asyncio.wait(self._connections)
-        for sock in self._unverified:
-            sock.close()
-        if self._server is not None:
-            await self._server.close()
+        with anyio.CancelScope(shield=True):
+            tasks = [self._accepting, *self._connections]
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+            for sock in self._unverified:
+                sock.close()
+            if self._server is not None:
+                await self._server.close()
 
     async def _accept(self) -> None:
         while True:

@@ -31,6 +31,22 @@ def endings(job):
     return [attempt.ending for attempt in job.attempts]
 
 
+def hub_of(leader):
+    return leader._leader.hub
+
+
+def end_term(leader):
+    leader._election._term_over.set()
+
+
+def never_stand_for_election(engine):
+    engine._election._stands_from = float("inf")
+
+
+def progress_kept_by(engine):
+    return engine._election.embedded._progress
+
+
 class Holder:
     """An app whose task `hold` runs until it is released."""
 

@@ -17,7 +17,7 @@ from callboard import Engine, Peers, StoreError, Unavailable
 from callboard.transport.peers.certificate import make_certificate
 
 from tests.api.cluster.network_of_its_own import relay_to
-from tests.api.cluster.test_meeting import route_to_leader, stats_by
+from tests.api.cluster.test_peers import route_to_leader, stats_by
 
 NAMED = Peers(advertise="127.1")
 """This leads to loopback, but as a name does, and a name could lead anywhere."""

@@ -13,7 +13,7 @@ from callboard import App, Engine
 from callboard.cluster import membership
 
 from tests.api.cluster.release_node import shop
-from tests.api.cluster.rig import PATIENCE, everything, until
+from tests.api.cluster.rig import PATIENCE, everything, hub_of, never_stand_for_election, until
 from tests.persistence.formats import sample
 from tests.persistence.formats.test_samples import unpacked
 from tests.transport.rpc.rig import rig, unstarted  # noqa: F401
@@ -135,7 +135,7 @@ async def test_an_old_process_that_takes_over_changes_nothing_even_for_a_moment(
     await leader.start()
     async with Engine(store, shop("old")) as old, Engine(store, shop("newer"), concurrency=0) as newer:
         caplog.clear()
-        newer._election._stands_from = float("inf")
+        never_stand_for_election(newer)
         await leader.close()
         assert await in_force(old) == IN_FORCE["newer"]
         assert (old.role, "dormant" in caplog.text) == ("leader", False)
@@ -144,7 +144,7 @@ async def test_an_old_process_that_takes_over_changes_nothing_even_for_a_moment(
 async def test_a_follower_that_was_taken_for_gone_joins_again(store, monkeypatch):
     monkeypatch.setattr(membership, "_RENEW_EVERY", 0.01)
     async with Engine(store, shop("old")) as old, Engine(store, shop("newer"), concurrency=0):
-        known = old._leader.hub.releases
+        known = hub_of(old).releases
         known.leave(*known._silences)
         assert len(known.live) == 1
         await comes_into_force(old, "newer")

@@ -9,7 +9,7 @@ import apsw
 from callboard import Client, Engine, RemoteWorker, Workflow
 from callboard.server import Credentials, Server
 
-from tests.api.cluster.rig import PATIENCE, Holder, endings, until
+from tests.api.cluster.rig import PATIENCE, Holder, endings, hub_of, until
 from tests.serving import API_KEY, CALLBOARD, WORKER_TOKEN, private_environment
 
 OTHER_KEY = "key-of-another"
@@ -35,7 +35,7 @@ async def test_a_following_node_serves_every_kind_of_caller_through_a_takeover(s
             run = await client.submit(Workflow("w").gate("go").step("s", "work", after="go", queue="q"))
             stream = await http.get(f"/api/v1/workflows/{run.id}/events?view=full", headers=as_tenant)
             polling = asyncio.create_task(lease())
-            await until(lambda: len(leader._leader.hub.dispatcher.claims) == 2)
+            await until(lambda: len(hub_of(leader).dispatcher.claims) == 2)
             assert (await leader.list_runs()).items == []
             await leader.close()
 

@@ -10,7 +10,16 @@ from callboard import App, Context, Engine, NotFound, Peers, Unavailable, Workfl
 from callboard.persistence.postgres.store import PostgresStore
 from callboard.persistence.store import StoreUnavailable
 
-from tests.api.cluster.rig import PATIENCE, Holder, endings, everything, until
+from tests.api.cluster.rig import (
+    PATIENCE,
+    Holder,
+    end_term,
+    endings,
+    everything,
+    hub_of,
+    progress_kept_by,
+    until,
+)
 
 GATED = Workflow("gated").gate("go")
 
@@ -85,7 +94,7 @@ async def test_progress_made_between_two_leaders_reaches_the_next_attempt(next_r
         if next_role == "leader":
             await other.close()
         else:
-            working._election._term_over.set()
+            end_term(working)
         assert ((await job.wait(PATIENCE)).result, working.role) == ("half way", next_role)
 
 
@@ -105,7 +114,7 @@ async def test_the_progress_of_finished_jobs_is_let_go(tmp_path):
             *await other.enqueue_many(note, [{}] * 200, queue="q"),
         ]
         assert {(await job.wait(PATIENCE)).progress for job in jobs} == {1}
-        assert max(len(engine._election.embedded._progress) for engine in (leader, other)) < 40
+        assert max(len(progress_kept_by(engine)) for engine in (leader, other)) < 40
 
 
 async def test_a_leader_goes_on_leading_while_it_drains(open_engine):
@@ -253,12 +262,12 @@ async def test_a_followers_retention_applies_under_a_leader_that_has_none(tmp_pa
         job = await leader.enqueue("work")
         await job.cancel()
         await leader.list_jobs()
-        leader.host.hub.journal.evictor.evict_all()
+        hub_of(leader).journal.evictor.evict_all()
         async with Engine(tmp_path / "store.db", retention=0.001), asyncio.timeout(PATIENCE):
             with pytest.raises(NotFound):
                 while await job.get():
                     await asyncio.sleep(0.05)
-        await until(lambda: leader.host.hub.retention._period is None)
+        await until(lambda: hub_of(leader).retention._period is None)
 
 
 async def test_closing_a_follower_ends_its_waits(open_engine):
