@@ -87,7 +87,7 @@ class LeaderRig:
         self._random = Random(1)
 
     async def start(self, concurrency=0, **options):
-        """Again, it is a restart."""
+        """A second call restarts the engine."""
         if self.engine is not None:
             await self.engine.close()
         options = {"drain_timeout": 0, "clock": self.clock, "random": self._random, **options}

@@ -4,7 +4,7 @@ from callboard.workflow.state.states import UNSETTLED_STEP
 
 
 def picture(state, retries, steps):
-    """Of a run or of its view."""
+    """Works on a run or on its view."""
     return (state, retries, [(step.state, step.attempts, step.error) for step in steps])
 
 
@@ -18,7 +18,7 @@ class RecordedRun:
         self.path = f"{parent.path}/{row.parent.step}[{row.parent.item}]#{row.id}" if parent else row.id
         self.facts = []
         self.pictures = []
-        """One after each fact."""
+        """The picture after each fact."""
         self.revivals = 0
         self.retries_asked = 0
         self._job_ids = set()
@@ -31,7 +31,7 @@ class RecordedRun:
         for fact in facts[len(known) :]:
             self._check_fact(fact, jobs, results)
             was_live = run.live
-            run.replay([fact])  # A second outcome, or a second job, is a move that this refuses.
+            run.replay([fact])  # This refuses a second outcome or a second job.
             self.facts.append(fact)
             self.pictures.append(picture(run.state, run.retries, run.steps))
             self.revivals += run.live and not was_live

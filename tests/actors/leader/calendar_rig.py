@@ -66,7 +66,7 @@ class CalendarRig:
         self.engine = None
 
     async def start(self, app=None, *, downtime=0, **options):
-        """Again, it is a restart."""
+        """A second call restarts the engine."""
         await self.stop()
         self.store.commits_left = float("inf")
         self.clock.move_to(self.clock.monotonic() + downtime)
@@ -99,7 +99,7 @@ class CalendarRig:
         self.clock.move_to(until)
 
     async def counts(self):
-        """Of the tables that have rows."""
+        """The number of rows in each table that has any."""
         counts = {name: (await self.store.count(Query(table)))[0][0] for name, table in TABLES.items()}
         return {name: count for name, count in counts.items() if count}
 
