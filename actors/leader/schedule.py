@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
 from typing import Any
 
-from ...persistence.schema import Row, ScheduleRow
+from ...persistence.schema import ScheduleRow
 from ...workflow.cron_expression import Timetable, refuse_ambiguous, timetable
 from ...workflow.errors import InvalidInput
 from ...workflow.options import check_choice, check_name
@@ -105,9 +105,9 @@ def stored_plan(plan: NewSchedule) -> dict[str, Any]:
     return stored
 
 
-def restore_schedule(row: Row) -> Schedule:
-    id, (stored, progress), tenant, name, created_at = row
-    return Schedule(id, tenant, created_at, restore_plan(name, stored), Progress(**progress))
+def restore_schedule(row: ScheduleRow) -> Schedule:
+    stored, progress = row.schedule
+    return Schedule(row.id, row.tenant, row.created_at, restore_plan(row.name, stored), Progress(**progress))
 
 
 def restore_plan(name: str, stored: dict[str, Any]) -> NewSchedule:
