@@ -93,8 +93,7 @@ async def test_releases_overlap_under_load_and_nothing_is_lost(store, walk):
         engine = await stack.enter_async_context(Engine(store, shop("never counts"), passive=True))
         orders = Orders(engine)
         callers = await stack.enter_async_context(asyncio.TaskGroup())
-        for _ in range(8):
-            callers.create_task(orders.keep_coming())
+        busy = [callers.create_task(orders.keep_coming()) for _ in range(8)]
         for move, name in map(str.split, WALKS[walk].split(",")):
             if move == "start":
                 release, concurrency = "old" if "old" in name else "newer", 0 if "web" in name else 4
@@ -121,6 +120,7 @@ async def test_releases_overlap_under_load_and_nothing_is_lost(store, walk):
                 await engine.pause_schedule(name)
                 paused.add(name)
         orders.stopped = True
+        await asyncio.gather(*busy)  # While a process that runs their jobs is still alive.
 
         ticks = await everything(engine.list_jobs, task="tick", oldest_first=True)
         due = [datetime.fromisoformat(job.metadata["cron_due_at"]).timestamp() for job in ticks]
