@@ -53,7 +53,7 @@ class _Handle:
         self, wait: Callable[[str, float | None], Awaitable[View]], timeout: Duration | None
     ) -> View:
         left = length = None if timeout is None else seconds(timeout, "timeout")
-        began = time.monotonic()
+        began = 0 if length is None else time.monotonic()
         while not (view := await watched(wait, self.id, left)).done:
             if length is not None and (left := began + length - time.monotonic()) <= 0:
                 if isinstance(view, RunView):

@@ -17,6 +17,7 @@ from ..telemetry.logs import log
 from ..worker.outcomes import current_delivery
 
 View = TypeVar("View", JobView, RunView)
+_Wait = Callable[[str, float | None], Awaitable[View]]
 
 NO_FREE_WORKER: Final = "it waits for a free worker"
 LOOK_EVERY: Final = 5.0
@@ -61,12 +62,13 @@ _OF_WORKERS: Final[WeakSet[Waits]] = WeakSet()
 _IN_CHILD: Final = _InChildProcess(1, lambda _: None)
 
 
-async def watched(
-    wait: Callable[[str, float | None], Awaitable[View]], id: str, timeout: float | None
-) -> View:
+def watched(wait: _Wait[View], id: str, timeout: float | None) -> Awaitable[View]:
     """`wait(id, timeout)`. Inside a handler, it also looks out for a deadlock."""
-    if (delivery := current_delivery()) is None:
-        return await wait(id, timeout)
+    delivery = current_delivery()
+    return wait(id, timeout) if delivery is None else _watched(delivery, wait, id, timeout)
+
+
+async def _watched(delivery: Delivery, wait: _Wait[View], id: str, timeout: float | None) -> View:
     key = (delivery.job_id, delivery.token)
     waits = next((each for each in list(_OF_WORKERS) if each.task_of(key)), None)
     if waits is None:
@@ -82,9 +84,7 @@ async def watched(
         lookout.cancel()
 
 
-async def _look_out(
-    waits: Waits, delivery: Delivery, wait: Callable[[str, float | None], Awaitable[View]], id: str
-) -> None:
+async def _look_out(waits: Waits, delivery: Delivery, wait: _Wait[View], id: str) -> None:
     while True:
         await asyncio.sleep(LOOK_EVERY)
         if time.monotonic() < waits.warned_at + _WARN_EVERY:
