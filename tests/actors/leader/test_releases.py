@@ -3,6 +3,7 @@
 import random
 import runpy
 from datetime import datetime
+from itertools import permutations
 
 import pytest
 from callboard import App, Conflict, NotFound
@@ -118,6 +119,44 @@ async def test_the_newest_live_release_holds_whatever_comes_and_goes(rig, seed):
         since = found[f"{name}.always"].created_at.timestamp() - START
         minutes = range(MINUTE, int(rig.clock.now() - START) + 1, MINUTE)
         assert await fired(rig, f"{name}.always") == [minute for minute in minutes if minute > since]
+
+
+MOVES = ["new starts", "new stops", "old stops", "old restarts", "the leader crashes"]
+ORDERS = [each for each in permutations(MOVES) if each.index("new starts") < each.index("new stops")]
+
+
+@pytest.mark.parametrize("order", ORDERS, ids=", ".join)
+async def test_a_deploy_and_its_rollback_lose_nothing_in_any_order(rig, order):
+    declares = {1: ["tick", "paused", "only old"], 2: ["tick", "paused", "only new"]}
+    await rig.start()
+    live, newest = {"old": 1}, 1
+    await join(rig, "old", release(1, *declares[1]))
+    await rig.engine.pause_schedule("paused")
+    ids = {}
+    for move in order:
+        if move == "the leader crashes":
+            await rig.crash()
+            await rig.start()
+        elif move.endswith("stops"):
+            await rig.engine.host.work.leave(id := move.split()[0])
+            del live[id]
+        else:
+            id, number = ("new", 2) if move == "new starts" else ("old again", 1)
+            await join(rig, id, release(number, *declares[number]))
+            live[id] = number
+        for _ in range(round(2 * MINUTE / GONE_AFTER)):
+            await rig.advance(GONE_AFTER / 2)
+            assert all([await rig.engine.host.work.renew(id) for id in live])
+
+        newest = max(live.values(), default=newest)
+        assert (await awake(rig), await priority(rig)) == (dict.fromkeys(declares[newest], newest), newest)
+        found = await schedules(rig)
+        ids = {name: each.id for name, each in found.items()} | ids
+        assert {name: each.id for name, each in found.items()} == ids
+        assert [name for name, each in found.items() if each.paused] == ["paused"]
+
+    assert await fired(rig, "tick") == [MINUTE * number for number in range(1, len(order) + 1)]
+    assert await fired(rig, "paused") == []
 
 
 async def test_a_dormant_schedule_fires_nothing_and_makes_up_once_when_it_wakes(rig):
