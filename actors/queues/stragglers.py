@@ -82,6 +82,12 @@ class Stragglers:
         if (entry := self.held.get(key)) is not None:
             entry.expires_at = self._clock.monotonic() + seconds
 
+    def vouch(self, holder: str, seconds: float) -> None:
+        until = self._clock.monotonic() + seconds
+        for entry in self.held.values():
+            if entry.straggler.holder == holder:
+                entry.expires_at = max(entry.expires_at, until)
+
     def hear(self, outcome: Outcome) -> None:
         """Takes an outcome for an attempt that had already ended, which may say that its handler has too."""
         if outcome.handler != "running" and (key := (outcome.job_id, outcome.token)) in self.held:

@@ -22,6 +22,14 @@ from .admin import LocalService
 from .parcels import PARCELS_BYTES, Excerpt, Packer, Parcel, excerpt
 
 
+def vouch_for(hub: Hub, worker_id: str, seconds: float) -> None:
+    """Its process is known to be alive, so it keeps all that it would lose by silence."""
+    hub.leases.vouch(worker_id, seconds)
+    hub.stragglers.vouch(worker_id, seconds)
+    hub.releases.renew(worker_id)
+    hub.workers.seen(worker_id)
+
+
 class LocalWorkService:
     """Implements `WorkService`."""
 
@@ -157,7 +165,7 @@ class LocalWorkService:
         hub = self._hub
         await hub.journal.admit()
         hub.turns.drain()
-        standings = [self._standing(outcome.job_id, outcome.token) for outcome in outcomes]
+        standings = [self._standing_of(outcome) for outcome in outcomes]
         for outcome in outcomes:
             hub.jobs.report(outcome)
         hub.turns.drain()
@@ -184,6 +192,9 @@ class LocalWorkService:
         # Only news of a lost lease waits for the disk, so that a slow store cannot delay renewals.
         await hub.journal.flushed(batch)
         return await self._with_stored([beat.job_id for beat in beats], standings)
+
+    async def vouch(self, worker_id: str, extend: float) -> None:
+        vouch_for(self._hub, worker_id, extend)
 
     async def detach(self, worker_id: str, died: bool = False) -> None:
         await self._take_back(worker_id, set(), died)
@@ -223,6 +234,10 @@ class LocalWorkService:
         if job.state == RUNNING:
             return "held" if job.deliveries == token else "stale"
         return cast(Standing, job.state)
+
+    def _standing_of(self, outcome: Outcome) -> Standing | None:
+        job = self._hub.jobs.get(outcome.job_id)
+        return "held" if job and job.takes_late(outcome) else self._standing(outcome.job_id, outcome.token)
 
     async def _with_stored(self, job_ids: list[str], standings: list[Standing | None]) -> list[Standing]:
         """A job that is not in memory has ended, or never was."""

@@ -112,6 +112,20 @@ class Job:
         self.watched = watched
         self.claimed_at = now
 
+    def takes_late(self, outcome: Outcome) -> bool:
+        """Whether that is the success of a delivery which was taken for lost, and has had no successor."""
+        return (
+            self.state == PENDING
+            and outcome.ending == "completed"
+            and outcome.token == self.deliveries
+            and self.failures is not None
+            and (self.failures[-1].delivery, self.failures[-1].ending) == (outcome.token, "lost")
+        )
+
+    def resume(self) -> None:
+        """Goes back to the delivery that was taken for lost."""
+        self._move(RUNNING)
+
     def complete(self, result: Json | None, now: float) -> None:
         self._move(COMPLETED)
         self.result = result
