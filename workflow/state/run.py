@@ -8,7 +8,7 @@ names and the order of the values in a fact are part of the stored format.
 from collections.abc import Iterable, Sequence
 from dataclasses import InitVar, dataclass, field
 from inspect import isfunction, signature
-from typing import Any, TypeAlias
+from typing import Any, Final, TypeAlias
 
 from ..definition.definition import Definition, StepSpec
 from ..errors import IllegalTransition
@@ -29,6 +29,9 @@ from .step import HALT, UNDO_BUSY, UNDO_DONE, UNDO_DUE, UNDO_STUCK, Children, It
 
 Fact: TypeAlias = Sequence[Any]
 """(name, time, *values)."""
+
+NEVER: Final = 1e18
+"""The `wake_at` of a parked run that has no timer."""
 
 _LISTED_ERROR_LENGTH = 1024
 
@@ -77,8 +80,18 @@ class Run:
     retries: int = 0
     deadline_at: float | None = None
     ended_at: float | None = None
+    gates: int = 0
+    """How many steps wait for approval."""
+
+    # These two are stored in the run's row, and not as facts.
+    wake_at: float | None = None
+    """Set only while the run is parked, and so may leave memory: its earliest timer, or `NEVER`."""
+    orders: list[list[Any]] | None = None
+    """Orders that its child runs have yet to receive, oldest first."""
 
     # None of the rest is stored.
+    may_park: bool = False
+    """Whether it has ever waited for anything that is not in memory. Most runs never do."""
     open: int = 0
     """How many steps are not closed (see `StepRun.waiting`)."""
     lineage: dict[int, bytes] | None = None
@@ -207,6 +220,10 @@ class Run:
         step.move(state)
         step.scheduled_at = step.started_at = at
         step.due_at = due_at
+        self.may_park = True
+        if state == WAITING_APPROVAL:
+            self.gates += 1
+            self.row_changed = True
         self.log.append(("parked", at, index, state, due_at))
 
     def step_succeeded(
@@ -233,8 +250,11 @@ class Run:
         step.move(state)
         step.ended_at = at
         step.due_at = None
-        if step.decision is not None and was == WAITING_APPROVAL:
-            step.decision.applied = True
+        if was == WAITING_APPROVAL:
+            self.gates -= 1
+            self.row_changed = True
+            if step.decision is not None:
+                step.decision.applied = True
         if step.items is not None:
             step.items.elements = None
 
