@@ -42,7 +42,7 @@ def usable_cpus() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-class _Child:
+class Child:
     """Leads a session of its own, so Ctrl-C does not reach it and what it starts is killed with it.
 
     Not an asyncio subprocess: starting one yields to the loop, so signals could not stay blocked meanwhile.
@@ -101,8 +101,8 @@ class _Child:
 class ProcessPool:
     def __init__(self, concurrency: int) -> None:
         self._slots = asyncio.Semaphore(max(1, min(concurrency, usable_cpus())))
-        self._idle: list[_Child] = []
-        self._children: set[_Child] = set()
+        self._idle: list[Child] = []
+        self._children: set[Child] = set()
         self._keepers: set[asyncio.Task[None]] = set()
         self._draining = False
         forking.workers.add(self)
@@ -152,11 +152,11 @@ class ProcessPool:
         if self._keepers:
             await asyncio.wait(self._keepers)
 
-    async def _find_child(self) -> _Child:
+    async def _find_child(self) -> Child:
         while self._idle:
             if not (child := self._idle.pop()).gone:
                 return child
-        ready: asyncio.Future[_Child] = asyncio.get_running_loop().create_future()
+        ready: asyncio.Future[Child] = asyncio.get_running_loop().create_future()
         keep(self._keepers, self._keep_child(ready))
         try:
             return await ready
@@ -165,11 +165,11 @@ class ProcessPool:
                 self._idle.append(ready.result())
             raise
 
-    async def _keep_child(self, ready: "asyncio.Future[_Child]") -> None:
+    async def _keep_child(self, ready: "asyncio.Future[Child]") -> None:
         """Owns one process from start to end, so that no cancelled attempt can leave it half made."""
         try:
             with ExitStack() as cleanup:
-                child = await _spawn(cleanup, self._folder)
+                child = await spawn(cleanup, self._folder)
                 self._children.add(child)
                 cleanup.callback(self._children.discard, child)
                 if self._closed:
@@ -184,7 +184,7 @@ class ProcessPool:
                 ready.set_exception(error)
 
     async def _exchange(
-        self, child: _Child, attempt: Execution, address: dict[str, Any], started: Callable[[], None]
+        self, child: Child, attempt: Execution, address: dict[str, Any], started: Callable[[], None]
     ) -> Outcome:
         delivery = attempt.delivery
         context = delivery.context or {}
@@ -211,7 +211,7 @@ class ProcessPool:
                     return ended(delivery, "lost", await child.cause_of_death(), attempt.limits)
 
 
-async def _enqueue_for(child: _Child, attempt: Execution, number: int, jobs: list[dict[str, Any]]) -> None:
+async def _enqueue_for(child: Child, attempt: Execution, number: int, jobs: list[dict[str, Any]]) -> None:
     requests = [NewJob(**{**job, "options": tuple(map(tuple, job["options"]))}) for job in jobs]
     try:
         child.send("answer", number, await asyncio.wrap_future(attempt.enqueue(requests)))
@@ -221,7 +221,7 @@ async def _enqueue_for(child: _Child, attempt: Execution, number: int, jobs: lis
         child.send("error", number, type(error).__name__, text, getattr(error, "__dict__", {}).get("reason"))
 
 
-async def _spawn(cleanup: ExitStack, folder: str) -> _Child:
+async def spawn(cleanup: ExitStack, folder: str, program: str = _BOOTSTRAP) -> Child:
     ours, theirs = map(cleanup.enter_context, socket.socketpair())
     settings = json.dumps([theirs.fileno(), folder, sys.path, sys.argv], default=str)
     watched, held = os.pipe()
@@ -230,7 +230,7 @@ async def _spawn(cleanup: ExitStack, folder: str) -> _Child:
     cleanup.callback(close_held)
     cleanup.callback(forking.releases.discard, close_held)
     try:
-        child = _Child([sys.executable, "-P", "-u", "-c", _BOOTSTRAP, settings], (theirs.fileno(), watched))
+        child = Child([sys.executable, "-P", "-u", "-c", program, settings], (theirs.fileno(), watched))
         kill_when_closed(watched, child.process.pid)
     finally:
         theirs.close()
