@@ -13,6 +13,7 @@ from ...persistence.schema import CACHE, CacheRow
 from ...workflow.errors import Conflict, NotFound
 from ...workflow.messages import printable
 from ...workflow.rules import machine
+from ...workflow.rules.fan_out import active_ids
 from ...workflow.rules.turn import (
     ChildEnded,
     Effect,
@@ -24,6 +25,7 @@ from ...workflow.rules.turn import (
     StopJob,
     StopMore,
     TellChild,
+    TellChildren,
     Turn,
     Wake,
 )
@@ -181,6 +183,10 @@ class Supervisor(Actor[Turn]):
                     services.jobs.queues[queue].tell(Queue.hold, list(jobs), held)
             case TellChild(child_id, order, number):
                 services.runs[child_id].tell(machine.parent_orders, order, number)
+            case TellChildren(index, order, number):
+                for child_id in active_ids(run.steps[index]):
+                    if child_id in services.runs:  # type: ignore[operator]
+                        services.runs[child_id].tell(machine.parent_orders, order, number)
             case Expand(index):
                 services.turns.expansions.append((self, index))
             case StopMore(index):

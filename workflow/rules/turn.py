@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Final, Literal, TypeAlias
+from typing import Final, TypeAlias
 
 from ..definition.task_spec import TaskDeclaration
 from ..ids import Ids
 from ..options import Overrides
 from ..size_limits import Limits
 from ..state.job import Job
+from ..state.run import Order as Order
 from ..state.run import Parentage, Run
 from ..state.states import PAUSED
 from ..state.step import StepRun
@@ -65,7 +66,7 @@ class Expand:
 
 @dataclass(slots=True)
 class StopMore:
-    """Asks for a turn in the next batch to stop more items. No job may be claimed before that turn."""
+    """Asks for a turn in the next batch to stop more items. None of the run's jobs starts before it."""
 
     index: int
 
@@ -90,18 +91,21 @@ class StartChild:
     paused: bool
 
 
-Order: TypeAlias = Literal[
-    "cancel", "abandon", "pause", "resume", "retry", "retry_paused", "undo", "undo_cancelled", "keep"
-]
-"""`abandon` is a cancel that undoes nothing; `keep` says that the top-level run has completed."""
-
-
 @dataclass(slots=True)
 class TellChild:
     run_id: str
     order: Order
     number: int | None = None
     """Numbers a stop order. A new leader repeats the last one, and a child ignores one that it has had."""
+
+
+@dataclass(slots=True)
+class TellChildren:
+    """A `TellChild` for each active child of a step, sent over as many batches as that needs."""
+
+    index: int
+    order: Order
+    number: int | None = None
 
 
 @dataclass(slots=True)
@@ -119,7 +123,7 @@ class ChildEnded:
 
 
 _ForJobs: TypeAlias = Job | StopJob | HoldJobs
-_ForOtherRuns: TypeAlias = StartChild | TellChild | ChildEnded
+_ForOtherRuns: TypeAlias = StartChild | TellChild | TellChildren | ChildEnded
 Effect: TypeAlias = _ForJobs | _ForOtherRuns | Wake | Expand | StopMore | LookUp | Remember
 """A `Job` as an effect means: put it on its queue."""
 

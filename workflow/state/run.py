@@ -8,7 +8,7 @@ names and the order of the values in a fact are part of the stored format.
 from collections.abc import Iterable, Sequence
 from dataclasses import InitVar, dataclass, field
 from inspect import isfunction, signature
-from typing import Any, Final, TypeAlias
+from typing import Any, Final, Literal, TypeAlias, TypedDict
 
 from ..definition.definition import Definition, StepSpec
 from ..errors import IllegalTransition
@@ -34,6 +34,22 @@ NEVER: Final = 1e18
 """The `wake_at` of a parked run that has no timer."""
 
 _LISTED_ERROR_LENGTH = 1024
+
+
+Order: TypeAlias = Literal[
+    "cancel", "abandon", "pause", "resume", "retry", "retry_paused", "undo", "undo_cancelled", "keep"
+]
+"""From a run to its child. `abandon` is a cancel that undoes nothing; `keep` says that the top-level run has
+completed."""
+
+
+class PendingOrder(TypedDict):
+    order: Order
+    number: int | None
+    to: str | int
+    """One child's id, or the index of a step whose children all get it."""
+    passed: int
+    """How many of the step's children it has got past."""
 
 
 @dataclass(slots=True)
@@ -86,7 +102,7 @@ class Run:
     # These two are stored in the run's row, and not as facts.
     wake_at: float | None = None
     """Set only while the run is parked, and so may leave memory: its earliest timer, or `NEVER`."""
-    orders: list[list[Any]] | None = None
+    orders: list[PendingOrder] | None = None
     """Orders that its child runs have yet to receive, oldest first."""
 
     # None of the rest is stored.
@@ -111,6 +127,8 @@ class Run:
     """The last batch that changed it."""
     stored: int = 0
     """Whether its unchanging columns have reached the journal or the tables."""
+    counted: tuple[str, str, int] | None = None
+    """The state, status and gates that the journal's counts have for it."""
 
     def __post_init__(self, own_context: dict[str, Json], parent_context: ContextView | None) -> None:
         self.context = RunContext(own_context, parent_context)
