@@ -70,6 +70,14 @@ class Backlog:
         first = next(iter(self.due.values()), None)
         return None if first is None else min(job.due_at for job in (first, *heads))
 
+    def offers(self, serves: Callable[[str], bool]) -> bool:
+        """Whether a claim for those tasks may get a job. When that becomes true, `on_ready` is called."""
+        if not self.paused:
+            for task, _ in self.lanes:
+                if serves(task):
+                    return True
+        return False
+
     def claimable(
         self, serves: Callable[[str], bool], allowed: ClaimFilter | None, limited: Container[str], now: float
     ) -> Iterator[Job]:

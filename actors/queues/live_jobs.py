@@ -22,6 +22,7 @@ class LiveJobs(dict[str, Job]):
         self._backpressure = services.journal.backpressure
         self.queues: dict[str, Queue] = {}
         self.ready = services.ready
+        self.shares = services.shares
 
     def queue(self, name: str) -> Queue:
         return self.queues.get(name) or self.queues.setdefault(name, Queue(self._services, name))

@@ -1,9 +1,10 @@
 """The actor that owns the jobs of one queue, from when they are made until they end."""
 
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import islice
 from random import Random
 
 from ...persistence.journal.journal import Journal
@@ -25,6 +26,7 @@ from .backlog import Backlog
 from .compatibility import Compatibility
 from .leases import Leases
 from .limiter import Limiter
+from .shares import Shares
 from .stragglers import Stragglers
 from .worker_registry import Claimant, WorkerRegistry
 
@@ -54,6 +56,7 @@ class QueueServices(ActorServices):
     stragglers: Stragglers
     runs: Mapping[str, Actor[Turn]] = field(init=False)
     """The supervisors. It is set last, because they send mail to the queues too."""
+    shares: Shares = field(default_factory=Shares)
     ready: dict[str, "Queue"] = field(default_factory=dict)
     """The queues that may have a job to claim; the one served longest ago is first."""
 
@@ -84,6 +87,7 @@ class Queue(Actor["Queue"]):
     def _ready(self, tenant: str) -> None:
         self._tenants.setdefault(tenant, self.backlogs[tenant])
         self._services.ready[self.name] = self
+        self._services.shares.offer(tenant, self.name, self.backlogs[tenant])
 
     # Messages
 
@@ -91,6 +95,7 @@ class Queue(Actor["Queue"]):
         backlog = self.backlogs.get(job.tenant) or self.backlog(job.tenant)
         if job.state == RUNNING:
             backlog.running += 1
+            self._services.shares.hold(job)
         elif job.due_at > self._now and job.due_at > job.created_at:
             backlog.delayed[job.id] = self._services.timers.at(job.due_at, self._send_due, job)
         else:
@@ -201,6 +206,7 @@ class Queue(Actor["Queue"]):
                 streams.rotate(-1)
                 tenants[job.tenant] = tenants.pop(job.tenant)
             job.claim(claimant.id, claimant.lease, claimant.tasks is None, now)
+            services.shares.hold(job)
             self._changed(job)
             jobs.append(job)
             if claimant.room is not None:
@@ -212,8 +218,35 @@ class Queue(Actor["Queue"]):
                     return jobs + self.claim(claimant, most - len(jobs), now)
         return jobs
 
+    def claim_from(
+        self, tenant: str, claimant: Claimant, serves: Callable[[str], bool], most: int, now: float
+    ) -> list[Job]:
+        """Stops early when the claimant's answer is full, or the last of its processes is taken."""
+        services, backlog = self._services, self.backlogs[tenant]
+        readers, processes = services.compatibility, services.workers.processes.get(claimant.id)
+        allowed = readers.filter_for(claimant.id) if readers.disputed else None
+        jobs: list[Job] = []
+        for job in islice(backlog.claimable(serves, allowed, services.world.catalog.limited, now), most):
+            job.claim(claimant.id, claimant.lease, claimant.tasks is None, now)
+            self._changed(job)
+            jobs.append(job)
+            if claimant.room is not None:
+                values = (job.payload, job.metadata, job.args, job.leading, job.progress)
+                claimant.room = max(claimant.room - sum(map(len, filter(None, values))), 0)
+            if processes is not None and job.task in processes.tasks:
+                processes.take(job)
+                if processes.all_busy():
+                    break
+            if claimant.room == 0:
+                break
+        if jobs:
+            backlog.running += len(jobs)
+            services.shares.hold(jobs[0], len(jobs))
+        return jobs
+
     def _end_lease(self, job: Job) -> None:
         services = self._services
+        services.shares.release(job)
         self.backlogs[job.tenant].running -= 1
         if services.leases.held:
             services.leases.end(job)
