@@ -19,6 +19,7 @@ from ...workflow.state.job import SUSPECT_AFTER_LOSSES, Job
 from ..runtime.timers import Timer
 from .compatibility import ClaimFilter, Exclusion
 from .limiter import Bucket, BucketKey, Limiter
+from .rank import rank
 
 Entry: TypeAlias = tuple[int, float, str, Job]
 LaneKey: TypeAlias = tuple[str, BucketKey | Exclusion | None]
@@ -43,7 +44,7 @@ class Backlog:
 
     def add(self, job: Job) -> None:
         self.due[job.id] = job
-        entry = (-job.options.priority, job.due_at, job.id, job)
+        entry = (*rank(job), job)
         lane = self.lanes.get((job.task, None))
         if lane is None:
             self.lanes[job.task, None] = [entry]
@@ -66,7 +67,7 @@ class Backlog:
                     self.add(kept)
 
     def oldest_due_at(self) -> float | None:
-        heads = [lane[0][3] for lane in self.lanes.values() if lane[0][2] in self.due]
+        heads = [lane[0][3] for lane in self.lanes.values() if lane[0][3].id in self.due]
         first = next(iter(self.due.values()), None)
         return None if first is None else min(job.due_at for job in (first, *heads))
 
@@ -132,8 +133,8 @@ class Backlog:
             return True
         group = self._groups.setdefault((job.task, keys), [])
         if not group or entry < group[0]:
-            if group and group[0][2] in self._group_heads:
-                del self._group_heads[group[0][2]]
+            if group and group[0][3].id in self._group_heads:
+                del self._group_heads[group[0][3].id]
                 heappop(group)  # The old head is in a lane, and joins again if it is blocked again.
             self._group_heads[job.id] = (job.task, keys)
             self._block(entry, full)
@@ -151,8 +152,8 @@ class Backlog:
         group = self._groups[key]
         if not group:
             del self._groups[key]
-        elif group[0][2] not in self._group_heads:
-            self._group_heads[group[0][2]] = key
+        elif group[0][3].id not in self._group_heads:
+            self._group_heads[group[0][3].id] = key
             return group[0]
         return None
 

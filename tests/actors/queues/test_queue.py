@@ -123,3 +123,26 @@ async def test_claims_match_a_naive_queue_under_random_use(rig, seed):
             engine = await rig.start()
         for queue in await engine.list_queues():
             assert (queue.pending, queue.running) == (len(waiting), len(running))
+
+
+@pytest.mark.parametrize("restart", [False, True])
+async def test_runs_that_have_begun_go_first_but_a_fan_outs_items_wait_their_turn(rig, restart):
+    engine = await rig.start()
+    flow = (
+        Workflow("w")
+        .step("a", "t")
+        .step("b", "t", after="a")
+        .fan_out("c", "t", items_from="items", after="b")
+    )
+    runs = []
+    for _ in range(2):
+        runs.append((await engine.submit(flow, {"items": [1]})).id)
+        await rig.advance(1)
+    order = []
+    while claimed := await rig.claim(1):
+        order.append((runs.index(claimed[0].run_id), claimed[0].step))
+        await rig.advance(1)
+        await rig.report(claimed)
+        if restart:
+            await rig.start()
+    assert order == [(0, "a"), (0, "b"), (1, "a"), (1, "b"), (0, "c"), (1, "c")]
