@@ -80,7 +80,12 @@ class Backlog:
         return False
 
     def claimable(
-        self, serves: Callable[[str], bool], allowed: ClaimFilter | None, limited: Container[str], now: float
+        self,
+        serves: Callable[[str], bool],
+        allowed: ClaimFilter | None,
+        limited: Container[str],
+        now: float,
+        bar: Callable[[Job], bool] | None,
     ) -> Iterator[Job]:
         """Yields the best job first. Each has left the backlog, and already counts against its limits."""
         lanes, due = self.lanes, self.due
@@ -112,7 +117,7 @@ class Backlog:
             left = self._leave_group(job) if self._group_heads else None
             if job.id not in due:
                 self._stale -= 1
-            elif job.held:
+            elif job.held or (bar is not None and bar(job)):
                 job.set_aside = True
             elif job.task in limited or job.losses >= SUSPECT_AFTER_LOSSES:
                 admitted = self._admit(entry, now)

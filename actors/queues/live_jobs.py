@@ -2,6 +2,8 @@
 
 import logging
 from collections.abc import Iterable
+from itertools import groupby
+from operator import attrgetter
 
 from ...workflow.state.job import Job
 from ...workflow.state.outcome import Outcome
@@ -68,6 +70,14 @@ class LiveJobs(dict[str, Job]):
             self.queues[job.options.queue].tell(Queue.report, job, outcome)
         else:
             self._services.stragglers.hear(outcome)
+
+    def stop(self, job_id: str, error: str, let_finish: bool) -> None:
+        job = self[job_id]
+        self.queue_of(job).tell(Queue.stop, job, error, let_finish)
+
+    def hold(self, job_ids: Iterable[str], held: bool) -> None:
+        for queue, jobs in groupby(map(self.__getitem__, job_ids), attrgetter("options.queue")):
+            self.queues[queue].tell(Queue.hold, list(jobs), held)
 
     def follow_clock(self) -> None:
         """Brings forward the retries that were planned while the clock was far ahead.

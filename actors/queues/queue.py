@@ -56,6 +56,8 @@ class QueueServices(ActorServices):
     stragglers: Stragglers
     runs: Mapping[str, Actor[Turn]] = field(init=False)
     """The supervisors. It is set last, because they send mail to the queues too."""
+    bar: Callable[[Job], bool] | None = None
+    """Set while some run is stopped or paused in slices. It holds a job of that run, and says if it did."""
     shares: Shares = field(default_factory=Shares)
     ready: dict[str, "Queue"] = field(default_factory=dict)
     """The queues that may have a job to claim; the one served longest ago is first."""
@@ -119,7 +121,12 @@ class Queue(Actor["Queue"]):
 
     def report(self, job: Job, outcome: Outcome) -> None:
         if job.state != RUNNING or job.deliveries != outcome.token:
-            return self._services.stragglers.hear(outcome)
+            if not job.takes_late(outcome):
+                return self._services.stragglers.hear(outcome)
+            self.backlogs[job.tenant].remove(job)
+            job.resume()
+            self.add(job)
+            self._changed(job)
         if outcome.handler == "running":
             self._services.stragglers.begin(job, outcome.ending)
         self._end_lease(job)
@@ -193,7 +200,9 @@ class Queue(Actor["Queue"]):
         if processes is not None and processes.all_busy():
             serves = processes.other_tasks.__contains__
         allowed = readers.filter_for(claimant.id) if readers.disputed else None
-        streams = deque(backlog.claimable(serves, allowed, limited, now) for backlog in tenants.values())
+        streams = deque(
+            backlog.claimable(serves, allowed, limited, now, services.bar) for backlog in tenants.values()
+        )
         several = len(streams) > 1
         jobs: list[Job] = []
         while streams and len(jobs) < most and claimant.room != 0:
@@ -226,7 +235,9 @@ class Queue(Actor["Queue"]):
         readers, processes = services.compatibility, services.workers.processes.get(claimant.id)
         allowed = readers.filter_for(claimant.id) if readers.disputed else None
         jobs: list[Job] = []
-        for job in islice(backlog.claimable(serves, allowed, services.world.catalog.limited, now), most):
+        for job in islice(
+            backlog.claimable(serves, allowed, services.world.catalog.limited, now, services.bar), most
+        ):
             job.claim(claimant.id, claimant.lease, claimant.tasks is None, now)
             self._changed(job)
             jobs.append(job)
