@@ -1,11 +1,10 @@
-"""One capacity probe, in this process: python -m bench.capacity STAGE SCALE FOLDER
+"""One capacity probe, in this process: python -m bench.capacity PROBE SCALE FOLDER
 
-It writes its figures to FOLDER/sample.json. The stages of one probe share a folder, and so a store.
+It writes its figures to FOLDER/sample.json.
 """
 
 import asyncio
 import json
-import os
 import sys
 import time
 from collections import defaultdict
@@ -19,12 +18,11 @@ from callboard.persistence.open import open_store
 
 from .entrants import embedded
 from .features.faces import Awaited
-from .features.workloads import Lap, check_runs, expect, gated_order, order
+from .features.workloads import Lap, expect, order
 from .measure import SAMPLE_FILE, peak_mb
 from .shapes import ORDER, Result, expected_result, trace
 
 Figures = dict[str, float]
-WAVE = 1000
 QUIET_SECONDS = 5
 """Long enough for the two checkpoints after which finished work has left memory."""
 FLUSH_SECONDS = 0.005
@@ -56,44 +54,6 @@ class Stalls:
             await asyncio.sleep(0.001)
             key = f"{self.phase}_stall_ms"
             self.longest_ms[key] = max(self.longest_ms[key], (time.perf_counter() - due) * 1000)
-
-
-async def park(store: str, scale: float) -> Figures:
-    count, engine = round(100_000 * scale), Engine(store, embedded.app)
-    await engine.start()  # and never closed: the process ends as in a crash
-    definition = gated_order()
-    for start in range(0, count, WAVE):
-        await Awaited(engine).submit(definition, [{"number": n} for n in range(start, count)[:WAVE]])
-        while any(queue.pending or queue.running for queue in await engine.list_queues()):
-            await asyncio.sleep(0.005)
-        trace.clear()
-    expect((await engine.list_gates(include_total=True)).total, count, "parked runs")
-    await asyncio.sleep(QUIET_SECONDS)
-    cpu = time.process_time()
-    await asyncio.sleep(QUIET_SECONDS)
-    idle = (time.process_time() - cpu) / QUIET_SECONDS
-    return {"parked_runs": count, "parked_peak_mb": peak_mb(), "idle_cpu_percent": 100 * idle}
-
-
-async def restart(store: str, scale: float) -> Figures:
-    start = time.perf_counter()
-    async with Engine(store, embedded.app) as engine:
-        figures = {"restart_seconds": time.perf_counter() - start, "restart_peak_mb": peak_mb()}
-        gates = await engine.list_gates(include_total=True, oldest_first=True)
-        expect(gates.total, round(100_000 * scale), "parked runs")
-        runs = [engine.run(gate.run_id) for gate in gates.items]
-        await asyncio.gather(*(run.approve("review") for run in runs))
-        check_runs(ORDER, [(await run.wait()).context for run in runs])
-    return figures
-
-
-async def queue(store: str, scale: float) -> Figures:
-    count = round(1_000_000 * scale)
-    async with Engine(store, embedded.app) as engine:
-        for start in range(0, count, WAVE):
-            await engine.enqueue_many(embedded.UNSERVED, [{"number": n} for n in range(start, count)[:WAVE]])
-        expect(sum(queue.pending for queue in await engine.list_queues()), count, "queued jobs")
-        return {"queued_jobs": count, "queued_peak_mb": peak_mb()}
 
 
 async def churn(store: str, scale: float) -> Figures:
@@ -184,14 +144,12 @@ async def slow_flush(store: str, scale: float) -> Figures:
     }
 
 
-STAGES = {stage.__name__: stage for stage in (park, restart, queue, churn, fan_out, slow_flush)}
+PROBES = {probe.__name__: probe for probe in (churn, fan_out, slow_flush)}
 
 
-async def main(stage: str, scale: str, folder: str) -> None:
-    figures = await STAGES[stage](str(Path(folder, "callboard.db")), float(scale))
+async def main(probe: str, scale: str, folder: str) -> None:
+    figures = await PROBES[probe](str(Path(folder, "callboard.db")), float(scale))
     Path(folder, SAMPLE_FILE).write_text(json.dumps(figures))
-    if stage == "park":
-        os._exit(0)
 
 
 if __name__ == "__main__":

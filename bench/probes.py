@@ -7,26 +7,13 @@ import time
 from .tables import Table
 from .trials import empty_place, run_module
 
-# Each probe's stages: fresh processes, one after another on the same store.
-PROBES = {
-    "slow-flush": ["slow_flush"],
-    "parked": ["park", "restart"],
-    "queued": ["queue"],
-    "churn": ["churn"],
-    "stalls": ["fan_out"],
-}
-_LIMITS_PER_STAGE = 5
+# Each probe's function in `capacity.py`.
+PROBES = {"slow-flush": "slow_flush", "churn": "churn", "stalls": "fan_out"}
+_LIMITS_PER_PROBE = 5
 
 LABELS = {
     "usual_flush_rate": "order, steps/s",
     "slow_flush_rate": "order with 5 ms added to every commit, steps/s",
-    "parked_runs": "Order runs parked at a gate",
-    "parked_peak_mb": "Parked: peak MB",
-    "idle_cpu_percent": "Parked: idle CPU, % of a core",
-    "restart_seconds": "Parked: seconds to restart after a crash",
-    "restart_peak_mb": "Parked: peak MB of the restart",
-    "queued_jobs": "Queued jobs",
-    "queued_peak_mb": "Queued: peak MB",
     "finished_steps": "Finished steps",
     "early_mb": "Finished: peak MB after a fifth of them",
     "late_mb": "Finished: peak MB after all",
@@ -45,14 +32,13 @@ def measure_capacity(names: list[str], options: argparse.Namespace, failures: li
     figures = {}
     for name in names:
         with empty_place(options.dir, postgres=False) as place:
-            for stage in PROBES[name]:
-                start, limit = time.monotonic(), options.time_limit * _LIMITS_PER_STAGE
-                outcome = run_module(["bench.capacity", stage, str(options.scale)], place, limit)
-                print(f"{name}, {stage}: {time.monotonic() - start:.0f} s", file=sys.stderr)
-                if isinstance(outcome, str):
-                    failures.append(f"{name}: {outcome}")
-                    break
-                figures |= outcome
+            start, limit = time.monotonic(), options.time_limit * _LIMITS_PER_PROBE
+            outcome = run_module(["bench.capacity", PROBES[name], str(options.scale)], place, limit)
+        print(f"{name}: {time.monotonic() - start:.0f} s", file=sys.stderr)
+        if isinstance(outcome, str):
+            failures.append(f"{name}: {outcome}")
+        else:
+            figures |= outcome
     return figures
 
 

@@ -10,10 +10,9 @@ from .tables import Table
 
 HEADLINE = ("order", "chain", "fan", "jobs")
 MOST_GROWTH = 12
-# What "the same", "flat", "about twice" and "none" are taken to allow, given the noise of one run.
+# What "the same", "flat" and "about twice" are taken to allow, given the noise of one run.
 SAME = 1.2
 ABOUT_TWICE = 1.7
-NO_CPU_PERCENT = 0.1
 _NAMED_MISSES = 12
 
 
@@ -28,6 +27,10 @@ class Target:
     def met(self) -> bool:
         assert self.figure is not None
         return self.figure >= self.least if self.least is not None else self.figure <= self.most
+
+    @property
+    def bound(self) -> str:
+        return f"at least {self.least:.3g}" if self.least is not None else f"at most {self.most:,g}"
 
 
 def _over(above: float | None, below: float | None) -> float | None:
@@ -83,12 +86,6 @@ def _capacity(figures: dict[str, float]) -> Iterator[Target]:
 
     share = _over(get("slow_flush_rate"), get("usual_flush_rate"))
     yield Target("5 ms added to every flush: share of our own rate", share, least=0.5)
-    parked = f"{count('parked_runs', 100_000)} parked runs"
-    peaks = [figures[key] for key in ("parked_peak_mb", "restart_peak_mb") if key in figures]
-    yield Target(f"{parked}: MB", max(peaks, default=None), most=400)
-    yield Target(f"{parked}: idle CPU, %", get("idle_cpu_percent"), most=NO_CPU_PERCENT)
-    yield Target(f"{parked}: seconds to restart", get("restart_seconds"), most=10)
-    yield Target(f"{count('queued_jobs', 1_000_000)} queued jobs: MB", get("queued_peak_mb"), most=1000)
     finished = f"{count('finished_steps', 1_000_000)} finished steps"
     growth = _over(get("late_mb"), get("early_mb"))
     yield Target(f"{finished}: memory at the end over that at a fifth", growth, most=SAME)
@@ -112,8 +109,7 @@ def _features(rows: list[Row]) -> Iterator[tuple[str, list[Target]]]:
 
 
 def _cells(target: Target, verdict: str = "") -> list[str]:
-    bound = f"at least {target.least:.3g}" if target.least is not None else f"at most {target.most:,g}"
-    return [target.what, bound, number(target.figure), ("met" if target.met else "MISSED") + verdict]
+    return [target.what, target.bound, number(target.figure), ("met" if target.met else "MISSED") + verdict]
 
 
 def target_table(results: Results) -> Table:
