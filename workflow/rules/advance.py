@@ -21,7 +21,7 @@ from ..state.step import CANCEL, CLOSED, CONDITION, DEADLINE, FAILURE, HALT, WHE
 from ..values.codec import Json, byte_length, error_text, recode
 from . import compensation, fan_out
 from .cache_key import cache_key
-from .turn import HoldJobs, LookUp, Order, StopJob, TellChild, Turn, Wake
+from .turn import HoldJobs, LookUp, StopJob, TellChildren, Turn, Wake
 
 _STOP_ERRORS: Final = {
     HALT: "workflow halted by an upstream failure",
@@ -223,9 +223,8 @@ def set_paused(turn: Turn, paused: bool) -> None:
     for step in run.steps:
         if step.state not in (READY, RUNNING):
             continue
-        ids = [step.job_id] if step.job_id is not None else list(fan_out.active_ids(step))
         if step.spec.child is None:
+            ids = [step.job_id] if step.job_id is not None else list(fan_out.active_ids(step))
             turn.effects.append(HoldJobs(ids, paused))
         else:
-            order: Order = "pause" if paused else "resume"
-            turn.effects += (TellChild(id, order) for id in ids)
+            turn.effects.append(TellChildren(step.spec.index, "pause" if paused else "resume"))

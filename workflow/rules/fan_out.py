@@ -14,13 +14,13 @@ from ..state.states import PAUSED, PENDING, READY
 from ..state.step import HALT, StepRun
 from ..values.codec import Json, decode, join_object, recode
 from ..values.json_checks import deeper_than
-from .turn import Effect, Expand, Order, StartChild, StopJob, StopMore, TellChild, Turn
+from .turn import Effect, Expand, Order, StartChild, StopJob, StopMore, TellChild, TellChildren, Turn
 
 MOST_UNCLAIMED = 4000
 """A fan-out makes no more jobs while this many of them wait for a worker."""
 _BYTES_PER_ALLOWANCE = 8192
 _CHILD_ALLOWANCE = 4
-"""Starting or stopping a child run counts as this many jobs."""
+"""Starting a child run counts as this many jobs."""
 
 
 def expand(turn: Turn, step: StepRun) -> str | None:
@@ -172,13 +172,18 @@ def stops(run: Run, step: StepRun, error: str) -> Iterator[Effect]:
     """The effects that stop the items. It is lazy, so an item that ends in the meantime is skipped."""
     if step.spec.child is None:
         return (StopJob(id, error, let_finish=False) for id in active_ids(step))
-    order: Order = "abandon" if run.rollback_declined else "cancel"
+    return (TellChild(id, *_stop_order(run, step)) for id in active_ids(step))
+
+
+def _stop_order(run: Run, step: StepRun) -> tuple[Order, int]:
     # A halt can only be the first stop, and does not reach clean-up steps, so they do not count it.
     number = run.stops - (run.cause == HALT and step.spec.condition != "on_success")
-    return (TellChild(id, order, number) for id in active_ids(step))
+    return "abandon" if run.rollback_declined else "cancel", number
 
 
 def stop_active(turn: Turn, step: StepRun, error: str) -> None:
+    if step.spec.child is not None:
+        return turn.effects.append(TellChildren(step.spec.index, *_stop_order(turn.run, step)))
     step.fan.to_stop = stops(turn.run, step, error)
     stop_more(turn, step)
 
@@ -196,7 +201,7 @@ def stop_more(turn: Turn, step: StepRun) -> None:
         if (stop := next(items.to_stop, None)) is None:
             items.to_stop = None
         else:
-            world.stops -= 1 if step.spec.child is None else _CHILD_ALLOWANCE
+            world.stops -= 1
             turn.effects.append(stop)
 
 
