@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from typing import Final
+from typing import Final, NamedTuple
 
 from ...persistence.journal.journal import Journal, Waiter, release
 from ...workflow.state.job import Job
@@ -18,12 +18,21 @@ from .compatibility import Compatibility
 from .leases import Leases
 from .limiter import Limiter
 from .live_jobs import LiveJobs
-from .queue import Queue
+from .shares import Audience, Names, Place
 from .worker_registry import Claimant, Processes, WorkerRegistry
 
 log = logging.getLogger("callboard")
 
 _MOST_WARNINGS: Final = 100
+
+
+class _Plan(NamedTuple):
+    """How many jobs one worker should take from each backlog in one round."""
+
+    claimant: Claimant
+    tasks: Names
+    audience: Audience
+    slots: dict[Place, int]
 
 
 @dataclass(eq=False)
@@ -55,10 +64,8 @@ class Dispatcher:
                     processes.take(job)
 
     def dispatch(self) -> None:
-        if not self._jobs.ready:
-            return
         limited = self._limiter.occupied
-        for claimant, jobs in self._share_out(self._pairs(), self._clock.now()).items():
+        for claimant, jobs in self._share_out().items():
             del self._workers.claimants[claimant]
             if claimant is self._workers.local:
                 self._workers.claimants[claimant] = None
@@ -68,39 +75,48 @@ class Dispatcher:
             deliveries = [_delivery(job, job.id in limited) for job in jobs]
             self._journal.after(partial(claimant.deliver, deliveries))
 
-    def _share_out(self, pairs: list[tuple[Queue, list[Claimant]]], now: float) -> dict[Claimant, list[Job]]:
-        """Deals jobs in equal rounds, so that no queue starves and no worker hoards a short backlog."""
+    def _share_out(self) -> dict[Claimant, list[Job]]:
+        """Deals jobs in rounds. Slots that a backlog cannot fill go to the others in the next round."""
+        queues, now = self._jobs.queues, self._clock.now()
         claims: dict[Claimant, list[Job]] = {}
-        sharing = len(pairs) > 1 or (pairs and len(pairs[0][1]) > 1)
-        while pairs:
-            queues_of: dict[Claimant, int] = {}
-            for _, claimants in pairs:
-                for claimant in claimants:
-                    queues_of[claimant] = queues_of.get(claimant, 0) + 1
-            slot_shares = {claimant: -(-claimant.slots // queues) for claimant, queues in queues_of.items()}
-            for queue, claimants in pairs:
-                job_share = -(-queue.size // len(claimants))
-                for claimant in claimants.copy():
-                    most = min(claimant.slots, slot_shares[claimant], job_share)
-                    jobs = queue.claim(claimant, most, now) if most else []
+        # Each worker that can take more, and the backlogs that have given it all that they had for it.
+        free = {claimant: set[Place]() for claimant in self._workers.claimants}
+        while plans := self._plan(free):
+            free = {plan.claimant: free[plan.claimant] for plan in plans}
+            takers = Counter(place for plan in plans for place in plan.slots) if len(plans) > 1 else None
+            even = {
+                (tenant, name): -(-len(queues[name].backlogs[tenant].due) // count) or 1
+                for (tenant, name), count in (takers or {}).items()
+            }
+            for claimant, tasks, audience, slots in plans:
+                for (tenant, name), most in slots.items():
+                    if even:  # No worker hoards a short backlog.
+                        most = min(most, even[tenant, name])
+                    serves = self._workers.task_test(claimant, name) if tasks is None else tasks.__contains__
+                    jobs = queues[name].claim_from(tenant, claimant, serves, most, now)
                     if jobs:
                         claimant.slots -= len(jobs)
                         claims.setdefault(claimant, []).extend(jobs)
-                        self._jobs.ready[queue.name] = self._jobs.ready.pop(queue.name)
-                    if not claimant.slots or not most or len(jobs) < most:
-                        claimants.remove(claimant)
-            pairs = [pair for pair in pairs if pair[1]] if sharing else []
+                        audience.served(tenant, name)
+                    if claimant.room == 0 or self._tasks_now(claimant) is not tasks:
+                        break
+                    if len(jobs) < most:
+                        free[claimant].add((tenant, name))
         return claims
 
-    def _pairs(self) -> list[tuple[Queue, list[Claimant]]]:
-        free = [claimant for claimant in self._workers.claimants if claimant.slots > 0]
-        pairs = []
-        for queue in list(self._jobs.ready.values()) if free else ():
-            if not queue.size:
-                del self._jobs.ready[queue.name]
-            elif claimants := [claimant for claimant in free if claimant.works(queue.name)]:
-                pairs.append((queue, claimants))
-        return pairs
+    def _plan(self, free: dict[Claimant, set[Place]]) -> list[_Plan]:
+        shares, plans = self._jobs.shares, []
+        for claimant, passed in free.items():
+            if claimant.slots > 0 and claimant.room != 0:
+                tasks = self._tasks_now(claimant)
+                audience = shares.audience(claimant.queues, tasks)
+                if slots := audience.divide(claimant.slots, shares.held.get(claimant.id, {}), passed):
+                    plans.append(_Plan(claimant, tasks, audience, slots))
+        return plans
+
+    def _tasks_now(self, claimant: Claimant) -> Names:
+        processes = self._workers.processes.get(claimant.id)
+        return processes.other_tasks if processes is not None and processes.all_busy() else claimant.tasks
 
     def hand_back(self, deliveries: list[Delivery]) -> None:
         """Releases jobs whose worker left while their claims were being committed."""
