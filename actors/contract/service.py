@@ -254,6 +254,10 @@ class WorkService(Protocol):
         """Each lease that is held now ends `extend` seconds from now."""
 
     @writes
+    async def vouch(self, worker_id: str, extend: float) -> None:
+        """Its process is alive, however busy: it keeps its jobs for `extend` seconds, until they time out."""
+
+    @writes
     async def detach(self, worker_id: str, died: bool = False) -> None:
         """Takes back what the worker still holds: as lost deliveries if it died, else at no cost."""
 
