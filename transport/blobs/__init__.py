@@ -1,0 +1,1 @@
+"""Large values over HTTP, streamed apart from the calls that refer to them."""

@@ -1,0 +1,1 @@
+"""The stored bytes of large values: their names, and how they are checked."""
