@@ -89,6 +89,10 @@ class Job:
     """The last batch that changed it."""
     stored: int = 0
     """Whether its unchanging columns have reached the journal or the tables."""
+    place: str | None = None
+    """Where its row sorts in its queue while it waits outside memory. Stored."""
+    counted: tuple[str, int] | None = None
+    """The state and retries that the journal's counts have for it."""
 
     def _move(self, state: str) -> None:
         if state not in JOB_MOVES[self.state]:
