@@ -19,7 +19,7 @@ BULK_SECONDS = 120.0
 MAINTENANCE_SECONDS = 86_400.0
 """For a migration or a copy, which takes as long as the store is large."""
 
-_FIRST_IN_VERSION = {"idle_session_timeout": 14, "transaction_timeout": 17}
+_FIRST_IN_VERSION = {"tcp_user_timeout": 12, "idle_session_timeout": 14, "transaction_timeout": 17}
 
 END_CONNECTIONS = """
 SELECT pg_terminate_backend(pid) FROM pg_stat_activity
@@ -59,6 +59,22 @@ class Session:
         self._refusal: str | None = None
         self._lock = asyncio.Lock()
         self.callers = 0
+
+    @property
+    def pooled(self) -> bool:
+        return bool(self._in_each_transaction)
+
+    @property
+    def socket(self) -> Any:
+        """None unless it is connected."""
+        if self._connection is None or self._connection.is_closed():
+            return None
+        return self._connection._transport.get_extra_info("socket")
+
+    def drop(self) -> None:
+        """The next use connects again."""
+        if self._connection is not None:
+            self._connection.terminate()
 
     def transaction(
         self, seconds: float, isolation: str = "READ COMMITTED", **settings: str
