@@ -64,9 +64,9 @@ def show(result: dict[str, Any]) -> list[str]:
     print(f"\n{title} ({result['seconds']:.0f} s)")
     for target in (Target(**figure) for figure in result["figures"]):
         shown = f"{target.figure:,}" if isinstance(target.figure, int) else number(target.figure)
-        line = f"  {target.what:<96} {shown:>8}"
+        line = f"  {shown:>9}  {target.what}"
         if target.least is not None or target.most is not None:
-            line += f"  {target.bound}: {'met' if target.met else 'MISSED'}"
+            line += f"  [{target.bound}: {'met' if target.met else 'MISSED'}]"
             misses += [] if target.met else [f"{title}: {target.what}: {shown}, for {target.bound}"]
         print(line)
     if result["failure"]:
@@ -85,9 +85,7 @@ def main() -> int:
             if options.json:
                 options.json.write_text(json.dumps({"scale": options.scale, "cases": results}, indent=1))
     failed = [f"{result['case']} on {result['store']}" for result in results if result["failure"]]
-    print(
-        f"\n{len(results)} cases at scale {options.scale:g}: {len(failed)} failed, {len(misses)} targets missed"
-    )
+    print(f"\n{len(results)} cases, scale {options.scale:g}: {len(failed)} failed, {len(misses)} missed")
     for line in [*(f"FAILED {title}" for title in failed), *(f"MISSED {miss}" for miss in misses)]:
         print(f"  {line}")
     return 1 if failed else 0

@@ -197,7 +197,7 @@ async def backlog(rig: Rig) -> None:
 
     before = rig.leader.peak_mb()
     async with rig.probed(f"One get() of each of {len(sample):,} parked runs"):
-        expect(set(await each(step_state, sample, at_once=50)), {"waiting"}, "the gates' states")
+        expect(set(await each(step_state, sample, at_once=50)), {"waiting_approval"}, "the gates' states")
     rig.figure("MB that those reads added", rig.leader.peak_mb() - before)
 
     order = plain.claim_order()

@@ -6,11 +6,12 @@ It never looks at a leader's memory. Each assertion's message starts with the pr
 from collections import Counter, defaultdict
 
 import orjson
+from callboard.actors.queues.rank import rank
 from callboard.persistence.journal.compression import entry_text
 from callboard.persistence.records.rows import StoredRun, piece_id, piece_owner, restore_job
 from callboard.persistence.schema import TABLES, JobRow, RunRow
 from callboard.persistence.store import Checkpoint
-from callboard.workflow.state.job import Attempt
+from callboard.workflow.state.job import SUSPECT_AFTER_LOSSES, Attempt
 
 from tests.model.checkers import Ledger, differences
 from tests.model.comparison import read
@@ -77,6 +78,7 @@ class Record:
                 self._new_run(StoredRun(RunRow(*row)))
         jobs = [restore_job(JobRow(*row), {}) for row in changed.get("jobs", ())]
         claimed = [job for job in jobs if self._job_changed(job)]
+        changed_jobs = {job.id for job in jobs}
         runs = [self.runs[piece_owner(piece)] for piece in pieces]
         for run, piece in zip(runs, pieces, strict=True):
             run.extend(int(piece[0][-10:]), piece[1], self.jobs, self._results)
@@ -86,6 +88,7 @@ class Record:
                 self.runs[job.run_id].check_job(job)
         for job in claimed:
             self._claimed(job)
+            self._check_claim_order(job, changed_jobs)
         for run in runs:
             self._check_run(run)
 
@@ -171,7 +174,10 @@ class Record:
     def _completed(self, job, place):
         sent = self.sent.get(place)
         assert sent and sent.result == job.result, f"stale token: {place} completed with {job.result}"
-        assert place not in self.endings, f"stale token: {place} completed after it was {self.endings[place]}"
+        # `place` is the job's latest delivery, so a lost one has had no successor.
+        ending = self.endings.get(place)
+        assert ending in (None, "lost"), f"stale token: {place} completed after it was {ending}"
+        self._dice.counts["late successes"] += ending == "lost"
         self.endings[place] = "completed"
         self._results.add((job.tenant, job.task, job.result))
         if job.run_id:
@@ -191,12 +197,35 @@ class Record:
         if self._workload.tasks[job.task].limits:
             self._check_limits(job)
 
+    def _check_claim_order(self, claimed, changed_jobs):
+        """No job that was stored earlier, and could have gone in its place, ranks before it."""
+        for job in self.live_jobs.values():
+            rivals = (job.tenant, job.options.queue) == (claimed.tenant, claimed.options.queue)
+            if rivals and job.id not in changed_jobs and self._could_start(job, claimed):
+                self._dice.counts["claims compared with a waiting job"] += 1
+                assert rank(claimed) < rank(job), f"claim order: {claimed.id} went before {job.id}"
+
+    def _could_start(self, job, claimed):
+        if job.state == "running" or job.losses >= SUSPECT_AFTER_LOSSES:
+            return False
+        if job.due_at > job.created_at and not (self.clock_is_steady and job.due_at < claimed.claimed_at - 0.01):
+            return False
+        if job.run_id and self.runs[job.run_id].root.was_held:
+            return False
+        if self._workload.tasks[job.task].limits:  # Its limits had room if the claimed job's are the same.
+            return self._buckets(job) <= self._buckets(claimed)
+        return True
+
+    def _buckets(self, job):
+        limits = self._workload.tasks[job.task].limits
+        return {(limit, limit.key and orjson.loads(job.payload)[limit.key]) for limit in limits}
+
     def _check_limits(self, claimed):
         running = Counter(
-            (limit, limit.key and orjson.loads(job.payload)[limit.key])
+            (limit, key)
             for job in self.live_jobs.values()
             if job.state == "running"
-            for limit in self._workload.tasks[job.task].limits
+            for limit, key in self._buckets(job)
             if limit.concurrent
         )
         for (limit, key), number in running.items():

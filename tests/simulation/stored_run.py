@@ -19,6 +19,8 @@ class RecordedRun:
         self.facts = []
         self.pictures = []
         """The picture after each fact."""
+        self.was_held = False
+        """Of a root: some run in its family has been paused or stopped, so its jobs may be passed over."""
         self.revivals = 0
         self.retries_asked = 0
         self._job_ids = set()
@@ -34,6 +36,7 @@ class RecordedRun:
             run.replay([fact])  # This refuses a second outcome or a second job.
             self.facts.append(fact)
             self.pictures.append(picture(run.state, run.retries, run.steps))
+            self.root.was_held |= run.state == "paused" or fact[0] == "stopped"
             self.revivals += run.live and not was_live
         assert run.parent or self.revivals <= self.retries_asked, f"once: {self.id} was retried unasked"
 

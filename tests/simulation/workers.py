@@ -105,7 +105,7 @@ class RemoteWorker:
 
     async def _report(self, outcome, leader, repeated):
         record, place = self._record, (outcome.job_id, outcome.token)
-        was_over = place in record.endings
+        was_over = record.endings.get(place, "lost") != "lost"
         (standing,) = await leader.work.report([outcome])
         self._dice.note("report", *place, outcome.ending, standing)
         self._check_ended(outcome)
