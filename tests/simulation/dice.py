@@ -28,7 +28,7 @@ FAULTS = {
     "caller hangs up": 0.08,
     "report lost": 0.06,
     "report repeated": 0.15,
-    "report delayed past its lease": 0.1,
+    "report delayed past its lease": 0.15,
     "worker dies": 0.04,
 }
 

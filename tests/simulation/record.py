@@ -208,7 +208,9 @@ class Record:
     def _could_start(self, job, claimed):
         if job.state == "running" or job.losses >= SUSPECT_AFTER_LOSSES:
             return False
-        if job.due_at > job.created_at and not (self.clock_is_steady and job.due_at < claimed.claimed_at - 0.01):
+        if job.due_at > job.created_at and not (
+            self.clock_is_steady and job.due_at < claimed.claimed_at - 0.01
+        ):
             return False
         if job.run_id and self.runs[job.run_id].root.was_held:
             return False

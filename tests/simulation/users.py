@@ -72,8 +72,8 @@ class User:
 
     def _new_job(self, **marks):
         dice = self._dice
-        options = (("priority", dice.randrange(2)), ("queue", dice.choice(QUEUES)), ("timeout", 2))
-        payload = _json(customer=dice.randrange(2))
+        options = (("priority", dice.choice((-1, 0, 0, 10))), ("queue", dice.choice(QUEUES)), ("timeout", 2))
+        payload = _json(customer=dice.randrange(3))
         return NewJob(dice.choice(list(JOB_TASKS)), payload, options, metadata=_json(**marks))
 
     def _check_made(self, cause, id):
@@ -103,10 +103,10 @@ class User:
     async def enqueue(self):
         dice, name = self._dice, self._world.new_name("batch-")
         guard = dice.choice(("call id", "key of the batch", "key of each job"))
-        causes = [f"{guard} {name} {number}" for number in range(dice.choice((1, 2, 5)))]
+        causes = [f"{guard} {name} {number}" for number in range(dice.choice((1, 2, 5, 12)))]
         jobs = [self._new_job(call=cause) for cause in causes]
         for job, cause in zip(jobs, causes, strict=True):
-            job.delay = dice.choice((0, 0, 0, 2))
+            job.delay = dice.choice((0, 0, 0, 0, 2, dice.uniform(0, 30)))
             job.idempotency_key = cause if guard == "key of each job" else None
 
         async def call(service):
