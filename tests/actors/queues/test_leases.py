@@ -34,7 +34,7 @@ async def test_a_stale_token_changes_nothing(rig):
     job = await (await rig.start()).enqueue("t")
     (old,) = await rig.claim(lease=10)
     await rig.advance(11)
-    assert await rig.report([old]) == ["pending"]
+    assert await rig.report([old], "failed") == ["pending"]
     (new,) = await rig.claim(lease=10)
     before = await job.get()
     assert await beat(rig, old, 1000, '"stale"') == "stale"

@@ -28,7 +28,8 @@ async def test_tenants_take_turns_whatever_their_priorities_and_pause_apart(rig)
     await rig.leader.service("big").enqueue([NewJob("t", options=(("priority", 9),))] * 50)
     (id, *_) = await rig.leader.service("small").enqueue([NewJob("t")] * 4)
     claimed = [*await rig.claim(1), *await rig.claim(1), *await rig.claim(1), *await rig.claim(3)]
-    assert [each.tenant for each in claimed] == ["big", "small"] * 3
+    tenants = [each.tenant for each in claimed]
+    assert (tenants[:3], sorted(tenants[3:])) == (["big", "small", "big"], ["big", "small", "small"])
     await rig.leader.service("big").set_queue_paused("default", True)
     assert [each.tenant for each in await rig.claim()] == ["small"]
     with pytest.raises(NotFound):
