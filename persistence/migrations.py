@@ -14,11 +14,28 @@ class Migration:
     postgres: Sequence[str] = ()
 
 
+def _paging(text: str, integer: str, real: str, key: str) -> list[str]:
+    """Format 3 lets waiting jobs and parked runs leave memory."""
+    return [
+        f"ALTER TABLE jobs ADD place {text}",
+        f"ALTER TABLE runs ADD wake_at {real}",
+        f"ALTER TABLE runs ADD gates {integer}",
+        f"ALTER TABLE runs ADD orders {text.split()[0]}",
+        "CREATE INDEX jobs_by_place ON jobs (place) WHERE place IS NOT NULL",
+        "CREATE INDEX runs_by_wake_at ON runs (wake_at, id) WHERE wake_at IS NOT NULL",
+        f"CREATE INDEX jobs_in_memory ON jobs ({key}) WHERE ended_at IS NULL AND place IS NULL",
+        f"CREATE INDEX runs_in_memory ON runs ({key}) WHERE ended_at IS NULL AND wake_at IS NULL",
+        f"CREATE INDEX runs_at_gates ON runs (tenant, {key}) WHERE gates IS NOT NULL",
+    ]
+
+
 MIGRATIONS: list[Migration] = [
     # The journal may hold compressed entries, and pieces that the tables have in another length.
     Migration(),
     Migration(
+        sqlite=_paging("TEXT", "INT", "REAL", "id"),
         postgres=(
+            *_paging('text COLLATE "C"', "bigint", "double precision", 'id COLLATE "POSIX"'),
             "DROP TABLE IF EXISTS last_put",  # Only format 2 has it.
             # PostgreSQL refuses to update a table that has no key while a publication includes it.
             *(

@@ -42,11 +42,14 @@ class Table(Generic[R]):
 
 # The ids of jobs, runs and dead letters sort in order of creation, so lists page by id.
 class JobRow(NamedTuple):
+    """`place` is where a job that waits outside memory sorts in its queue. It is null for any other."""
+
     id: str
     state: str
     retries: int
     ended_at: float | None
     progress: Json
+    place: str | None
     tenant: str
     queue: str
     task: str
@@ -64,13 +67,19 @@ class AttemptRow(NamedTuple):
 
 
 class RunRow(NamedTuple):
-    """`parent_id` and `root_id` are null for a run with no parent. `definition` is a digest."""
+    """`parent_id` and `root_id` are null for a run with no parent. `definition` is a digest.
+
+    `wake_at` is null unless the run is parked, and `gates` is null unless some wait for a decision.
+    """
 
     id: str
     state: str
     status: str
     ended_at: float | None
     error: str | None
+    wake_at: float | None
+    gates: int | None
+    orders: Json
     tenant: str
     name: str
     version: int

@@ -24,7 +24,7 @@ none of those columns has the value. `bytes <=` tests the stored size of text or
 
 @dataclass(frozen=True, slots=True)
 class Query(Generic[R]):
-    """The rows of a table that pass every test, in order of id."""
+    """The rows of a table that pass every test, in order of id unless `order_by` names another column."""
 
     table: Table[R]
     where: Sequence[Test] = ()
@@ -33,6 +33,13 @@ class Query(Generic[R]):
     offset: int = 0
     columns: Sequence[str] | None = None
     """All of them, if None."""
+    order_by: str = "id"
+    """Or a column in `indexes.ORDERS`. Rows in which it is null are left out."""
+    after: Sequence[Any] | None = None
+    """Where the last page ended: its last row's values in the columns that `indexes.ORDERS` lists."""
+    first_of_each: str | None = None
+    """An ASCII character that ends a prefix of `order_by`. Only the first row of each prefix is given, at
+    the cost of one seek. The order must be rising, and only that column may be tested."""
 
 
 Put: TypeAlias = tuple[Table, bytes]

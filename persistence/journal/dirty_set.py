@@ -1,6 +1,6 @@
 """The changes that the journal has and the tables do not, and when each is encoded for the tables.
 
-Resting work (ended jobs, and ended or parked runs) is encoded soon. Live work is left for as long as the
+Resting work (what has ended, jobs with a place, and parked runs) is encoded soon. Live work is left for as long as the
 journal can hold it, since it will change again and only its last state need be written.
 """
 
@@ -67,18 +67,17 @@ class DirtySet:
         all_jobs, all_runs = self._jobs, self._runs
         for job in jobs:
             all_jobs[job] = None
-            if job.ended_at is not None:
+            if job.ended_at is not None or job.place is not None:
                 self._resting_jobs.append(job)
         for run in runs:
             if run.row_changed or run not in all_runs:
                 all_runs[run] = run.row_changed
                 if not run.stored:
                     self._new_runs[run.id] = run
-            log = run.log
             if (
                 run.ended_at is not None
-                or log[-1][0] == "parked"
-                or run.log_start + len(log) - run.tabled >= _PIECE_FACTS
+                or run.wake_at is not None
+                or run.log_start + len(run.log) - run.tabled >= _PIECE_FACTS
             ):
                 self._resting_runs.append(run)
         for table, by_key in rows.items():

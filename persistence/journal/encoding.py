@@ -30,6 +30,8 @@ PART_BYTES: Final = 64 * MIB
 """Both databases refuse a value of a gigabyte, and one turn can copy a result any number of times."""
 _STRETCH_BYTES: Final = MIB
 """How much journal is decoded at once. Decoding blocks the loop, and rows are far larger than their text."""
+_ADDED_IN_FORMAT_3: Final[dict[Table, int]] = {JOBS: 1, RUNS: 3}
+"""How many of a table's last changing columns an older entry lacks. A row's length shows its format."""
 
 
 def journal_entry(rows: Rows, jobs: list[Job], runs: list[Run], journal_bytes: int) -> bytes | None:
@@ -52,7 +54,8 @@ def journal_entry(rows: Rows, jobs: list[Job], runs: list[Run], journal_bytes: i
             run_rows.append(run_changes(run) if run.stored else run_row(run))
             run.stored = run.stored or JOURNALED
             run.row_changed = False
-        pieces.append((piece_id(run.id, run.journaled), run.log[run.journaled - run.log_start :]))
+        if facts := run.log[run.journaled - run.log_start :]:
+            pieces.append((piece_id(run.id, run.journaled), facts))
         run.journaled = run.log_start + len(run.log)
     tables: dict[Table, list[Any]] = {JOBS: job_rows, RUNS: run_rows, RUN_FACTS: pieces, **_listed(rows)}
     entry = orjson.dumps({table.name: listed for table, listed in tables.items()})
@@ -72,7 +75,8 @@ def table_puts(rows: Rows, jobs: list[Job], runs: dict[Run, bool]) -> tuple[Put,
             run_rows.append(run_changes(run) + gap if run.stored == TABLED else run_row(run))
             run.stored = TABLED
             run.row_changed = False
-        pieces.append((piece_id(run.id, run.tabled), run.log[run.tabled - run.log_start :]))
+        if facts := run.log[run.tabled - run.log_start :]:
+            pieces.append((piece_id(run.id, run.tabled), facts))
         run.journaled = run.tabled = run.log_start + len(run.log)
     return _puts(_listed(rows) | {JOBS: job_rows, RUN_FACTS: pieces, RUNS: run_rows})
 
@@ -115,7 +119,10 @@ def fold(entries: Iterable[bytes]) -> Iterator[tuple[Put, ...]]:
             for name, rows in orjson.loads(text).items():
                 table = TABLES[name]
                 by_key, width = latest.setdefault(table, {}), len(table.columns)
+                added, end = _ADDED_IN_FORMAT_3.get(table, 0), 1 + len(table.changing)
                 for row in rows:
+                    if added and len(row) + added in (end, width):
+                        row[end - added : end - added] = [None] * added
                     by_key.setdefault(row[0], [None] * width)[: len(row)] = row
         size += len(text)
         if size >= _STRETCH_BYTES:

@@ -9,7 +9,7 @@ import orjson
 
 from ..corruption import reading
 from ..schema import ColumnType, Table
-from ..sql.indexes import EXACT, RANGE, THEN_BY_ID, Grouping, grouping_for, lookup_for, tests_column
+from ..sql.indexes import EXACT, RANGE, THEN_BY_ID, Grouping, grouping_for, lookup_for, subset_for, tests_column
 from ..sql.statements import Statement, on_conflict
 from ..store import Query
 from .hosts import Connection
@@ -39,6 +39,12 @@ class _Statement(Statement):
     def among(self, column: str, values: Sequence[Any]) -> str:
         return f"t.{column} = ANY({self.bind_for(column, values)}[])"
 
+    def among_selected(self, column: str, select: str) -> str:
+        return f"t.{column} = ANY(ARRAY({select}))"
+
+    def position(self, text: str, part: str) -> str:
+        return f"strpos({text}, {part})"
+
     def prefixed(self, column: str, prefixes: Sequence[str]) -> str:
         ends = [_after(prefix) for prefix in prefixes]
         if None in ends:
@@ -52,6 +58,8 @@ class _Statement(Statement):
         return f"{self.table.name} {alias}"
 
     def source(self) -> str:
+        if self.query.order_by != "id":
+            return self.in_order(f"{self.table.name} t")
         return f"{self.table.name} t WHERE {self.where(self.query.where)}"
 
     def chosen(self, columns: str) -> str:
@@ -66,11 +74,12 @@ class _Statement(Statement):
         query = self.query
         if (
             query.limit is None
+            or query.order_by != "id"
             or self.table.key_type != "text"
             or tests_column(query, "id", (*EXACT, "prefix in"))
         ):
             return None
-        if lookup_for(query, ("=",)) in THEN_BY_ID:
+        if lookup_for(query, ("=",)) in THEN_BY_ID or subset_for(query):
             return f"{self._indexed_ids()} WHERE {self.where(query.where)} {self.page()}"
         if (grouping := grouping_for(query)) and not lookup_for(query, (*EXACT, *RANGE)):
             return self._page_of_groups(grouping, min(query.limit + query.offset, 2**62))

@@ -15,7 +15,7 @@ from ...workflow.options import JobOptions
 from ...workflow.state.context import ContextView
 from ...workflow.state.job import Attempt, Job
 from ...workflow.state.run import Fact, Run
-from ...workflow.state.states import COMPLETED, LIVE_JOB, LIVE_RUN, RUNNING
+from ...workflow.state.states import COMPLETED, LIVE_RUN, RUNNING
 from ..corruption import damaged, reading
 from ..journal.journal import Journal
 from ..schema import (
@@ -31,12 +31,12 @@ from ..schema import (
     Row,
     Table,
 )
-from ..store import Query, StoreUnavailable
+from ..store import Query, StoreUnavailable, Test
 from .rows import StoredRun, owned_by, piece_id, piece_owner, piece_start, restore_job
 
 Answer: TypeAlias = Callable[[R | Exception | None], None]
 
-_PAGE_ROWS = 20_000
+_PAGE_ROWS = 2_000
 _PAGE_RUNS = 1_000
 _PAGE_FACTS = 10_000
 _FIRST_PIECES_PER_RUN = 4
@@ -183,17 +183,25 @@ class Reader:
             return [job for job in jobs if job.id not in gone]
         return jobs
 
+    async def unplaced_jobs(self) -> AsyncIterator[list[Job]]:
+        """The live jobs that the last leader had in memory, a page at a time, in order of id."""
+        async for rows in self._in_memory(JOBS, "place"):
+            yield await self.jobs(JOBS.records(rows))
+
     async def live_jobs(self) -> list[Job]:
-        """Read a page at a time, so that the rows are never all in memory beside the jobs."""
-        jobs: list[Job] = []
-        for state in sorted(LIVE_JOB):
-            after = ""
-            while rows := await self.records(
-                Query(JOBS, [("state", "=", state), ("id", ">", after)], limit=_PAGE_ROWS)
-            ):
-                jobs += await self.jobs(rows)
-                after = rows[-1].id
-        return jobs
+        return [job async for page in self.unplaced_jobs() for job in page]
+
+    async def _in_memory(
+        self, table: Table, column: str, columns: Sequence[str] | None = None
+    ) -> AsyncIterator[list[Row]]:
+        """Pages of the live rows in which the column is null."""
+        where: list[Test] = [("ended_at", "null", None), (column, "null", None)]
+        after = ""
+        while rows := await self.select(
+            Query(table, [*where, ("id", ">", after)], limit=_PAGE_ROWS, columns=columns)
+        ):
+            yield rows
+            after = rows[-1][0]
 
     # Runs
 
@@ -276,10 +284,9 @@ class Reader:
         return await self.runs([StoredRun(row) for row in rows], {})
 
     async def live_families(self) -> AsyncIterator[list[Run]]:
-        """Read a page at a time, because a run's rows take more memory than the run does."""
-        live = await self.select(Query(RUNS, [("state", "in", sorted(LIVE_RUN))], columns=["id", "root_id"]))
-        root_ids = sorted({root_id or id for id, root_id in live})
-        del live
+        """Those with a live run that is not parked, a page at a time."""
+        pages = self._in_memory(RUNS, "wake_at", ["id", "root_id"])
+        root_ids = sorted({root_id or id async for rows in pages for id, root_id in rows})
         for start in range(0, len(root_ids), _PAGE_RUNS):
             yield await self.families(root_ids[start : start + _PAGE_RUNS])
 

@@ -40,7 +40,7 @@ def job_changes(job: Job) -> list[Any]:
     )
     if job.latest_uncounted is not None:
         progress += (astuple(job.latest_uncounted),)
-    return [job.id, job.state, job.retries, job.ended_at, progress]
+    return [job.id, job.state, job.retries, job.ended_at, progress, job.place]
 
 
 def job_row(job: Job) -> list[Any]:
@@ -67,16 +67,16 @@ def job_row(job: Job) -> list[Any]:
 def restore_job(row: JobRow, known_options: dict[tuple[object, ...], JobOptions]) -> Job:
     """`known_options` lets the jobs of one load share their options."""
     progress = row.progress
-    options_row, payload, args, metadata, handler_key, leading, context, *place = row.spec
+    options_row, payload, args, metadata, handler_key, leading, context, *in_run = row.spec
     options_key: tuple[Any, ...] = (row.queue, *options_row)
     options = known_options.get(options_key) or known_options.setdefault(
         options_key, JobOptions(*options_key)
     )
     inputs = (payload, args, metadata, handler_key, leading, context)
     job = Job(row.id, row.tenant, row.task, options, row.created_at, 0, *inputs, row.run_id)
-    job.step, job.position, job.item, job.compensation, job.trace = place
+    job.step, job.position, job.item, job.compensation, job.trace = in_run
     job.state, job.retries, job.ended_at = row.state, row.retries, row.ended_at
-    job.idempotency_key = row.idempotency_key
+    job.idempotency_key, job.place = row.idempotency_key, row.place
     job.due_at, job.deliveries, job.losses, job.attempt, job.claimed_at, job.holder = progress[:6]
     job.lease, job.watched, job.result, job.error, job.progress, job.finishing = progress[6:12]
     if len(progress) > 12:
@@ -108,7 +108,8 @@ def attempt_row(job: Job, attempt: Attempt) -> AttemptRow:
 
 
 def run_changes(run: Run) -> list[Any]:
-    return [run.id, run.state, run_status(run.state, run.cause == CANCEL), run.ended_at, run.error]
+    status = run_status(run.state, run.cause == CANCEL)
+    return [run.id, run.state, status, run.ended_at, run.error, run.wake_at, run.gates or None, run.orders]
 
 
 def run_row(run: Run) -> list[Any]:
@@ -142,6 +143,7 @@ class StoredRun:
         self.state, self.status, self.ended_at, self.error = row.state, row.status, row.ended_at, row.error
         self.idempotency_key, self.created_at = row.idempotency_key, row.created_at
         self.digest = row.definition
+        self.wake_at, self.gates, self._orders = row.wake_at, row.gates or 0, row.orders
         with reading(f"run {self.id}"):
             self.metadata, self._own_context, self._queue, self._key_scope, place, self._trace = row.spec
             self.parent = Parentage(row.parent_id or "", row.root_id or "", *place) if place else None
@@ -163,4 +165,5 @@ class StoredRun:
             self._trace,
         )
         run.stored = TABLED
+        run.wake_at, run.orders = self.wake_at, self._orders
         return run

@@ -40,6 +40,35 @@ LOOKUPS: dict[Table, tuple[str, ...]] = {
 # A fan-out gives one of these values to very many rows, which are then listed a page at a time.
 THEN_BY_ID = frozenset({"run_id", "parent_id", "root_id"})
 
+ORDERS: dict[Table, dict[str, tuple[str, ...]]] = {
+    schema.JOBS: {"place": ("place",)},
+    schema.RUNS: {"wake_at": ("wake_at", "id")},
+}
+"""What a query may be ordered by, with the columns of that index. Together they are unique."""
+
+
+@dataclass(frozen=True, slots=True)
+class Subset:
+    """An index of a few of a table's rows, in order of id. A query that makes all its tests is given it."""
+
+    name: str
+    tests: tuple[tuple[str, str], ...]
+    """Each is a column, and `null` or `not null`."""
+    by: tuple[str, ...] = ()
+
+    @property
+    def condition(self) -> str:
+        return " AND ".join(f"{column} IS {test.upper()}" for column, test in self.tests)
+
+
+SUBSETS: dict[Table, tuple[Subset, ...]] = {
+    schema.JOBS: (Subset("jobs_in_memory", (("ended_at", "null"), ("place", "null"))),),
+    schema.RUNS: (
+        Subset("runs_in_memory", (("ended_at", "null"), ("wake_at", "null"))),
+        Subset("runs_at_gates", (("gates", "not null"),), by=("tenant",)),
+    ),
+}
+
 EXACT = ("=", "in")
 RANGE = ("<", "<=", ">", ">=")
 
@@ -55,6 +84,17 @@ def create_lookups(key: str = "id") -> list[str]:
         for table, columns in LOOKUPS.items()
         for column in columns
     ]
+    lookups += [
+        f"CREATE INDEX {table.name}_by_{column} ON {table.name} ({', '.join(key_columns)})"
+        f" WHERE {column} IS NOT NULL"
+        for table, orders in ORDERS.items()
+        for column, key_columns in orders.items()
+    ]
+    lookups += [
+        f"CREATE INDEX {each.name} ON {table.name} ({', '.join((*each.by, key))}) WHERE {each.condition}"
+        for table, subsets in SUBSETS.items()
+        for each in subsets
+    ]
     return [*lookups, f"CREATE INDEX jobs_failed_in_run ON jobs (run_id, {key}) WHERE {FAILED_IN_RUN}"]
 
 
@@ -65,6 +105,11 @@ def tests_column(query: Query, column: str, operators: tuple[str, ...]) -> bool:
 def lookup_for(query: Query, operators: tuple[str, ...]) -> str | None:
     """The best indexed column that the query tests with one of the operators."""
     return next((name for name in LOOKUPS.get(query.table, ()) if tests_column(query, name, operators)), None)
+
+
+def subset_for(query: Query) -> Subset | None:
+    made = {(column, operator) for column, operator, _ in query.where}
+    return next((each for each in SUBSETS.get(query.table, ()) if made.issuperset(each.tests)), None)
 
 
 def grouping_for(query: Query) -> Grouping | None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from ..schema import TABLES, ColumnType, Table
 from ..store import Query, Test
+from .indexes import ORDERS
 
 _COMPARISONS = frozenset({"=", "!=", "<", "<=", ">", ">="})
 
@@ -55,6 +56,13 @@ class Statement(ABC):
     def among(self, column: str, values: Sequence[Any]) -> str: ...
 
     @abstractmethod
+    def among_selected(self, column: str, select: str) -> str: ...
+
+    @abstractmethod
+    def position(self, text: str, part: str) -> str:
+        """Where one text first holds another, counting from 1. Otherwise 0."""
+
+    @abstractmethod
     def prefixed(self, column: str, prefixes: Sequence[str]) -> str: ...
 
     @abstractmethod
@@ -93,7 +101,47 @@ class Statement(ABC):
 
     @property
     def order(self) -> str:
-        return "ORDER BY t.id DESC" if self.query.descending else "ORDER BY t.id"
+        direction = " DESC" if self.query.descending else ""
+        return "ORDER BY " + ", ".join(f"t.{name}{direction}" for name in self._sort_key)
+
+    @property
+    def _sort_key(self) -> tuple[str, ...]:
+        column = self.query.order_by
+        key = ("id",) if column == "id" else ORDERS.get(self.table, {}).get(column)
+        if key is None:
+            raise ValueError(f"{self.table.name} has no index in order of {column!r}")
+        return key
+
+    def in_order(self, source: str) -> str:
+        """What follows FROM when the order is not by id. `source` is the table, read through that index."""
+        query, key = self.query, self._sort_key
+        tests = f"t.{query.order_by} IS NOT NULL AND {self.where(query.where)}"
+        if query.after is not None:
+            values = ", ".join(self.bind_for(*each) for each in zip(key, query.after, strict=True))
+            columns = ", ".join(f"t.{name}" for name in key)
+            tests += f" AND ({columns}) {'<' if query.descending else '>'} ({values})"
+        if query.first_of_each is not None:
+            tests = self.among_selected(query.order_by, self._hops(source, tests, query.first_of_each))
+        return f"{source} WHERE {tests}"
+
+    def _hops(self, source: str, tests: str, separator: str) -> str:
+        """Selects the least value of each prefix. The list ends with a null."""
+        query, column = self.query, self.query.order_by
+        # A hop has no other lower bound, or the database might seek to that one and scan from there.
+        upper = self.where([test for test in query.where if test[1] in ("<", "<=")])
+        end = self.position("hop.value", self.bind_for(column, separator))
+        # A value that lacks the separator is a prefix by itself.
+        beyond = (
+            f"CASE {end} WHEN 0 THEN hop.value || {self.bind_for(column, chr(1))}"
+            f" ELSE substr(hop.value, 1, {end} - 1) || {self.bind_for(column, chr(ord(separator) + 1))} END"
+        )
+        least, first = f"SELECT t.{column} FROM {source} WHERE", f"{self.order} LIMIT 1"
+        most = 2**62 if query.limit is None else query.limit + query.offset
+        return (
+            f"WITH RECURSIVE hop (value) AS (SELECT ({least} {tests} {first}) UNION ALL"
+            f" SELECT ({least} t.{column} >= {beyond} AND {upper} {first}) FROM hop WHERE value IS NOT NULL)"
+            f" SELECT value FROM hop LIMIT {self.bind(most)}"
+        )
 
     @property
     def is_paged(self) -> bool:

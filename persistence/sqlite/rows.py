@@ -23,6 +23,7 @@ from ..sql.indexes import (
     Grouping,
     grouping_for,
     lookup_for,
+    subset_for,
     tests_column,
 )
 from ..sql.statements import Statement, column_of, on_conflict
@@ -44,6 +45,12 @@ class _Statement(Statement):
 
     def among(self, column: str, values: Sequence[Any]) -> str:
         return f"t.{column} IN (SELECT value FROM {self._each(values)})"
+
+    def among_selected(self, column: str, select: str) -> str:
+        return f"t.{column} IN ({select})"
+
+    def position(self, text: str, part: str) -> str:
+        return f"instr({text}, {part})"
 
     def prefixed(self, column: str, prefixes: Sequence[str]) -> str:
         # No UTF-8 text holds the byte FF, so it sorts after everything that starts with the prefix.
@@ -79,16 +86,22 @@ class _Statement(Statement):
     @property
     def worth_scanning_first(self) -> bool:
         """Whether to try a short scan by id first, which beats an index when most rows pass the filter."""
+        if self.query.order_by != "id" or subset_for(self.query):
+            return False
         indexed = lookup_for(self.query, RANGE) or grouping_for(self.query)
         return self.query.limit is not None and not self.names_its_rows and bool(indexed)
 
     def source(self) -> str:
         """What follows FROM, up to the end of the conditions."""
-        query = self.query
+        query, name = self.query, self.table.name
+        if query.order_by != "id":
+            return self.in_order(f"{name} t INDEXED BY {name}_by_{query.order_by}")
         if tests_column(query, "id", EXACT):
             start = f"{self._by_id()} WHERE"
         elif tests_column(query, "id", ("prefix in",)):
-            start = f"{self.table.name} t NOT INDEXED WHERE"
+            start = f"{name} t NOT INDEXED WHERE"
+        elif (subset := subset_for(query)) and not lookup_for(query, EXACT):
+            start = f"{name} t INDEXED BY {subset.name} WHERE"
         elif lookup_for(query, EXACT) == "run_id" and ("state", "=", "failed") in query.where:
             start = f"jobs t INDEXED BY jobs_failed_in_run WHERE {FAILED_IN_RUN} AND"
         elif column := lookup_for(query, EXACT) or lookup_for(query, RANGE):
