@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from ..workflow.errors import IllegalTransition, StoreError
 from ..workflow.rules.fan_out import active_ids
 from ..workflow.state.job import Job
-from ..workflow.state.packing import is_packed
 from ..workflow.state.run import Run
 from ..workflow.state.states import COMPENSATING, PENDING, READY, RUNNING
 from ..workflow.state.step import StepRun
@@ -34,7 +33,7 @@ def check_live_work(runs: Sequence[Run], jobs: Sequence[Job]) -> None:
     by_id = {run.id: run for run in runs}
     live = {job.id for job in jobs} | {run.id for run in runs if run.live}
     for run in runs:
-        for step in run.steps if run.live and not is_packed(run) else ():
+        for step in run.steps if run.live else ():
             for id in _awaited(step):
                 if id not in live and not (run.retries and id in by_id):
                     raise damaged(

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..workflow.errors import StoreError
+from .sql import counting
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,7 +16,7 @@ class Migration:
 
 
 def _paging(text: str, integer: str, real: str, key: str) -> list[str]:
-    """Format 3 lets waiting jobs and parked runs leave memory."""
+    """Format 3 lets waiting jobs and parked runs leave memory, and so must store their counts."""
     return [
         f"ALTER TABLE jobs ADD place {text}",
         f"ALTER TABLE runs ADD wake_at {real}",
@@ -26,6 +27,9 @@ def _paging(text: str, integer: str, real: str, key: str) -> list[str]:
         f"CREATE INDEX jobs_in_memory ON jobs ({key}) WHERE ended_at IS NULL AND place IS NULL",
         f"CREATE INDEX runs_in_memory ON runs ({key}) WHERE ended_at IS NULL AND wake_at IS NULL",
         f"CREATE INDEX runs_at_gates ON runs (tenant, {key}) WHERE gates IS NOT NULL",
+        f"CREATE TABLE counts (id {text} NOT NULL PRIMARY KEY, kind {text}, tenant {text}, state {text},"
+        f" detail {text}, number {integer}, total {integer}, lowered {integer})",
+        *(counting.add(table, f"{table.name} t") for table in counting.COUNTED),
     ]
 
 
@@ -33,7 +37,7 @@ MIGRATIONS: list[Migration] = [
     # The journal may hold compressed entries, and pieces that the tables have in another length.
     Migration(),
     Migration(
-        sqlite=_paging("TEXT", "INT", "REAL", "id"),
+        sqlite=(*_paging("TEXT", "INT", "REAL", "id"), *counting.triggers(), "DROP INDEX jobs_summed"),
         postgres=(
             *_paging('text COLLATE "C"', "bigint", "double precision", 'id COLLATE "POSIX"'),
             "DROP TABLE IF EXISTS last_put",  # Only format 2 has it.

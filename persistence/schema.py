@@ -170,3 +170,23 @@ SCHEDULES = Table("schedules", ScheduleRow, fixed_from="tenant")
 SETTINGS = Table("settings", SettingRow)
 
 TABLES: dict[str, Table] = {each.name: each for each in list(globals().values()) if isinstance(each, Table)}
+
+
+class CountRow(NamedTuple):
+    """How many rows of the table `kind` have one tenant, state and detail: a job's queue or a run's status.
+
+    `total` is the sum of their retries or gates. `lowered` is set if the last deletions took some of them.
+    """
+
+    id: str
+    kind: str
+    tenant: str
+    state: str
+    detail: str
+    number: int
+    total: int
+    lowered: int | None
+
+
+COUNTS = Table("counts", CountRow)
+"""Not among `TABLES`: each store works it out from them, so it is never put, journaled or copied."""

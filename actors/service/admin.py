@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from ...persistence.journal.journal import Waiter
-from ...persistence.schema import CACHE, DEAD_LETTERS, JOBS, RUNS
+from ...persistence.schema import CACHE
 from ...persistence.store import Query, Test
 from ...workflow.definition.task_spec import TaskDeclaration
 from ..contract.views import ActivityView, QueueView, Stats, WorkerView
@@ -48,22 +48,15 @@ class LocalService(RunCalls, JobCalls, ScheduleCalls):
         return await self._once_stored([worker_view(each, running[each.profile.id]) for each in members])
 
     async def stats(self) -> Stats:
-        reader = self._hub.reader
-        ours: list[Test] = [("tenant", "=", self._tenant)]
-        await self._hub.journal.checkpointed()
-        jobs = await reader.count(Query(JOBS, ours), ["state"], "retries")
-        states: Counter[str] = Counter()
-        statuses: Counter[str] = Counter()
-        for state, status, runs in await reader.count(Query(RUNS, ours), ["state", "status"]):
-            states[state] += runs
-            statuses[status] += runs
-        return Stats(
-            {state: number for state, number, _ in jobs},
-            dict(states),
-            dict(statuses),
-            sum(retries or 0 for _, _, retries in jobs),
-            await reader.count_rows(Query(DEAD_LETTERS, ours)),
-        )
+        counts = self._hub.journal.counts.of(self._tenant)
+        jobs, states, statuses = Counter[str](), Counter[str](), Counter[str]()
+        for (state, _), number in counts.jobs.items():
+            jobs[state] += number
+        for (state, status), number in counts.runs.items():
+            states[state] += number
+            statuses[status] += number
+        stats = Stats(dict(jobs), dict(states), dict(statuses), counts.retries, counts.dead_letters)
+        return await self._once_stored(stats)
 
     async def activity(self, seconds: float = 600) -> ActivityView:
         return await self._once_stored(self._hub.activity.view(self._tenant, seconds))

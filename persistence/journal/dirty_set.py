@@ -6,12 +6,13 @@ journal can hold it, since it will change again and only its last state need be 
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import chain, islice
 from typing import Final
 
 from ...workflow.state.job import Job
 from ...workflow.state.run import Run
 from ..store import Checkpoint, Put, Query
+from .counts import Counts
 from .encoding import Rows, table_puts
 
 _LEAST_AHEAD: Final = 192
@@ -43,7 +44,9 @@ class Covered:
 
 
 class DirtySet:
-    def __init__(self) -> None:
+    def __init__(self, open_jobs: list[Job], open_runs: list[Run]) -> None:
+        """`open_jobs` and `open_runs` are those of the open batch, which are added when it is sealed."""
+        self.counts = Counts(lambda: (chain(self._jobs, open_jobs), chain(self._runs, open_runs)))
         self.next = Covered()
         self.journal_bytes = 0
         self.rows_since_emptied = 0
@@ -121,6 +124,7 @@ class DirtySet:
             new = self._new_runs.pop(run.id, None)
             while new and new.parent and (new := self._new_runs.pop(new.parent.run_id, None)):
                 runs[new] = all_runs.pop(new)
+        self.counts.note(jobs, runs)
         covered = self.next
         covered.puts += table_puts(self._rows, jobs, runs)
         covered.jobs += jobs

@@ -14,8 +14,9 @@ import anyio
 from ...workflow.errors import OutcomeUnknown, Unavailable
 from ...workflow.state.job import Job
 from ...workflow.state.run import Run
-from ..schema import Table
-from ..store import Batch, Checkpoint, Put, Query, Store, StoreUnavailable
+from ..schema import COUNTS, DeadLetterRow, Table
+from ..sql.counting import COUNTED
+from ..store import Batch, Checkpoint, Put, Query, Store, StoreUnavailable, Test
 from .backpressure import Backpressure
 from .backpressure import Waiter as Waiter
 from .backpressure import release as release
@@ -72,7 +73,8 @@ class Journal:
         self._asleep: Waiter | None = None
         self._wanted = False
 
-        self._changes = DirtySet()
+        self._changes = DirtySet(self._jobs, self._runs)
+        self.counts = self._changes.counts
         self._policy = CheckpointPolicy(self._changes)
         self._emptied = 0
         """The batch of the last full checkpoint that was sealed."""
@@ -94,6 +96,10 @@ class Journal:
             await self.store.commit(Batch(self._epoch, self.number, Checkpoint(puts)))
             self.committed = self.number
             self.number += 1
+        await self._load_counts(("number", "!=", 0))
+
+    async def _load_counts(self, test: Test) -> None:
+        self.counts.load(COUNTS.records(await self.store.select(Query(COUNTS, [test]))))
 
     # Writing
 
@@ -115,6 +121,8 @@ class Journal:
 
     def put(self, table: Table, row: tuple[Any, ...]) -> None:
         """`row` is a record of the table."""
+        if isinstance(row, DeadLetterRow) and row.replayed_at is None:  # It is put again only to close it.
+            self.counts.note_dead_letter(row.tenant)
         self._rows.setdefault(table, {})[row[0]] = row
         self._changes.next.rows.setdefault(table, {})[row[0]] = row
 
@@ -252,6 +260,8 @@ class Journal:
         if isinstance(content, Checkpoint):
             self.evictor.kept.append((changes.next, self.number))
             changes.next = Covered()
+            if _lowers_counts(content):
+                self.counts.settle()
             if content.entry is None:
                 self._emptied, self._deletions = self.number, []
                 self._sealed_waiters += self._waiting_for_tables
@@ -268,6 +278,8 @@ class Journal:
         while True:
             try:
                 await self.store.commit(batch)
+                if _lowers_counts(batch.content):  # Only the store knows what the deletions found.
+                    await self._load_counts(("lowered", "not null", None))
                 break
             except StoreUnavailable as error:
                 if self.problem is None:
@@ -312,3 +324,7 @@ class Journal:
         for waiter in (*self._sealed_waiters, *self._waiters, *self._waiting_for_tables, *others):
             if not waiter.done():
                 waiter.set_exception(self.unknown_outcome())
+
+
+def _lowers_counts(content: bytes | Checkpoint) -> bool:
+    return isinstance(content, Checkpoint) and any(query.table in COUNTED for query in content.deletions)

@@ -4,7 +4,7 @@ import asyncpg  # type: ignore[import-untyped,unused-ignore]
 
 from ...workflow.errors import StoreError
 from ..migrations import current_format, migrations_from
-from ..schema import TABLES, ColumnType
+from ..schema import COUNTS, TABLES, ColumnType
 from ..sql.indexes import GROUPINGS, create_lookups
 from ..sql.statements import create_table
 from .hosts import Connection
@@ -67,13 +67,13 @@ FROM pg_class, aclexplode(relacl) WHERE oid = 'progress'::regclass
 def layout() -> list[str]:
     statements = [
         *_BOOKKEEPING,
-        *(create_table(table, _TYPES) for table in TABLES.values()),
+        *(create_table(table, _TYPES) for table in (*TABLES.values(), COUNTS)),
         *create_lookups(INDEXED_ID),
     ]
     for table, grouping in GROUPINGS.items():
         name = table.name
         key = "id" if table.key_type != "text" else INDEXED_ID
-        carried = ", ".join(filter(None, (*grouping.carried, grouping.summed)))
+        carried = ", ".join(grouping.carried)
         statements += [
             f"CREATE INDEX {name}_grouped ON {name} ({', '.join(grouping.by)}, {key}) INCLUDE ({carried})",
             f"CREATE INDEX {name}_ungrouped ON {name} (id) WHERE {ungrouped(grouping.by)}",
@@ -108,7 +108,7 @@ async def prepare(connection: Connection, location: Location, *, create: bool) -
     if not await connection.fetchval("SELECT has_schema_privilege($1, 'USAGE')", location.schema):
         raise StoreError(f"{location.name}: permission denied: this role needs USAGE on the schema")
     migrations_from(await read_format(connection), location.name)
-    written = ("lease", "progress", "journal", *TABLES)
+    written = ("lease", "progress", "journal", COUNTS.name, *TABLES)
     if denied := [name for name in written if not tables.get(name, True)]:
         raise StoreError(
             f"{location.name}: permission denied for table {denied[0]}:"

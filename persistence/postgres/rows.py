@@ -9,6 +9,7 @@ import orjson
 
 from ..corruption import reading
 from ..schema import ColumnType, Table
+from ..sql import counting
 from ..sql.indexes import EXACT, RANGE, THEN_BY_ID, Grouping, grouping_for, lookup_for, subset_for, tests_column
 from ..sql.statements import Statement, on_conflict
 from ..store import Query
@@ -106,7 +107,17 @@ class _Statement(Statement):
 def _put_statement(table: Table) -> str:
     arrays = ", ".join(f"${n}::{_CASTS[kind]}[]" for n, kind in enumerate(table.columns.values(), 1))
     names = ", ".join(table.columns)
-    return f"INSERT INTO {table.name} ({names}) SELECT * FROM unnest({arrays}) {on_conflict(table)}"
+    insert = f"INSERT INTO {table.name} ({names}) SELECT * FROM unnest({arrays}) {on_conflict(table)}"
+    if table not in counting.COUNTED:
+        return insert
+    counted = ", ".join(counting.COUNTED[table].columns)
+    # The other parts of a statement do not see what it writes, so this finds each row as it was.
+    old = (
+        f"SELECT found.*, -1 FROM unnest($1::{_CASTS[table.key_type]}[]) given (key),"
+        f" LATERAL (SELECT {counted} FROM {table.name} WHERE id = key OFFSET 0) found"
+    )
+    changes = f"(SELECT *, 1 AS sign FROM put UNION ALL {old}) t"
+    return f"WITH put AS ({insert} RETURNING {counted}) {counting.add(table, changes, 'sign')}"
 
 
 def _arrays(table: Table, rows: bytes) -> list[Sequence[Any]]:
@@ -124,8 +135,11 @@ async def put(connection: Connection, table: Table, rows: bytes) -> None:
 
 async def delete(connection: Connection, query: Query) -> None:
     s = _Statement(query)
-    ids = s.chosen("t.id")
-    await connection.execute(f"DELETE FROM {query.table.name} WHERE id = ANY(ARRAY({ids}))", *s.parameters)
+    statement = f"DELETE FROM {query.table.name} WHERE id = ANY(ARRAY({s.chosen('t.id')}))"
+    if counted := counting.COUNTED.get(query.table):
+        lower = counting.add(query.table, "gone t", "-1", lowered=True)
+        statement = f"WITH gone AS ({statement} RETURNING {', '.join(counted.columns)}) {lower}"
+    await connection.execute(statement, *s.parameters)
 
 
 def encode(table: Table, record: Iterable[Any]) -> bytes:

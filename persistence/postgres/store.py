@@ -9,6 +9,7 @@ from ...workflow.errors import StoreError
 from ..corruption import damaged
 from ..migrations import require_current
 from ..schema import TABLES, Row
+from ..sql import counting
 from ..sql.statements import missing_objects
 from ..store import Batch, Checkpoint, Deposed, Leadership, Password, Query, is_repeat
 from ..transfer import Part, PartWriter, not_empty
@@ -122,6 +123,8 @@ class PostgresStore:
                 return
             for table, rows in checkpoint.puts:
                 await postgres_rows.put(connection, table, rows)
+            if checkpoint.deletions:
+                await connection.execute(counting.BEFORE_DELETIONS)
             for query in checkpoint.deletions:
                 await postgres_rows.delete(connection, query)
             await connection.execute(f"{_CLEAR}; COMMIT" if checkpoint.entry is None else "COMMIT")
@@ -209,14 +212,16 @@ class PostgresStore:
             await connection.execute(f"ANALYZE {', '.join(TABLES)}")
 
     async def damage(self) -> list[str]:
-        async with self._reading() as connection:
+        async with self._reader().use(MAINTENANCE_SECONDS) as connection:
             present = await connection.fetch(
                 "SELECT relname FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace"
                 " LEFT JOIN pg_index ON indexrelid = c.oid WHERE nspname = $1 AND indisvalid IS NOT false",
                 self._location.schema,
             )
             require_current(await layout.read_format(connection), self._location.name)
-        return missing_objects(layout.layout(), {name for (name,) in present})
+            return missing_objects(layout.layout(), {name for (name,) in present}) or [
+                counting.miscount(name) for (name,) in await connection.fetch(counting.miscounted())
+            ]
 
     async def close(self) -> None:
         if self._closed:

@@ -82,7 +82,7 @@ def restore_job(row: JobRow, known_options: dict[tuple[object, ...], JobOptions]
     if len(progress) > 12:
         job.latest_uncounted = Attempt(*progress[12])
         job.failures = [job.latest_uncounted]
-    job.stored = TABLED
+    job.stored, job.counted = TABLED, (row.state, row.retries)
     return job
 
 
@@ -107,9 +107,12 @@ def attempt_row(job: Job, attempt: Attempt) -> AttemptRow:
     return AttemptRow(piece_id(job.id, attempt.delivery), astuple(attempt))
 
 
+def status_of(run: Run) -> str:
+    return run_status(run.state, run.cause == CANCEL)
+
+
 def run_changes(run: Run) -> list[Any]:
-    status = run_status(run.state, run.cause == CANCEL)
-    return [run.id, run.state, status, run.ended_at, run.error, run.wake_at, run.gates or None, run.orders]
+    return [run.id, run.state, status_of(run), run.ended_at, run.error, run.wake_at, run.gates or None, run.orders]
 
 
 def run_row(run: Run) -> list[Any]:
@@ -164,6 +167,6 @@ class StoredRun:
             parent_context,
             self._trace,
         )
-        run.stored = TABLED
+        run.stored, run.counted = TABLED, (self.state, self.status, self.gates)
         run.wake_at, run.orders = self.wake_at, self._orders
         return run

@@ -17,12 +17,10 @@ class Grouping:
     by: tuple[str, ...]
     carried: tuple[str, ...]
     """Copied into the index, so that filtering on them does not read the table."""
-    summed: str | None = None
-    """A column that is usually zero, and is totalled from an index of the rows in which it is not."""
 
 
 GROUPINGS: dict[Table, Grouping] = {
-    schema.JOBS: Grouping(("state", "tenant", "queue", "task"), ("created_at",), summed="retries"),
+    schema.JOBS: Grouping(("state", "tenant", "queue", "task"), ("created_at",)),
     schema.RUNS: Grouping(("state", "tenant", "status", "name"), ("created_at", "parent_id")),
     schema.DEAD_LETTERS: Grouping(("tenant", "queue", "task"), ("created_at", "replayed_at")),
 }

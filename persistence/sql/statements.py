@@ -31,7 +31,7 @@ def on_conflict(table: Table) -> str:
 
 
 def missing_objects(layout: Sequence[str], present: set[str]) -> list[str]:
-    made = (re.match(r"CREATE (TABLE|INDEX) (\w+)", statement) for statement in layout)
+    made = (re.match(r"CREATE (TABLE|INDEX|TRIGGER) (\w+)", statement) for statement in layout)
     return [f"{m[1].lower()} {m[2]} is missing" for m in made if m and m[2] not in present]
 
 

@@ -9,7 +9,8 @@ import apsw
 from ...workflow.errors import StoreError
 from ..corruption import damaged
 from ..migrations import current_format, migrations_from
-from ..schema import TABLES, ColumnType, Table
+from ..schema import COUNTS, TABLES, ColumnType, Table
+from ..sql import counting
 from ..sql.indexes import GROUPINGS, create_lookups
 from ..sql.statements import create_table
 from ..store import Batch, Checkpoint, Put, StoreUnavailable, is_repeat
@@ -50,12 +51,11 @@ _TRANSIENT_FAULTS = (
 
 def layout() -> list[str]:
     # Tables keep their rowid. Without it the keys are compared inside whole rows, which may be megabytes.
-    statements = [_JOURNAL, *(create_table(table, _TYPES) for table in TABLES.values()), *create_lookups()]
+    statements = [_JOURNAL, *(create_table(table, _TYPES) for table in (*TABLES.values(), COUNTS))]
+    statements += [*create_lookups(), *counting.triggers()]
     for table, grouping in GROUPINGS.items():
         name, by = table.name, ", ".join(grouping.by)
         statements.append(f"CREATE INDEX {name}_grouped ON {name} ({by}, id, {', '.join(grouping.carried)})")
-        if summed := grouping.summed:
-            statements.append(f"CREATE INDEX {name}_summed ON {name} ({by}, {summed}) WHERE {summed} != 0")
     return statements
 
 
@@ -163,6 +163,8 @@ class Database:
             self._written_ahead, self._ahead_failed = [], False  # So a repeat of this puts everything.
             for table, rows in puts:
                 sqlite_rows.put(self.connection, table, rows)
+            if checkpoint.deletions:
+                self._cursor.execute(counting.BEFORE_DELETIONS)
             for query in checkpoint.deletions:
                 sqlite_rows.delete(self.connection, query)
 
@@ -196,6 +198,9 @@ class Database:
             (batch.epoch, batch.number, *map(group.get, TABLES.values())),
         )
         self._written_ahead += group.values()
+
+    def miscounts(self) -> list[str]:
+        return [counting.miscount(name) for (name,) in self.connection.execute(counting.miscounted())]
 
     def entries(self) -> Iterator[bytes]:
         last = None

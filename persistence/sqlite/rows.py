@@ -135,25 +135,20 @@ class _Statement(Statement):
         cells = (f"json(t.{name})" if kinds[name] == "json" else f"t.{name}" for name in self.selected)
         return f"SELECT json_array({', '.join(cells)}) AS line"
 
-    def totals_by_group(self, by: Sequence[str], total: str | None) -> str | None:
+    def totals_by_group(self, by: Sequence[str]) -> str | None:
         """Counts each group's stretch of the index without decoding it. None if the query needs more."""
         grouping = GROUPINGS.get(self.table)
         needed = [*by, *(name for name, _, _ in self.query.where)]
-        if not grouping or not set(needed) <= set(grouping.by) or total not in (None, grouping.summed):
+        if not grouping or not set(needed) <= set(grouping.by):
             return None
-        name, columns = self.table.name, _leading(grouping, needed)
+        columns = _leading(grouping, needed)
         same = self.in_group("x", "t", columns)
-        cells = [f"(SELECT count(*) FROM {self.grouped_table('x')} WHERE {same}) AS n"]
-        sums = ["coalesce(sum(n), 0)"]
-        if total:
-            source = f"{name} x INDEXED BY {name}_summed WHERE x.{total} != 0"
-            cells.append(f"(SELECT sum(x.{total}) FROM {source} AND {same}) AS total")
-            sums.append("coalesce(sum(total), 0)")
+        number = f"(SELECT count(*) FROM {self.grouped_table('x')} WHERE {same}) AS n"
         keys = [column_of(self.table, key) for key in by]
         return (
             f"{self.with_groups(columns)},"
-            f" counted AS MATERIALIZED (SELECT t.*, {', '.join(cells)} FROM chosen t)"
-            f" SELECT {', '.join(keys + sums)} FROM counted WHERE n > 0"
+            f" counted AS MATERIALIZED (SELECT t.*, {number} FROM chosen t)"
+            f" SELECT {', '.join([*keys, 'coalesce(sum(n), 0)'])} FROM counted WHERE n > 0"
             + (f" GROUP BY {', '.join(keys)}" if keys else "")
         )
 
@@ -220,7 +215,7 @@ def every_line(connection: apsw.Connection, table: Table) -> apsw.Cursor:
 
 def count(connection: apsw.Connection, query: Query, by: Sequence[str], total: str | None) -> list[Row]:
     s = _Statement(replace(query, limit=None, offset=0))
-    totals = s.totals_by_group(by, total) or s.totals(s.source(), by, total)
+    totals = (None if total else s.totals_by_group(by)) or s.totals(s.source(), by, total)
     cells = ", ".join(f"c{index}" for index in range(len(by) + 1 + bool(total)))
     lines = f"WITH totals ({cells}) AS ({totals}) SELECT json_array({cells}) AS line FROM totals"
     return _fetch(connection, lines, s.parameters)

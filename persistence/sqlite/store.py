@@ -286,7 +286,7 @@ class FileStore(_SqliteStore):
         await self._read(transfer.snapshot, self._reader, target)
 
     async def damage(self) -> list[str]:
-        return await self._read(transfer.damage, self._reader)
+        return await self._read(lambda: transfer.damage(self._reader) or self._reader.miscounts())
 
     async def close(self) -> None:
         if self._refusal:
