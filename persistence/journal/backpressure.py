@@ -26,7 +26,11 @@ class Backpressure:
         """`jobs` and `runs` are those of the open batch."""
         self._jobs, self._runs = jobs, runs
         self._bytes = 0
-        self.waiting: deque[Waiter] = deque()
+        self.waiting: dict[str, deque[Waiter]] = {}
+        """A line for each tenant, so that one's flood of writes keeps only its own waiting."""
+        self._admitted_in: dict[str, int] = {}
+        """For the tenants that have had to wait, the last batch that took one of their writes."""
+        self._batches = 0
 
     def charge(self, size: int) -> None:
         """Counts bytes of users' values against the open batch."""
@@ -40,12 +44,35 @@ class Backpressure:
     def full(self) -> bool:
         return self._bytes >= BATCH_BYTES or len(self._jobs) + len(self._runs) >= BATCH_RECORDS
 
+    def join(self, tenant: str, waiter: Waiter, again: bool) -> None:
+        """A caller who must wait again goes to the front of its tenant's line."""
+        line = self.waiting.setdefault(tenant, deque())
+        (line.appendleft if again else line.append)(waiter)
+
+    def admitted(self, tenant: str) -> None:
+        self._admitted_in[tenant] = self._batches
+
     def open_batch(self, room: int) -> None:
-        """Starts a batch that takes at most `room` bytes, and lets the first callers in line try again."""
+        """Starts a batch that takes at most `room` bytes, and lets the first callers in line try again.
+
+        The first of them may fill it, so the tenant that was admitted longest ago goes first.
+        """
         self._bytes = max(BATCH_BYTES - room, 0)
-        for _ in range(min(len(self.waiting), _ADMITTED_PER_BATCH)):
-            release(self.waiting.popleft())
+        self._batches += 1
+        if not self.waiting:
+            return self._admitted_in.clear()
+        tenants = deque(sorted(self.waiting, key=lambda tenant: self._admitted_in.get(tenant, 0)))
+        for _ in range(_ADMITTED_PER_BATCH):
+            if not tenants:
+                break
+            line = self.waiting[tenants[0]]
+            release(line.popleft())
+            if line:
+                tenants.rotate(-1)
+            else:
+                del self.waiting[tenants.popleft()]
 
     def release_all(self) -> None:
         while self.waiting:
-            release(self.waiting.popleft())
+            for waiter in self.waiting.popitem()[1]:
+                release(waiter)

@@ -135,16 +135,16 @@ class Journal:
         self.wake()
         return waiter
 
-    async def admit(self) -> None:
-        """Waits for room in the open batch. Refuses if the store is down."""
-        line = self.backpressure.waiting
-        join = line.append
+    async def admit(self, tenant: str = "") -> None:
+        """Waits for room in the open batch. Refuses if the store is down. Workers give no tenant."""
+        again = False
         while self.problem is None and self.backpressure.full:
-            waiter = self._new_waiter()
-            join(waiter)
-            join = line.appendleft  # A caller who must wait again keeps its place.
+            self.backpressure.join(tenant, waiter := self._new_waiter(), again)
+            again = True
             self.wake()
             await waiter
+        if again:
+            self.backpressure.admitted(tenant)
         if self.problem is not None:
             raise Unavailable(f"nothing was stored: {self.problem}")
 
