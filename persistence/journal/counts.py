@@ -59,7 +59,7 @@ class Counts:
                     numbers = counts.runs
                     counts.gates += total
                 if number := number + numbers.pop((state, detail), 0):
-                    numbers[state, detail] = number
+                    numbers[str(state), str(detail)] = number
         return counts
 
     def tenants(self) -> list[str]:

@@ -10,6 +10,7 @@ from ..corruption import damaged
 from ..migrations import require_current
 from ..schema import TABLES, Row
 from ..sql import counting
+from ..sql.indexes import is_look_up
 from ..sql.statements import missing_objects
 from ..store import Batch, Checkpoint, Deposed, Leadership, Password, Query, is_repeat
 from ..transfer import Part, PartWriter, not_empty
@@ -20,7 +21,8 @@ from .hosts import Connection, Hosts
 from .lease import Lease, writer_name
 from .url import parse
 
-_READERS = 3
+_READERS = 2
+_FINDERS = 2
 
 # The holder is checked too: after a failover that loses an epoch, another process can get the same one.
 _OURS = "epoch = $1 AND (SELECT holder = $3 FROM lease)"
@@ -37,12 +39,15 @@ _CLEAR = f"DELETE FROM journal WHERE {_UNCLEARED}; UPDATE progress SET cleared =
 
 # Plan each statement afresh. A cached plan made for a small table or a common value can be very slow later.
 _REPLAN = "force_custom_plan"
+# Statistics lag far behind a queue, so a look-up is left no plan but to walk its index. That also marks the
+# dead entries that it passes, which a bitmap scan would visit again each time.
+_BY_INDEX = dict.fromkeys(("enable_seqscan", "enable_bitmapscan", "enable_sort"), "off")
 # A copy's transaction sits idle while it waits for the other store, and must not be timed out.
 _UNHURRIED = {"idle_in_transaction_session_timeout": "0"}
 
 
 class PostgresStore:
-    """A leader keeps one connection for its lease, one for writes and a few for reads."""
+    """A leader keeps one connection for its lease, one for writes, and a few each for look-ups and other reads."""
 
     def __init__(self, hosts: Hosts) -> None:
         self._hosts = hosts
@@ -57,7 +62,11 @@ class PostgresStore:
             Session(hosts, f"callboard {holder} reader {number}", BULK_SECONDS, plan_cache_mode=_REPLAN)
             for number in range(_READERS)
         ]
-        self._sessions = [self._lease.session, self._writer, *self._readers]
+        self._finders = [
+            Session(hosts, f"callboard {holder} finder {number}", BULK_SECONDS, plan_cache_mode=_REPLAN, **_BY_INDEX)
+            for number in range(_FINDERS)
+        ]
+        self._sessions = [self._lease.session, self._writer, *self._readers, *self._finders]
 
     @classmethod
     async def open(cls, url: str, *, create: bool = True, password: Password | None = None) -> Self:
@@ -151,7 +160,7 @@ class PostgresStore:
         raise StoreError(f"batch {batch.number} was sent before the one that it follows was stored")
 
     def _reader(self) -> Session:
-        return min(self._readers, key=lambda session: session.callers)
+        return _least_busy(self._readers)
 
     def _reading(self) -> AbstractAsyncContextManager[Connection]:
         return self._reader().use(BULK_SECONDS)
@@ -166,7 +175,8 @@ class PostgresStore:
             raise damaged(f"the journal of {self._location.name} has lost an entry")
 
     async def select(self, query: Query) -> list[Row]:
-        async with self._reading() as connection:
+        sessions = self._finders if is_look_up(query) else self._readers
+        async with _least_busy(sessions).use(BULK_SECONDS) as connection:
             return await postgres_rows.select(connection, query)
 
     async def count(self, query: Query, by: Sequence[str] = (), total: str | None = None) -> list[Row]:
@@ -239,6 +249,10 @@ class PostgresStore:
         self._lease.epoch = None
         for session in self._sessions:
             session.disown()
+
+
+def _least_busy(sessions: Sequence[Session]) -> Session:
+    return min(sessions, key=lambda session: session.callers)
 
 
 async def _stream(connection: Connection, name: str, query: str, at_once: int) -> AsyncIterator[Any]:

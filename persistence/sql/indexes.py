@@ -110,6 +110,18 @@ def subset_for(query: Query) -> Subset | None:
     return next((each for each in SUBSETS.get(query.table, ()) if made.issuperset(each.tests)), None)
 
 
+def is_look_up(query: Query) -> bool:
+    """Whether an index leads straight to the rows. Writes wait for such reads, and never for the others.
+
+    Those are lists, which filter by tenant and may pass over any number of rows, and retention's scans.
+    """
+    if query.order_by != "id" or tests_column(query, "id", (*EXACT, "prefix in")):
+        return True
+    if tests_column(query, "tenant", EXACT):
+        return False
+    return query.table in (schema.COUNTS, schema.RUN_FACTS) or bool(subset_for(query) or lookup_for(query, EXACT))
+
+
 def grouping_for(query: Query) -> Grouping | None:
     """The table's grouping, if the query filters on a column that it holds."""
     grouping = GROUPINGS.get(query.table)

@@ -4,7 +4,8 @@ Every method blocks, and belongs to the store's writing thread.
 """
 
 import logging
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, ExitStack, suppress
 from pathlib import Path
 
 import apsw
@@ -21,9 +22,11 @@ log = logging.getLogger("callboard.store")
 class Connections:
     writer: Database
     reader: Database
+    finder: Database
+    """A second reader, for look-ups."""
 
-    def __init__(self, path: Path, reading: AbstractContextManager[object], *, create: bool) -> None:
-        """`reading` is held by whoever is using the reader."""
+    def __init__(self, path: Path, reading: Sequence[AbstractContextManager[object]], *, create: bool) -> None:
+        """Each lock in `reading` is held by whoever is using one of the readers."""
         self._path = path
         self._reading = reading
         self.hold: Hold | None = None
@@ -45,11 +48,12 @@ class Connections:
                 files = files_of(self._path)
                 opened = [file.open_writer(self._path, create=create)]
                 try:
-                    opened.append(file.open_reader(self._path))
+                    for _ in self._reading:
+                        opened.append(file.open_reader(self._path))
                     # SQLite does not say which files it opened, so they must be the same before and after.
                     if files == files_of(self._path):
                         self.hold = opened[0].run(Hold.take, self._path, files, self)
-                        self.writer, self.reader = opened
+                        self.writer, self.reader, self.finder = opened
                 finally:
                     if self.hold is None:
                         for database in opened:
@@ -63,7 +67,7 @@ class Connections:
                 hold.loosen(self)
                 try:
                     # The writer goes last, because the last connection folds the log into the file.
-                    for database in (self.reader, self.writer):
+                    for database in (self.finder, self.reader, self.writer):
                         database.connection.close(force=True) if tidy else file.abandon(database)
                 finally:
                     hold.release(self)
@@ -102,7 +106,9 @@ class Connections:
         if hold is None or hold.in_place():
             return
         self._overwritten = hold.overwritten()
-        with self._reading:
+        with ExitStack() as held:
+            for lock in self._reading:
+                held.enter_context(lock)
             # Anyone else's view of the log may be out of date, and would undo a successor's commits.
             if hold.is_led_by(self) if hold.has_locks else self.election.keeps_rivals_out():
                 if not self._overwritten:
@@ -135,5 +141,5 @@ class Connections:
         """In a forked child. SQLite would take the inherited connections' locks to be the child's own."""
         self.hold = None
         with log_locks.suspended():
-            for database in (self.reader, self.writer):
+            for database in (self.finder, self.reader, self.writer):
                 file.abandon(database)

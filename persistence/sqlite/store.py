@@ -16,6 +16,7 @@ import apsw
 from ...workflow.errors import StoreError
 from ..native_threads import new_lock
 from ..schema import Row
+from ..sql.indexes import is_look_up
 from ..store import Batch, Deposed, Leadership, Query, StoreUnavailable
 from ..transfer import Part
 from . import file, file_locks, rows, stdlib_guard, transfer
@@ -130,7 +131,7 @@ def memory_store() -> MemoryStore:
 
 
 class FileStore(_SqliteStore):
-    """One thread writes and another reads, so that a long list never holds up a commit."""
+    """One thread writes, one makes look-ups and one reads the rest, so a long list holds up no write."""
 
     _connections: Connections
 
@@ -139,6 +140,7 @@ class FileStore(_SqliteStore):
         self._refusal: str | None = None
         self._writing = CallThread("callboard-store-writer")
         self._reading = CallThread("callboard-store-reader")
+        self._finding = CallThread("callboard-store-finder")
         with _forking:
             _open_stores.add(self)
 
@@ -155,7 +157,7 @@ class FileStore(_SqliteStore):
         return store
 
     def _connect(self, create: bool) -> None:
-        self._connections = Connections(self.path, self._reading.busy, create=create)
+        self._connections = Connections(self.path, (self._reading.busy, self._finding.busy), create=create)
 
     @property
     def _writer(self) -> Database:
@@ -171,9 +173,17 @@ class FileStore(_SqliteStore):
         return self._writing.call(self._writer.run, function, *arguments)
 
     def _read(self, function: Callable[..., T], *arguments: Any) -> Awaitable[T]:
+        return self._read_in(self._reading, function, *arguments)
+
+    def _read_in(self, thread: CallThread, function: Callable[..., T], *arguments: Any) -> Awaitable[T]:
         if self._refusal:
             raise StoreError(self._refusal)
-        return self._reading.call(self._reader.run, self._read_connected, function, arguments)
+        return thread.call(self._reader.run, self._read_connected, function, arguments)
+
+    async def select(self, query: Query) -> list[Row]:
+        if not is_look_up(query):
+            return await super().select(query)
+        return await self._read_in(self._finding, lambda: rows.select(self._connections.finder.connection, query))
 
     def _read_connected(self, function: Callable[..., T], arguments: Any) -> T:
         try:
@@ -211,7 +221,7 @@ class FileStore(_SqliteStore):
         await self._write(self._connections.election.announce, self._leadership)
 
     async def leader(self) -> Leadership | None:
-        return await self._read(self._connections.election.winner)
+        return await self._read_in(self._finding, self._connections.election.winner)
 
     async def deposed(self) -> None:
         while self._leadership is not None:
@@ -293,16 +303,17 @@ class FileStore(_SqliteStore):
             return
         self._refusal = f"{self.path} is closed"
         self._end_term()
-        reads_done = new_lock()
-        reads_done.acquire()
-        self._reading.call(reads_done.release)
-        closed = self._writing.call(self._disconnect, reads_done.acquire)
-        self._reading.stop()
+        for thread in (self._reading, self._finding):
+            reads_done = new_lock()
+            reads_done.acquire()
+            thread.call(reads_done.release)
+            thread.stop()
+            self._writing.call(reads_done.acquire)
+        closed = self._writing.call(self._disconnect)
         self._writing.stop()
         await closed
 
-    def _disconnect(self, wait_for_reads: Callable[[], object]) -> None:
-        wait_for_reads()
+    def _disconnect(self) -> None:
         try:
             if hasattr(self, "_connections"):
                 self._connections.close()
@@ -325,7 +336,7 @@ def _before_fork() -> None:
     """Waits until no thread is inside SQLite, whose mutexes the child would inherit locked."""
     _forking.acquire()
     for store in list(_open_stores):
-        for thread in (store._writing, store._reading):
+        for thread in (store._writing, store._reading, store._finding):
             thread.busy.acquire()
             _paused.append(thread)
 
