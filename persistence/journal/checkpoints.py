@@ -11,14 +11,14 @@ from .compression import Compressor
 from .dirty_set import DirtySet
 from .encoding import Rows, journal_entry
 
-# Past either of these comes a checkpoint, which lets finished work leave memory.
 CHECKPOINT_ROWS: Final = 2048
-"""Few enough that steady work frees its objects before they set off Python's cycle collector."""
-CHECKPOINT_BYTES: Final = 16 * MIB
+"""Past this comes a checkpoint, which lets resting work leave memory. It is few enough that steady work
+frees its objects before they set off Python's cycle collector."""
 LIVE_ROWS_PER_BATCH: Final = 1024
 """Rows are encoded on the loop, so more live work than this goes to the tables over several batches."""
-JOURNAL_BYTES: Final = 48 * MIB
-"""However much live work there is, the journal is emptied at this length: a crash replays all of it."""
+JOURNAL_BYTES: Final = 6 * MIB
+"""However much live work there is, the journal is emptied at this length. A new leader folds all of it into
+the tables before it serves anyone, so this bounds the time that a takeover needs."""
 
 
 class CheckpointPolicy:
@@ -32,10 +32,9 @@ class CheckpointPolicy:
     def room(self) -> int:
         """Bytes of users' values that the next batch may take. Each may be journaled twice: job and run.
 
-        It runs out halfway from `JOURNAL_BYTES` to the journal's limit. Reaching that limit would leave one
-        turn to encode all the live work that is left.
+        It runs out a little past `JOURNAL_BYTES`, so that callers wait until the journal has been emptied.
         """
-        return max(JOURNAL_BYTES + JOURNAL_BYTES // 6 - self._changes.journal_bytes, 0) // 2
+        return max(JOURNAL_BYTES + JOURNAL_BYTES // 3 - self._changes.journal_bytes, 0) // 2
 
     def content(
         self, jobs: list[Job], runs: list[Run], rows: Rows, deletions: Sequence[Query], checkpoint_rows: int
@@ -43,12 +42,9 @@ class CheckpointPolicy:
         changes = self._changes
         changes.add(jobs, runs, rows)
         covered, waiting = len(changes.next), changes.waiting
-        heavy = changes.next.journal_bytes >= CHECKPOINT_BYTES
         # Live work that is written will be written again, so it may add only a quarter to the rows.
         little_live = waiting <= max(LIVE_ROWS_PER_BATCH, changes.rows_since_emptied) // 4
-        if changes.journal_bytes >= JOURNAL_BYTES or (
-            little_live and (heavy or covered + waiting >= checkpoint_rows)
-        ):
+        if changes.journal_bytes >= JOURNAL_BYTES or (little_live and covered + waiting >= checkpoint_rows):
             self.full_wanted = True
 
         most_live = LIVE_ROWS_PER_BATCH + len(jobs) + len(runs)
@@ -58,12 +54,12 @@ class CheckpointPolicy:
         if entry is None:
             self.full_wanted = False
             return changes.full_checkpoint(deletions)
-        changes.journaled(entry)
+        changes.journal_bytes += len(entry)
         self.full_wanted |= not self.room
         entry = self._compressor.stored(entry)
         if self.full_wanted:
             changes.drain(most_live)
-        if heavy or covered >= checkpoint_rows:
+        if covered >= checkpoint_rows:
             return changes.partial_checkpoint(entry)
         changes.work_ahead()
         return entry

@@ -31,7 +31,6 @@ class Covered:
     rows: Rows = field(default_factory=dict)
     puts: tuple[Put, ...] = ()
     """The rows encoded so far, which the store may write before the checkpoint."""
-    journal_bytes: int = 0
 
     def __len__(self) -> int:
         return len(self.jobs) + len(self.runs) + sum(map(len, self.rows.values()))
@@ -85,10 +84,6 @@ class DirtySet:
                 self._resting_runs.append(run)
         for table, by_key in rows.items():
             self._rows.setdefault(table, {}).update(by_key)
-
-    def journaled(self, entry: bytes) -> None:
-        self.journal_bytes += len(entry)
-        self.next.journal_bytes += len(entry)
 
     def work_ahead(self) -> None:
         resting = len(self._resting_jobs) + len(self._resting_runs)
