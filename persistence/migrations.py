@@ -33,13 +33,27 @@ def _paging(text: str, integer: str, real: str, key: str) -> list[str]:
     ]
 
 
+def _add_blobs(text: str, integer: str, real: str, binary: str) -> list[str]:
+    key = f"id {text} NOT NULL PRIMARY KEY"
+    return [
+        f"CREATE TABLE blobs ({key}, place {text}, key {text}, size {integer}, keep_until {real})",
+        f"CREATE TABLE blob_uses ({key}, owner {text}, blob {text})",
+        f"CREATE TABLE blob_tombstones ({key}, due_at {real}, place {text}, blob {text})",
+        f"CREATE TABLE blob_chunks ({key}, data {binary} NOT NULL)",
+        "CREATE INDEX blobs_by_keep_until ON blobs (keep_until) WHERE keep_until IS NOT NULL",
+        "CREATE INDEX blob_uses_by_blob ON blob_uses (blob) WHERE blob IS NOT NULL",
+    ]
+
+
 MIGRATIONS: list[Migration] = [
     # The journal may hold compressed entries, and pieces that the tables have in another length.
     Migration(),
     Migration(
-        sqlite=(*_paging("TEXT", "INT", "REAL", "id"), *counting.triggers(), "DROP INDEX jobs_summed"),
+        sqlite=(*_paging("TEXT", "INT", "REAL", "id"), *counting.triggers(), "DROP INDEX jobs_summed", *_add_blobs("TEXT", "INT", "REAL", "BLOB")),
         postgres=(
             *_paging('text COLLATE "C"', "bigint", "double precision", 'id COLLATE "POSIX"'),
+            *_add_blobs('text COLLATE "C"', "bigint", "double precision", "bytea"),
+            "ALTER TABLE blob_chunks ALTER data SET STORAGE EXTERNAL",
             "DROP TABLE IF EXISTS last_put",  # Only format 2 has it.
             # PostgreSQL refuses to update a table that has no key while a publication includes it.
             *(

@@ -157,6 +157,35 @@ class SettingRow(NamedTuple):
     value: Json
 
 
+class BlobRow(NamedTuple):
+    """A large value, by its name. Its bytes are under `key` in `place`, and are whole once it has a size."""
+
+    id: str
+    place: str
+    key: str
+    size: int | None
+    keep_until: float | None
+    """When a sweep should next see whether anything refers to it. Null while something is known to."""
+
+
+class BlobUseRow(NamedTuple):
+    """A row that refers to a blob. The id is `<table>:<owner>:<blob>`."""
+
+    id: str
+    owner: str | None
+    """The row's id. Null once the row has dropped the reference."""
+    blob: str
+
+
+class BlobTombstoneRow(NamedTuple):
+    """Bytes to delete, unless the blob's row names them by then. The id is their key."""
+
+    id: str
+    due_at: float
+    place: str
+    blob: str
+
+
 JOBS = Table("jobs", JobRow, fixed_from="tenant")
 ATTEMPTS = Table("attempts", AttemptRow, fixed_from="attempt")
 RUNS = Table("runs", RunRow, fixed_from="tenant")
@@ -168,6 +197,9 @@ CACHE = Table("cache", CacheRow, fixed_from="tenant")
 RATE_STARTS = Table("rate_starts", RateStartRow, fixed_from="expires_at")
 SCHEDULES = Table("schedules", ScheduleRow, fixed_from="tenant")
 SETTINGS = Table("settings", SettingRow)
+BLOBS = Table("blobs", BlobRow)
+BLOB_USES = Table("blob_uses", BlobUseRow, fixed_from="blob")
+BLOB_TOMBSTONES = Table("blob_tombstones", BlobTombstoneRow)
 
 TABLES: dict[str, Table] = {each.name: each for each in list(globals().values()) if isinstance(each, Table)}
 

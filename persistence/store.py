@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, Protocol, TypeAlias
 
 from ..workflow.errors import StoreError
+from .blobs.place import Home
 from .schema import R, Row, Table
 
 Password: TypeAlias = str | Callable[[], str | Awaitable[str]]
@@ -126,6 +127,9 @@ class Store(Protocol):
 
         Groups come in no order. With no `by` there is always one. The query's limit and offset are ignored.
         """
+
+    async def blob_home(self) -> Home:
+        """Where it can keep large values."""
 
     async def close(self) -> None:
         """Gives up leadership too."""

@@ -8,6 +8,7 @@ import orjson
 from ...workflow.size_limits import MIB
 from ...workflow.state.job import Job
 from ...workflow.state.run import Run
+from ..blobs.uses import with_uses
 from ..corruption import reading
 from ..records.rows import (
     JOURNALED,
@@ -87,7 +88,8 @@ def _listed(rows: Rows) -> dict[Table, list[Any]]:
 
 
 def _puts(tables: dict[Table, list[Any]]) -> tuple[Put, ...]:
-    return tuple((table, part) for table, rows in tables.items() if rows for part in _parts(table, rows))
+    puts = tuple((table, part) for table, rows in tables.items() if rows for part in _parts(table, rows))
+    return with_uses(puts)
 
 
 def _parts(table: Table, rows: list[Any]) -> Iterator[bytes]:

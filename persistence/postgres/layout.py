@@ -3,6 +3,7 @@
 import asyncpg  # type: ignore[import-untyped,unused-ignore]
 
 from ...workflow.errors import StoreError
+from ..blobs.table import create_chunks
 from ..migrations import current_format, migrations_from
 from ..schema import COUNTS, TABLES, ColumnType
 from ..sql.indexes import GROUPINGS, create_lookups
@@ -38,6 +39,8 @@ _BOOKKEEPING = [
     "CREATE TABLE journal (position bigint PRIMARY KEY, entry bytea NOT NULL)",
     # An entry lasts moments, and compressing it would cost more than writing it.
     "ALTER TABLE journal ALTER entry SET STORAGE EXTERNAL",
+    create_chunks(_TYPES["text"], "bytea"),
+    "ALTER TABLE blob_chunks ALTER data SET STORAGE EXTERNAL",
     "INSERT INTO lease (epoch) VALUES (0)",
     "INSERT INTO progress VALUES (0, 0, 0, 0)",
 ]
@@ -108,7 +111,7 @@ async def prepare(connection: Connection, location: Location, *, create: bool) -
     if not await connection.fetchval("SELECT has_schema_privilege($1, 'USAGE')", location.schema):
         raise StoreError(f"{location.name}: permission denied: this role needs USAGE on the schema")
     migrations_from(await read_format(connection), location.name)
-    written = ("lease", "progress", "journal", COUNTS.name, *TABLES)
+    written = ("lease", "progress", "journal", "blob_chunks", COUNTS.name, *TABLES)
     if denied := [name for name in written if not tables.get(name, True)]:
         raise StoreError(
             f"{location.name}: permission denied for table {denied[0]}:"

@@ -6,6 +6,8 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from typing import Any, Self
 
 from ...workflow.errors import StoreError
+from ..blobs.place import Home
+from ..blobs.postgres import BlobSessions
 from ..corruption import damaged
 from ..migrations import require_current
 from ..schema import TABLES, Row
@@ -66,7 +68,8 @@ class PostgresStore:
             Session(hosts, f"callboard {holder} finder {number}", BULK_SECONDS, plan_cache_mode=_REPLAN, **_BY_INDEX)
             for number in range(_FINDERS)
         ]
-        self._sessions = [self._lease.session, self._writer, *self._readers, *self._finders]
+        self._blobs = BlobSessions(hosts, holder)
+        self._sessions = [self._lease.session, self._writer, *self._readers, *self._finders, *self._blobs.sessions]
 
     @classmethod
     async def open(cls, url: str, *, create: bool = True, password: Password | None = None) -> Self:
@@ -182,6 +185,9 @@ class PostgresStore:
     async def count(self, query: Query, by: Sequence[str] = (), total: str | None = None) -> list[Row]:
         async with self._reading() as connection:
             return await postgres_rows.count(connection, query, by, total)
+
+    async def blob_home(self) -> Home:
+        return await self._blobs.home()
 
     async def export(self) -> AsyncGenerator[Part, None]:
         async with self._reader().transaction(

@@ -32,6 +32,8 @@ LOOKUPS: dict[Table, tuple[str, ...]] = {
     schema.RECEIPTS: ("subject", "expires_at"),
     schema.CACHE: ("task", "expires_at"),
     schema.RATE_STARTS: ("expires_at",),
+    schema.BLOBS: ("keep_until",),
+    schema.BLOB_USES: ("blob",),
 }
 """Columns with an index of their own, the most selective first. A row costs it nothing while it is null."""
 

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import apsw
 
 from ...workflow.errors import StoreError
+from ..blobs.table import create_chunks
 from ..corruption import damaged
 from ..migrations import current_format, migrations_from
 from ..schema import COUNTS, TABLES, ColumnType, Table
@@ -52,7 +53,7 @@ _TRANSIENT_FAULTS = (
 def layout() -> list[str]:
     # Tables keep their rowid. Without it the keys are compared inside whole rows, which may be megabytes.
     statements = [_JOURNAL, *(create_table(table, _TYPES) for table in (*TABLES.values(), COUNTS))]
-    statements += [*create_lookups(), *counting.triggers()]
+    statements += [create_chunks("TEXT", "BLOB"), *create_lookups(), *counting.triggers()]
     for table, grouping in GROUPINGS.items():
         name, by = table.name, ", ".join(grouping.by)
         statements.append(f"CREATE INDEX {name}_grouped ON {name} ({by}, id, {', '.join(grouping.carried)})")

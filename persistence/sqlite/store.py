@@ -14,6 +14,8 @@ from typing import Any, Self, TypeVar
 import apsw
 
 from ...workflow.errors import StoreError
+from ..blobs.place import Home
+from ..blobs.table import ChunkTable
 from ..native_threads import new_lock
 from ..schema import Row
 from ..sql.indexes import is_look_up
@@ -81,6 +83,13 @@ class _SqliteStore(ABC):
 
     async def count(self, query: Query, by: Sequence[str] = (), total: str | None = None) -> list[Row]:
         return await self._read(lambda: rows.count(self._reader.connection, query, by, total))
+
+    async def blob_home(self) -> Home:
+        chunks = ChunkTable(
+            lambda sql, values: self._read(lambda: self._reader.connection.execute(sql, values).get),
+            lambda sql, values: self._write(lambda: self._writer.connection.execute(sql, values).get),
+        )
+        return Home(f"memory {os.getpid()} {id(self)}", chunks)
 
 
 class MemoryStore(_SqliteStore):
@@ -212,6 +221,10 @@ class FileStore(_SqliteStore):
         self._end_term()
         if not self._refusal:
             self._writing.send(self._connections.resign)
+
+    async def blob_home(self) -> Home:
+        inode = (await self._read(self.path.stat)).st_ino
+        return Home(f"{self.path} {inode}", (await super().blob_home()).table, self.path)
 
     async def peers_folder(self) -> Path:
         return await self._write(self._connections.election.peers_folder)
