@@ -49,7 +49,12 @@ MIGRATIONS: list[Migration] = [
     # The journal may hold compressed entries, and pieces that the tables have in another length.
     Migration(),
     Migration(
-        sqlite=(*_paging("TEXT", "INT", "REAL", "id"), *counting.triggers(), "DROP INDEX jobs_summed", *_add_blobs("TEXT", "INT", "REAL", "BLOB")),
+        sqlite=(
+            *_paging("TEXT", "INT", "REAL", "id"),
+            *counting.triggers(),
+            "DROP INDEX jobs_summed",
+            *_add_blobs("TEXT", "INT", "REAL", "BLOB"),
+        ),
         postgres=(
             *_paging('text COLLATE "C"', "bigint", "double precision", 'id COLLATE "POSIX"'),
             *_add_blobs('text COLLATE "C"', "bigint", "double precision", "bytea"),

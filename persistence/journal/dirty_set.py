@@ -1,7 +1,7 @@
 """The changes that the journal has and the tables do not, and when each is encoded for the tables.
 
-Resting work (what has ended, jobs with a place, and parked runs) is encoded soon. Live work is left for as long as the
-journal can hold it, since it will change again and only its last state need be written.
+Resting work (what has ended, jobs with a place, and parked runs) is encoded soon. Live work is left for as
+long as the journal can hold it, since it will change again and only its last state need be written.
 """
 
 from collections.abc import Iterable, Sequence

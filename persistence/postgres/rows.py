@@ -10,7 +10,16 @@ import orjson
 from ..corruption import reading
 from ..schema import ColumnType, Table
 from ..sql import counting
-from ..sql.indexes import EXACT, RANGE, THEN_BY_ID, Grouping, grouping_for, lookup_for, subset_for, tests_column
+from ..sql.indexes import (
+    EXACT,
+    RANGE,
+    THEN_BY_ID,
+    Grouping,
+    grouping_for,
+    lookup_for,
+    subset_for,
+    tests_column,
+)
 from ..sql.statements import Statement, on_conflict
 from ..store import Query
 from .hosts import Connection

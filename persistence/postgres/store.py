@@ -49,7 +49,7 @@ _UNHURRIED = {"idle_in_transaction_session_timeout": "0"}
 
 
 class PostgresStore:
-    """A leader keeps one connection for its lease, one for writes, and a few each for look-ups and other reads."""
+    """A leader has one connection for its lease, one for writes, two for look-ups and two for other reads."""
 
     def __init__(self, hosts: Hosts) -> None:
         self._hosts = hosts
@@ -65,11 +65,23 @@ class PostgresStore:
             for number in range(_READERS)
         ]
         self._finders = [
-            Session(hosts, f"callboard {holder} finder {number}", BULK_SECONDS, plan_cache_mode=_REPLAN, **_BY_INDEX)
+            Session(
+                hosts,
+                f"callboard {holder} finder {number}",
+                BULK_SECONDS,
+                plan_cache_mode=_REPLAN,
+                **_BY_INDEX,
+            )
             for number in range(_FINDERS)
         ]
         self._blobs = BlobSessions(hosts, holder)
-        self._sessions = [self._lease.session, self._writer, *self._readers, *self._finders, *self._blobs.sessions]
+        self._sessions = [
+            self._lease.session,
+            self._writer,
+            *self._readers,
+            *self._finders,
+            *self._blobs.sessions,
+        ]
 
     @classmethod
     async def open(cls, url: str, *, create: bool = True, password: Password | None = None) -> Self:

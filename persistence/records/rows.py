@@ -112,7 +112,16 @@ def status_of(run: Run) -> str:
 
 
 def run_changes(run: Run) -> list[Any]:
-    return [run.id, run.state, status_of(run), run.ended_at, run.error, run.wake_at, run.gates or None, run.orders]
+    return [
+        run.id,
+        run.state,
+        status_of(run),
+        run.ended_at,
+        run.error,
+        run.wake_at,
+        run.gates or None,
+        run.orders,
+    ]
 
 
 def run_row(run: Run) -> list[Any]:

@@ -121,7 +121,9 @@ def is_look_up(query: Query) -> bool:
         return True
     if tests_column(query, "tenant", EXACT):
         return False
-    return query.table in (schema.COUNTS, schema.RUN_FACTS) or bool(subset_for(query) or lookup_for(query, EXACT))
+    return query.table in (schema.COUNTS, schema.RUN_FACTS) or bool(
+        subset_for(query) or lookup_for(query, EXACT)
+    )
 
 
 def grouping_for(query: Query) -> Grouping | None:

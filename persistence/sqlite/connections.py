@@ -25,7 +25,9 @@ class Connections:
     finder: Database
     """A second reader, for look-ups."""
 
-    def __init__(self, path: Path, reading: Sequence[AbstractContextManager[object]], *, create: bool) -> None:
+    def __init__(
+        self, path: Path, reading: Sequence[AbstractContextManager[object]], *, create: bool
+    ) -> None:
         """Each lock in `reading` is held by whoever is using one of the readers."""
         self._path = path
         self._reading = reading

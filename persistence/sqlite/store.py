@@ -192,7 +192,9 @@ class FileStore(_SqliteStore):
     async def select(self, query: Query) -> list[Row]:
         if not is_look_up(query):
             return await super().select(query)
-        return await self._read_in(self._finding, lambda: rows.select(self._connections.finder.connection, query))
+        return await self._read_in(
+            self._finding, lambda: rows.select(self._connections.finder.connection, query)
+        )
 
     def _read_connected(self, function: Callable[..., T], arguments: Any) -> T:
         try:

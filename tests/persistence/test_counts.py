@@ -85,7 +85,9 @@ def shop():
 
 
 @pytest.mark.parametrize("checkpoint_rows", [3, 2048])
-async def test_stats_need_no_checkpoint_and_survive_a_crash_and_deletions(location, checkpoint_rows, monkeypatch):
+async def test_stats_need_no_checkpoint_and_survive_a_crash_and_deletions(
+    location, checkpoint_rows, monkeypatch
+):
     monkeypatch.setattr(journal, "CHECKPOINT_ROWS", checkpoint_rows)
     store = await open_store(location)
     async with Engine(store, shop()) as engine:
@@ -108,7 +110,9 @@ async def test_stats_need_no_checkpoint_and_survive_a_crash_and_deletions(locati
         leader = engine.host.hub.journal
         assert leader.counts.of("default").gates == 3
         failed = [each.id for each in jobs[:2]]
-        gone = leader.delete(Query(JOBS, [("id", "in", failed)]), Query(DEAD_LETTERS, [("job_id", "in", failed)]))
+        gone = leader.delete(
+            Query(JOBS, [("id", "in", failed)]), Query(DEAD_LETTERS, [("job_id", "in", failed)])
+        )
         await asyncio.gather(gone, *(engine.enqueue("unserved") for _ in range(4)))
         after = await engine.stats()
         assert (after.jobs, after.retries, after.dead_letters) == ({"pending": 9, "completed": 5}, 0, 0)

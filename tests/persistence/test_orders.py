@@ -62,7 +62,9 @@ BY_INDEX = {
         Query(JOBS, [("place", ">", "a"), ("place", "<", "b")], limit=500, order_by="place"),
         Query(JOBS, limit=500, order_by="place", first_of_each=" "),
     ],
-    "runs_by_wake_at": [Query(RUNS, [("wake_at", "<=", 9.0)], limit=500, order_by="wake_at", after=[1.0, ""])],
+    "runs_by_wake_at": [
+        Query(RUNS, [("wake_at", "<=", 9.0)], limit=500, order_by="wake_at", after=[1.0, ""])
+    ],
     "jobs_in_memory": [Query(JOBS, UNPLACED, limit=500)],
     "runs_in_memory": [Query(RUNS, AWAKE, limit=500)],
     "runs_at_gates": [Query(RUNS, GATED, descending=True, limit=50)],
@@ -95,7 +97,11 @@ async def test_each_is_planned_through_its_index_whatever_the_statistics_say(lea
 
 async def test_a_look_up_does_not_wait_for_a_list(leader, monkeypatch):
     await leader.put(RECEIPTS, [row(RECEIPTS, "key", reply=[1])])
-    a_list, in_thread, on_loop = Query(JOBS, [("tenant", "=", "t")], limit=9), threading.Event(), asyncio.Event()
+    a_list, in_thread, on_loop = (
+        Query(JOBS, [("tenant", "=", "t")], limit=9),
+        threading.Event(),
+        asyncio.Event(),
+    )
     real_sqlite, real_postgres = sqlite_rows.select, postgres_rows.select
 
     def slow_sqlite(connection, query):
