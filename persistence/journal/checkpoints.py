@@ -34,7 +34,7 @@ class CheckpointPolicy:
 
         It runs out a little past `JOURNAL_BYTES`, so that callers wait until the journal has been emptied.
         """
-        return max(JOURNAL_BYTES + JOURNAL_BYTES // 3 - self._changes.journal_bytes, 0) // 2
+        return max(JOURNAL_BYTES + JOURNAL_BYTES // 6 - self._changes.journal_bytes, 0) // 2
 
     def content(
         self, jobs: list[Job], runs: list[Run], rows: Rows, deletions: Sequence[Query], checkpoint_rows: int
