@@ -74,7 +74,7 @@ class Connection:
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
         self._url = endpoint.calls_url
-        self._session = endpoint.session()
+        self.session = endpoint.session()
         self._loop = asyncio.get_running_loop()
         self._shared_bytes = _SHARED_BYTES
         self._most_bytes: int | None = None
@@ -88,7 +88,7 @@ class Connection:
         self._failure = ("", -_PROBLEM_STANDS_FOR)
 
     async def greet(self) -> Greeting:
-        greeting = await self.endpoint.greet(self._session)
+        greeting = await self.endpoint.greet(self.session)
         self._most_bytes = greeting.limits.request_bytes
         self._shared_bytes = min(_SHARED_BYTES, self._most_bytes // 3)
         return greeting
@@ -107,7 +107,7 @@ class Connection:
             request.task.cancel()
         if self._requests:
             await asyncio.wait([request.task for request in self._requests])
-        await self._session.close()
+        await self.session.close()
 
     async def call(self, operation: Operation, arguments: dict[str, Any], envelope: dict[str, Any]) -> Any:
         """`envelope` has the members that go beside the arguments: the call's id, and a peer's tenant."""
@@ -235,7 +235,7 @@ class Connection:
             return request.abort(InvalidInput(f"the call is {len(body):,} bytes, too large to send: {limit}"))
         try:
             data = body if len(body) <= _SHARED_BYTES else BytesIO(body)
-            async with self._session.post(self._url, data=data, allow_redirects=False) as reply:
+            async with self.session.post(self._url, data=data, allow_redirects=False) as reply:
                 if reply.status == 200 and reply.content_type == protocol.ANSWERS_TYPE:
                     self._failure = ("", 0)
                     return await self._read(request, reply.content)
