@@ -7,6 +7,7 @@ from ...persistence.journal.journal import Waiter
 from ...persistence.schema import CACHE
 from ...persistence.store import Query, Test
 from ...workflow.definition.task_spec import TaskDeclaration
+from ...workflow.errors import Unavailable
 from ..contract.views import ActivityView, QueueView, Stats, WorkerView
 from ..queues.queue import Queue
 from .base import write
@@ -48,7 +49,10 @@ class LocalService(RunCalls, JobCalls, ScheduleCalls):
         return await self._once_stored([worker_view(each, running[each.profile.id]) for each in members])
 
     async def stats(self) -> Stats:
-        counts = self._hub.journal.counts.of(self._tenant)
+        journal = self._hub.journal
+        if journal.problem is not None:  # The counts may include a batch that cannot be committed.
+            raise Unavailable(journal.problem)
+        counts = journal.counts.of(self._tenant)
         jobs, states, statuses = Counter[str](), Counter[str](), Counter[str]()
         for (state, _), number in counts.jobs.items():
             jobs[state] += number

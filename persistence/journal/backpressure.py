@@ -9,7 +9,7 @@ from ...workflow.size_limits import MIB
 
 # Past either of these, new writes wait for the next batch.
 BATCH_RECORDS: Final = 2048
-BATCH_BYTES: Final = 8 * MIB
+BATCH_BYTES: Final = 2 * MIB
 
 _ADMITTED_PER_BATCH: Final = 1024
 

@@ -96,9 +96,9 @@ async def test_a_cancelled_commit_can_be_repeated_and_is_stored_once(leader):
 async def test_putting_a_stored_key_changes_only_the_changing_columns(leader):
     await leader.put(JOBS, [job(1, progress=[1]), job(2), job(3)])
     changed = [job(n, state="done", retries=2, ended_at=1.5) for n in (1, 2, 3)]
-    await leader.put(JOBS, [changed[0][:5], changed[1][:5] + [None] * 7, [*changed[2][:5], "x", *job(9)[6:]]])
+    await leader.put(JOBS, [changed[0][:6], changed[1][:6] + [None] * 7, [*changed[2][:6], "x", *job(9)[7:]]])
     assert await leader.store.select(Query(JOBS)) == changed
-    await leader.put(JOBS, [job(1)[:5]])
+    await leader.put(JOBS, [job(1)[:6]])
     assert await leader.store.select(Query(JOBS, limit=1)) == [job(1)]
     await leader.put(DEFINITIONS, [["d", "first"]])
     await leader.put(DEFINITIONS, [["d", None]])
@@ -117,8 +117,11 @@ async def test_values_come_back_exactly_from_every_table(leader):
         "real": floats,
         "json": [[*floats[:9], -0.0, 2**64 - 1, -(2**63), True, None, [texts, []]], {"b": 1, "a": 2}, "x", 0],
     }
+    values["summed"] = [0, 1, 2**53 + 1]  # Their total must fit in a count.
     for table in TABLES.values():
-        kinds = list(table.columns.values())[1:]
+        kinds = ["summed" if name in ("retries", "gates") else kind for name, kind in table.columns.items()][
+            1:
+        ]
         rows = [
             [n if table.key_type == "integer" else f"{n:04}", *(values[k][n % len(values[k])] for k in kinds)]
             for n in range(len(floats))

@@ -107,7 +107,7 @@ async def test_stats_need_no_checkpoint_and_survive_a_crash_and_deletions(
         await store.close()  # From here on it can write nothing, as if it had died.
     async with Engine(location, shop()) as engine:
         assert await engine.stats() == before
-        leader = engine.host.hub.journal
+        leader = engine._leader.hub.journal
         assert leader.counts.of("default").gates == 3
         failed = [each.id for each in jobs[:2]]
         gone = leader.delete(

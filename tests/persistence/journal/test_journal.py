@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 from callboard import App, Conflict, Context, OutcomeUnknown, Unavailable, Workflow
 from callboard.actors.contract.requests import NewJob
+from callboard.persistence.journal import backpressure
 from callboard.persistence.store import Deposed, StoreUnavailable
 from callboard.workflow.rules import advance, compensation
 from callboard.workflow.state.job import Job
@@ -99,10 +100,11 @@ async def test_writes_that_come_during_a_commit_share_the_next_and_a_repeated_ke
     assert len(rig.store.batches) == before + 1
 
 
-async def test_callers_cannot_outrun_the_disk(rig):
+async def test_callers_cannot_outrun_the_disk(rig, monkeypatch):
+    monkeypatch.setattr(backpressure, "BATCH_BYTES", 80_000)
     engine = await rig.start()
     first = await stalled(rig, engine.enqueue("t"))
-    callers = await begin(*[engine.enqueue("t", {"text": "x" * 2**20}) for _ in range(30)])
+    callers = await begin(*[engine.enqueue("t", {"text": "x" * 10_000}) for _ in range(30)])
     assert len(rig.hub.jobs) == 9
     callers[10].cancel()
     rig.store.before_commit.open()
