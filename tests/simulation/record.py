@@ -18,6 +18,8 @@ from tests.model.comparison import read
 from tests.simulation.stored_run import RecordedRun
 from tests.simulation.workload import RATE
 
+_COUNTED = ("jobs", "runs", "dead_letters")
+
 
 def advance_of(state, deliveries):
     """Rises with every move of a job."""
@@ -41,12 +43,15 @@ def tables_of(content):
 class Record:
     def __init__(self, dice, workload, clock, retention):
         self._dice, self._workload, self._clock, self._retention = dice, workload, clock, retention
+        self.now = clock.now
         self.rows = {name: {} for name in TABLES if name != "run_facts"}
         self.runs, self.jobs = {}, {}
         """Deleted ones too."""
         self.live_jobs = {}
         self.deleted = set()
         self.schedule_ids = set()
+        self.changes = 0
+        """Rises with each batch that changes a run, a job or a dead letter."""
         self.claims = {}
         """The holder, by (job, token)."""
         self.endings = {}
@@ -70,6 +75,7 @@ class Record:
         changed = {name: self._merge(name, rows) for name, rows in tables.items()}
         self._dice.note("stored", batch.epoch, batch.number, changed, pieces)
 
+        self.changes += bool(pieces) or any(map(changed.get, _COUNTED))
         self.schedule_ids.update(row[0] for row in changed.get("schedules", ()))
         for row in changed.get("attempts", ()):
             self._attempt_ended(piece_owner(row), Attempt(*row[1]))
@@ -253,6 +259,7 @@ class Record:
             return
         for id in sorted(self.rows[name].keys() - ids_left):
             row = self.rows[name].pop(id)
+            self.changes += name in _COUNTED
             if name in ("jobs", "runs"):
                 assert self.may_be_gone(id), f"nothing lost: {name} {id} was deleted too soon"
                 self.deleted.add(id)

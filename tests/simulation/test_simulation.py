@@ -15,7 +15,7 @@ MUST_HAPPEN = (
     *("calls repeated", "calls to a deposed leader", "commits refused to an old leader", "stale reports"),
     *("schedule firings", "steps undone", "deleted by retention", "memory compared with the disk"),
     *("partial checkpoints", "puts ahead of a checkpoint", "late successes"),
-    "claims compared with a waiting job",
+    *("claims compared with a waiting job", "counts compared with the disk"),
 )
 
 

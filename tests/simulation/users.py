@@ -5,13 +5,15 @@ Each action chooses what to do, and gives the call: a function of the service, w
 
 import asyncio
 from contextlib import suppress
+from functools import partial
 
 import orjson
-from callboard.actors.contract.requests import Decision, JobFilter, NewJob, NewRun, NewSchedule, RunFilter
+from callboard.actors.contract.requests import Decision, JobFilter, NewJob, NewRun, NewSchedule, Paging, RunFilter
 from callboard.actors.service.history import events
 from callboard.workflow.errors import Conflict, NotFound, OutcomeUnknown, Unavailable
 
 from tests.model.checkers import check_errors
+from tests.simulation import tallies
 from tests.simulation.leaders import Line
 from tests.simulation.record import advance_of
 from tests.simulation.stored_run import picture
@@ -37,6 +39,7 @@ class User:
             *((self.cancel, 1), (self.pause, 1), (self.resume, 1), (self.retry, 4), (self.decide, 2)),
             *((self.cancel_job, 0.7), (self.replay, 1), (self.list_all, 0.5), (self.schedule, 0.4)),
             *((self.change_schedule, 0.7), (self.pause_queue, 0.2), (self.clear_cache, 0.2)),
+            (self.count_all, 1),
         ):
             weights[action] = weight * dice.choice((0, 1, 2))
         await self.submit()
@@ -217,6 +220,24 @@ class User:
                 listed = {each.id for each in runs.items + jobs.items}
                 missing = [id for id in stored if id not in listed and id not in record.deleted]
                 assert not missing, f"nothing lost: {missing} are not listed"
+
+        await self._call(call, tenant)
+
+    async def count_all(self, tenant=None):
+        """Each answer must be exact, if no run or job changed on disk while it was being made."""
+        record, tenant = self._record, tenant or self._tenant
+
+        async def ask(service, question, check):
+            changes = record.changes
+            answer = await question
+            if self._floor(service, changes, None) == record.changes:
+                self._dice.count("counts compared with the disk")
+                check(record, tenant, answer)
+
+        async def call(service):
+            await ask(service, service.stats(), tallies.check_stats)
+            await ask(service, service.list_queues(), partial(tallies.check_queues, asked_at=record.now()))
+            await ask(service, service.list_gates(Paging(limit=100, include_total=True)), tallies.check_gates)
 
         await self._call(call, tenant)
 

@@ -197,6 +197,7 @@ class World:
         held = (hub.calls, hub.limiter.occupied, hub.endings.waiting, hub.journal.holds_anything)
         assert not any(held), f"progress: memory still holds {held}"
         record.audit(self.disk.rows)
+        await janitor.count_all()
         if self.retention:
             for name in ("runs", "run_facts", "jobs", "attempts", "dead_letters"):
                 assert not self.disk.rows(name, ["id"]), f"retention: {name} is not emptied"
