@@ -15,7 +15,7 @@ _RUN_FIELDS = (
     *("error", "cause", "stop", "rollback_declined", "undoing", "retries", "deadline_at", "ended_at"),
     *("stops", "obeyed"),
 )
-_NOT_STORED_OF_A_JOB = ("context", "held", "set_aside", "batch", "stored")
+_NOT_STORED_OF_A_JOB = ("context", "held", "set_aside", "batch", "stored", "counted")
 
 
 def differences(expected, actual, where=""):

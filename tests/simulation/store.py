@@ -27,7 +27,8 @@ class Disk:
 
     def __init__(self, dice, record):
         self._database = _shared_database()
-        self._database.connection.execute(";".join(f"DELETE FROM {name}" for name in (*TABLES, "journal")))
+        names = (*TABLES, "journal", "blob_chunks", "counts")
+        self._database.connection.execute(";".join(f"DELETE FROM {name}" for name in names))
         self._database.mark(0)
         self._dice, self._record = dice, record
         self.epoch = 0

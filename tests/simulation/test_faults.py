@@ -37,7 +37,7 @@ async def test_a_leader_that_is_overtaken_in_recovery_is_deposed_whatever_it_rea
 
     async def select(query):
         rows = await rig.store.select(query)
-        if slow.leads and query.table is JOBS and ("state", "=", "pending") in query.where:
+        if slow.leads and query.table is JOBS:
             slow.leads = False
             async with rig:
                 assert await rig.leader.work.claim(WorkerProfile("worker"), 1, 30, wait=0)

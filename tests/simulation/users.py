@@ -8,7 +8,15 @@ from contextlib import suppress
 from functools import partial
 
 import orjson
-from callboard.actors.contract.requests import Decision, JobFilter, NewJob, NewRun, NewSchedule, Paging, RunFilter
+from callboard.actors.contract.requests import (
+    Decision,
+    JobFilter,
+    NewJob,
+    NewRun,
+    NewSchedule,
+    Paging,
+    RunFilter,
+)
 from callboard.actors.service.history import events
 from callboard.workflow.errors import Conflict, NotFound, OutcomeUnknown, Unavailable
 
