@@ -29,6 +29,7 @@ from ...persistence.store import Query, Test
 from ...workflow.errors import StoreError, Unavailable
 from ...workflow.ids import MOST_AHEAD
 from ...workflow.state.states import LIVE_JOB, LIVE_RUN, JobState, RunState
+from ..blobs.sweeper import Sweeper
 from ..runtime.clock import Clock
 from ..runtime.timers import Timer, Timers
 from .pruner import Pruner
@@ -62,6 +63,7 @@ class Retention:
     _reader: Reader
     _timers: Timers
     _pruner: Pruner
+    _blobs: Sweeper | None = None
 
     def __post_init__(self) -> None:
         self.idle = True

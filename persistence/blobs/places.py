@@ -3,10 +3,11 @@
 import re
 from hashlib import sha256
 from importlib.util import find_spec
-from typing import Final
+from typing import Final, NamedTuple
 
 from ...workflow.blobs.names import split_name
 from ...workflow.errors import InvalidInput, StoreError
+from ..schema import SettingRow
 from .folder import Folder
 from .place import Home, Place
 
@@ -42,8 +43,20 @@ def new_key(name: str, epoch: int, number: int) -> str:
     return f"{tenant}/{epoch}-{number // _FILES_PER_FOLDER}/{digest}.{number}"
 
 
+class Whereabouts(NamedTuple):
+    """The store's record of where its blobs go."""
+
+    url: str | None
+    place: str
+    all_there: bool
+
+    def row(self, at: float) -> SettingRow:
+        return SettingRow(SETTING_ID, (at, SETTING_ID, (), tuple(self)))
+
+
 class Places:
     def __init__(self, home: Home, url: str | None = None) -> None:
+        self.url = url
         self._folder = None if home.file is None else Folder(home.file)
         self._open: dict[str, Place] = {TABLE: home.table}
         self.current = TABLE
