@@ -8,31 +8,38 @@ Blocked jobs that need the very same buckets form a group, and only its head mov
 they would all move each time that two of their limits took turns at being full.
 
 A job that a worker must leave to those of another release moves to a lane keyed by an `Exclusion`.
+
+When memory is full, the later jobs are only on disk, and the backlog's `Overflow` stands in for them.
 """
 
 from collections.abc import Callable, Container, Iterator
 from functools import partial
 from heapq import heapify, heappop, heappush, heapreplace
-from typing import TypeAlias
+from operator import attrgetter
+from typing import Final, TypeAlias
 
 from ...workflow.state.job import SUSPECT_AFTER_LOSSES, Job
 from ..runtime.timers import Timer
 from .compatibility import ClaimFilter, Exclusion
-from .limiter import Bucket, BucketKey, Limiter
+from .limiter import Bucket, BucketKey
+from .overflow import Memory, Overflow
 from .rank import rank
 
 Entry: TypeAlias = tuple[int, float, str, Job]
 LaneKey: TypeAlias = tuple[str, BucketKey | Exclusion | None]
 GroupKey: TypeAlias = tuple[str, tuple[BucketKey, ...]]
 
+BLOCKED_KEPT: Final = 4
+"""When memory is full, a group keeps this many jobs in it."""
+
 
 class Backlog:
-    def __init__(self, limiter: Limiter, on_ready: Callable[[], None]) -> None:
-        self._limiter = limiter
+    def __init__(self, memory: Memory, tenant: str, queue: str, on_ready: Callable[[], None]) -> None:
+        self._memory, self._limiter = memory, memory.limiter
+        self.overflow = Overflow(memory, tenant, queue, on_ready)
         self._on_ready = on_ready
         self.paused = False
         self.due: dict[str, Job] = {}
-        """In the order in which they became due."""
         self.delayed: dict[str, Timer] = {}
         self.running = 0
         self.lanes: dict[LaneKey, list[Entry]] = {}
@@ -40,7 +47,14 @@ class Backlog:
         self._groups: dict[GroupKey, list[Entry]] = {}
         """Each is a heap whose first entry, its head, is also in a lane."""
         self._group_heads: dict[str, GroupKey] = {}
+        self._closed: set[str] = set()
+        """Tasks with a full limit that has no key, so none of their jobs need be looked at."""
         self._stale = 0
+
+    @property
+    def depth(self) -> tuple[int, int]:
+        """How many jobs are due and how many delayed, in memory or not."""
+        return len(self.due) + self.overflow.due, len(self.delayed) + self.overflow.delayed
 
     def add(self, job: Job) -> None:
         self.due[job.id] = job
@@ -59,23 +73,34 @@ class Backlog:
         del self.due[job.id]
         self._stale += not job.set_aside
         if self._stale > len(self.due):
-            for holder in (self.lanes, self._blocked, self._groups, self._group_heads):
-                holder.clear()
-            self._stale = 0
-            for kept in list(self.due.values()):
-                if not kept.set_aside:
-                    self.add(kept)
+            self._drop_stale()
+
+    def _drop_stale(self) -> None:
+        """A group's head is left for a claim to find, which then promotes the next."""
+        due, heads, self._stale = self.due, self._group_heads, 0
+        for heaps in (self.lanes, self._blocked, self._groups):
+            for heap in heaps.values():
+                heap[:] = [entry for entry in heap if entry[3].id in due or entry[3].id in heads]
+                heapify(heap)
+        for key in [key for key, lane in self.lanes.items() if not lane]:
+            del self.lanes[key]
 
     def oldest_due_at(self) -> float | None:
-        heads = [lane[0][3] for lane in self.lanes.values() if lane[0][3].id in self.due]
-        first = next(iter(self.due.values()), None)
-        return None if first is None else min(job.due_at for job in (first, *heads))
+        """A step's job that is on disk counts from its run's start."""
+        times = (
+            min(map(attrgetter("due_at"), self.due.values()), default=None),
+            self.overflow.oldest_due_at(),
+        )
+        return min((time for time in times if time is not None), default=None)
 
     def offers(self, serves: Callable[[str], bool]) -> bool:
         """Whether a claim for those tasks may get a job. When that becomes true, `on_ready` is called."""
         if not self.paused:
             for task, _ in self.lanes:
-                if serves(task):
+                if serves(task) and task not in self._closed:
+                    return True
+            for task in self.overflow.markers:
+                if serves(task) and task not in self._closed:
                     return True
         return False
 
@@ -88,16 +113,26 @@ class Backlog:
         bar: Callable[[Job], bool] | None,
     ) -> Iterator[Job]:
         """Yields the best job first. Each has left the backlog, and already counts against its limits."""
-        lanes, due = self.lanes, self.due
+        lanes, due, closed, overflow = self.lanes, self.due, self._closed, self.overflow
+        if self._memory.unread:
+            return
         heads = [(lane[0], key, lane) for key, lane in lanes.items() if serves(key[0])]
+        may_read, passed_over = True, 0
         if allowed is not None:
-            heads = [head for head in heads if allowed.opens(*head[1])]
+            opened = [head for head in heads if allowed.opens(*head[1])]
+            # Otherwise this worker would fill memory with jobs that it must leave to others.
+            may_read = len(opened) == len(heads) or self._memory.room_to_read
+            heads = opened
         heapify(heads)
         while heads:
             entry, key, lane = heads[0]
-            if lanes.get(key) is not lane or lane[0] is not entry:
+            if lanes.get(key) is not lane or lane[0] is not entry or key[0] in closed:
                 heappop(heads)
                 continue
+            if overflow.markers and self._disk_comes_first(serves, entry, now, may_read):
+                return
+            if passed_over == self._memory.most_passed_over:
+                return self._memory.turns.soon()
             heappop(lane)
             if lane:
                 heapreplace(heads, (lane[0], key, lane))
@@ -111,8 +146,7 @@ class Backlog:
                 and (exclusion := allowed.exclusion_for(job)) is not None
             ):
                 heappush(lanes.setdefault((job.task, exclusion), []), entry)
-                if allowed.spent:
-                    return
+                passed_over += 1
                 continue
             left = self._leave_group(job) if self._group_heads else None
             if job.id not in due:
@@ -128,7 +162,21 @@ class Backlog:
                 heappush(heads, (lane[0], key, lane))
             if admitted:
                 del due[job.id]
+                overflow.release(job)
                 yield job
+            else:
+                passed_over += 1
+        if overflow.markers:
+            self._disk_comes_first(serves, None, now, may_read)
+
+    def _disk_comes_first(
+        self, serves: Callable[[str], bool], best: Entry | None, now: float, may_read: bool
+    ) -> bool:
+        overflow = self.overflow
+        for task in list(overflow.markers):
+            if serves(task) and task not in self._closed and overflow.comes_first(task, best, now, may_read):
+                return True
+        return False
 
     def _admit(self, entry: Entry, now: float) -> bool:
         job = entry[3]
@@ -136,7 +184,13 @@ class Backlog:
         full = self._limiter.admit(job, keys, now)
         if full is None:
             return True
+        if (full.name, full.key) in self._limiter.shared_keys(job.task):
+            self._closed.add(job.task)
+            full.on_room.append(partial(self._open, job.task))
         group = self._groups.setdefault((job.task, keys), [])
+        if len(group) >= BLOCKED_KEPT and entry > group[0] and self.overflow.takes_blocked(job, keys, full):
+            del self.due[job.id]
+            return False
         if not group or entry < group[0]:
             if group and group[0][3].id in self._group_heads:
                 del self._group_heads[group[0][3].id]
@@ -145,6 +199,10 @@ class Backlog:
             self._block(entry, full)
         heappush(group, entry)
         return False
+
+    def _open(self, task: str) -> None:
+        self._closed.discard(task)
+        self._on_ready()
 
     def _leave_group(self, job: Job) -> GroupKey | None:
         key = self._group_heads.pop(job.id, None)
@@ -177,7 +235,7 @@ class Backlog:
 
     def _unblock(self, key: LaneKey) -> None:
         lane = self._blocked.pop(key, None)
-        if lane is None:
+        if not lane:
             return
         if len(lane) == 1:  # Every claim looks at every lane, and there may be one for each key.
             self._rejoin(lane[0])

@@ -4,7 +4,6 @@ That can happen only while two releases of a task run side by side with differen
 job is looked at.
 """
 
-import asyncio
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Final, NamedTuple
@@ -20,7 +19,6 @@ from .worker_registry import WorkerRegistry
 EXPECTED_FOR: Final = 5.0
 """Seconds that the last leader's workers get to reach a new one, before others take their jobs."""
 _REVIEW_EVERY: Final = 1.0
-_MOST_PASSED_OVER: Final = 1000
 
 
 @dataclass(eq=False, slots=True)
@@ -36,9 +34,7 @@ class ClaimFilter:
     """Tells which jobs one worker must skip during one claim."""
 
     _compatibility: "Compatibility"
-    _turns: Turns
     _signatures: dict[str, TaskDeclaration]
-    _passed_over: int = 0
 
     def opens(self, task: str, lane: object) -> bool:
         return not isinstance(lane, Exclusion) or self._signatures.get(task) not in lane.barred
@@ -50,15 +46,7 @@ class ClaimFilter:
         barred = self._compatibility.barred(job)
         if self._signatures[job.task] not in barred:
             return None
-        self._passed_over += 1
-        if self._passed_over == _MOST_PASSED_OVER:
-            asyncio.get_running_loop().call_soon(self._turns.soon)
         return self._compatibility.exclusions.setdefault(barred, Exclusion(barred))
-
-    @property
-    def spent(self) -> bool:
-        """Whether so many jobs were skipped that the rest of the backlog should wait for the next turn."""
-        return self._passed_over >= _MOST_PASSED_OVER
 
 
 class Compatibility:
@@ -111,7 +99,7 @@ class Compatibility:
 
     def filter_for(self, worker_id: str) -> ClaimFilter | None:
         signatures = self._signatures.get(worker_id)
-        return ClaimFilter(self, self._turns, signatures) if signatures else None
+        return ClaimFilter(self, signatures) if signatures else None
 
     def barred(self, job: Job) -> frozenset[TaskDeclaration]:
         """The signatures that must not get the job. If each drops what another reads, none is barred."""

@@ -48,15 +48,13 @@ class Limiter:
 
     def __post_init__(self) -> None:
         self._buckets: dict[BucketKey, Bucket] = {}
+        self._keyings: dict[str, tuple[TaskDeclaration, str]] = {}
         self.occupied: dict[str, list[Bucket]] = {}
         """The buckets of each running job. A new leader rebuilds this from the jobs, so it is not stored."""
 
     def admit(self, job: Job, keys: tuple[BucketKey, ...], now: float) -> Bucket | None:
         """Counts the job in all of its buckets. If one is full, counts it in none and returns that one."""
-        full = self._first_full(keys, now)
-        if full is not None:
-            # With the same `now`: a later one might find room and wake the bucket before the job waits on it.
-            self._review(full, now)
+        if (full := self.full(keys, now)) is not None:
             return full
         for bucket in self._occupy(job, keys):
             rate = self._limit(bucket).rate
@@ -65,6 +63,13 @@ class Limiter:
                 row = RateStartRow(self._world.ids.next(now), now + rate[1], (bucket.name, bucket.key, now))
                 self._journal.put(RATE_STARTS, row)
         return None
+
+    def full(self, keys: tuple[BucketKey, ...], now: float) -> Bucket | None:
+        """One of those buckets that has no room. It calls its `on_room` when it has."""
+        if (full := self._first_full(keys, now)) is not None:
+            # With the same `now`: a later one might find room and wake the bucket before the job waits on it.
+            self._review(full, now)
+        return full
 
     def holding_back(self, job: Job, now: float) -> Bucket | None:
         """A bucket that has no room for the job, if there is one."""
@@ -116,6 +121,21 @@ class Limiter:
             keys.append((_SUSPECTS.name, ""))
         return tuple(keys)
 
+    def shared_keys(self, task: str) -> tuple[BucketKey, ...]:
+        """The buckets that every job of the task needs."""
+        declared = self._world.catalog.limited.get(task)
+        return tuple((limit.name, "") for limit in declared.limits if limit.key is None) if declared else ()
+
+    def keying(self, task: str) -> str:
+        """A digest of all that decides the buckets of the task's jobs. Empty if no limit has a key."""
+        declared = self._world.catalog.limited.get(task)
+        if declared is None:
+            return ""
+        known = self._keyings.get(task)
+        if known is None or known[0] is not declared:
+            known = self._keyings[task] = (declared, _keying(declared))
+        return known[1]
+
     def _occupy(self, job: Job, keys: tuple[BucketKey, ...]) -> list[Bucket]:
         buckets = [self._bucket(*key) for key in dict.fromkeys(keys)]
         for bucket in buckets:
@@ -155,6 +175,14 @@ class Limiter:
             bucket.timer = self._timers.at(bucket.starts[0] + rate[1], self._review, bucket)
         elif not bucket.running:
             self._buckets.pop((bucket.name, bucket.key), None)
+
+
+def _keying(task: TaskDeclaration) -> str:
+    if all(limit.key is None for limit in task.limits):
+        return ""
+    limits = [(limit.name, limit.key) for limit in task.limits]
+    positional = [parameter.name for parameter in task.parameters or () if parameter.positional]
+    return sha256(recode((limits, positional)).encode()).hexdigest()[:12]
 
 
 def _key(job: Job, task: TaskDeclaration, limit: Limit) -> str:

@@ -1,29 +1,34 @@
 """The jobs that a leader has in memory, and their queues."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import groupby
 from operator import attrgetter
 
 from ...workflow.state.job import Job
 from ...workflow.state.outcome import Outcome
-from ...workflow.state.states import RETRYING
 from ..contract.requests import NewJob
-from ..runtime.timers import CLOCK_WAS_WRONG
-from .queue import Queue, QueueServices
+from .queue import Queue, QueueServices, planned_by_wrong_clock
 
 log = logging.getLogger("callboard.engine")
 
 
 class LiveJobs(dict[str, Job]):
-    """By id: every unfinished job, and finished ones until they are evicted. Only its methods change it."""
+    """By id: running jobs, waiting ones unless they are paged out, and finished ones until they are evicted.
 
-    def __init__(self, services: QueueServices) -> None:
-        self._services = services
+    Only its methods change it.
+    """
+
+    def __init__(self, services: QueueServices, left: Callable[[Job], None] = lambda _: None) -> None:
+        """`left` is told of each job of a run that is paged out."""
+        self._services, self._left = services, left
+        self.to_stop: dict[str, str] = {}
+        """Paged out jobs for the pager to cancel, each with its error."""
+        self.retries_from: str | None = None
+        """After a wrong clock, the id from which the pager has yet to look at retries."""
         self._world, self._journal = services.world, services.journal
         self._backpressure = services.journal.backpressure
         self.queues: dict[str, Queue] = {}
-        self.ready = services.ready
         self.shares = services.shares
 
     def queue(self, name: str) -> Queue:
@@ -35,10 +40,11 @@ class LiveJobs(dict[str, Job]):
     def backlog_sizes(self) -> dict[str, tuple[int, int, int]]:
         """By tenant: how many jobs are due, delayed and running."""
         sizes: dict[str, tuple[int, int, int]] = {}
+        self._services.memory.count()
         for queue in self.queues.values():
             for tenant, each in queue.backlogs.items():
-                due, delayed, running = sizes.get(tenant, (0, 0, 0))
-                sizes[tenant] = (due + len(each.due), delayed + len(each.delayed), running + each.running)
+                (due, delayed, running), (its_due, its_delayed) = sizes.get(tenant, (0, 0, 0)), each.depth
+                sizes[tenant] = (due + its_due, delayed + its_delayed, running + each.running)
         return sizes
 
     # These send mail to a queue, which handles it when the turn ends.
@@ -46,12 +52,21 @@ class LiveJobs(dict[str, Job]):
     def add(self, job: Job) -> None:
         self[job.id] = job
         self._journal.touch_job(job)
-        self.queue(job.options.queue).tell(Queue.add, job)
+        self.queue(job.options.queue).tell(Queue.add, job, True)
 
     def restore(self, job: Job) -> None:
-        """As `add`, for a job that the store already has."""
+        """As `add`, for a job that a new leader has read. It stays in memory, as it was in the last one's."""
         self[job.id] = job
-        self.queue(job.options.queue).tell(Queue.add, job)
+        self.queue(job.options.queue).tell(Queue.add, job, False)
+
+    def adopt(self, job: Job) -> None:
+        """Takes in a waiting job that was only on disk. It stays until it has changed."""
+        self[job.id] = job
+        queue = self.queue(job.options.queue)
+        if job.place is None:
+            queue.tell(Queue.add, job, True)
+        else:
+            queue.backlog(job.tenant).overflow.stretch_of(job.place).leaving[job.id] = job
 
     def enqueue(self, tenant: str, new: NewJob, now: float) -> Job:
         id = self._world.ids.next(now)
@@ -72,11 +87,15 @@ class LiveJobs(dict[str, Job]):
             self._services.stragglers.hear(outcome)
 
     def stop(self, job_id: str, error: str, let_finish: bool) -> None:
-        job = self[job_id]
-        self.queue_of(job).tell(Queue.stop, job, error, let_finish)
+        if (job := self.get(job_id)) is None:
+            self.to_stop[job_id] = error
+            self._services.memory.busy.set()
+        else:
+            self.queue_of(job).tell(Queue.stop, job, error, let_finish)
 
     def hold(self, job_ids: Iterable[str], held: bool) -> None:
-        for queue, jobs in groupby(map(self.__getitem__, job_ids), attrgetter("options.queue")):
+        """A job that is paged out learns from its run, when it is read back."""
+        for queue, jobs in groupby(filter(None, map(self.get, job_ids)), attrgetter("options.queue")):
             self.queues[queue].tell(Queue.hold, list(jobs), held)
 
     def follow_clock(self) -> None:
@@ -91,12 +110,22 @@ class LiveJobs(dict[str, Job]):
         )
         now = self._services.clock.now()
         for job in self.values():
-            if job.state == RETRYING and job.failures and job.failures[-1].ended_at > now + CLOCK_WAS_WRONG:
-                due_at = now + job.due_at - job.failures[-1].ended_at
-                self.queue_of(job).tell(Queue.bring_forward, job, due_at)
+            if planned_by_wrong_clock(job, now):
+                self.queue_of(job).tell(Queue.bring_forward, job)
+        if self._services.memory.stretches or self._services.memory.unread:
+            self.retries_from = ""
+            self._services.memory.busy.set()
 
     def evict(self, jobs: Iterable[Job], batch: int) -> None:
-        """Forgets those that have ended, unless they changed after the checkpoint in `batch`."""
+        """Forgets ended and leaving jobs, unless they changed after the checkpoint in `batch`."""
         for job in jobs:
-            if job.ended_at is not None and job.batch <= batch:
+            if job.batch > batch:
+                continue
+            if job.ended_at is not None:
                 self.pop(job.id, None)
+            elif job.place is not None and self.get(job.id) is job:
+                stretch = self.queue_of(job).backlogs[job.tenant].overflow.stretch_of(job.place)
+                if stretch.leaving.pop(job.id, None):
+                    del self[job.id]
+                    if job.run_id is not None:
+                        self._left(job)

@@ -1,6 +1,5 @@
 """The actor that owns the jobs of one queue, from when they are made until they end."""
 
-from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -14,20 +13,22 @@ from ...workflow.rules.machine import job_changed
 from ...workflow.rules.turn import Turn, World
 from ...workflow.state.job import Attempt, Job
 from ...workflow.state.outcome import Outcome
-from ...workflow.state.states import LIVE_JOB, RUNNING
+from ...workflow.state.states import LIVE_JOB, RETRYING, RUNNING
 from ...workflow.values.codec import Json
 from ..leader.settings import Settings
 from ..runtime.clock import Clock
 from ..runtime.runtime import Actor, Mail, Runtime
-from ..runtime.timers import Timers
+from ..runtime.timers import CLOCK_WAS_WRONG, Timers
 from ..runtime.watchers import Watchers
 from ..telemetry.activity import Activity
 from .backlog import Backlog
 from .compatibility import Compatibility
 from .leases import Leases
 from .limiter import Limiter
+from .overflow import Memory
 from .shares import Shares
 from .stragglers import Stragglers
+from .stretch import Kind, weight
 from .worker_registry import Claimant, WorkerRegistry
 
 
@@ -54,17 +55,29 @@ class QueueServices(ActorServices):
     limiter: Limiter
     leases: Leases
     stragglers: Stragglers
+    memory: Memory = None  # type: ignore[assignment]
     runs: Mapping[str, Actor[Turn]] = field(init=False)
     """The supervisors. It is set last, because they send mail to the queues too."""
     bar: Callable[[Job], bool] | None = None
     """Set while some run is stopped or paused in slices. It holds a job of that run, and says if it did."""
     shares: Shares = field(default_factory=Shares)
-    ready: dict[str, "Queue"] = field(default_factory=dict)
-    """The queues that may have a job to claim; the one served longest ago is first."""
+
+    def __post_init__(self) -> None:
+        if self.memory is None:  # Until the hub builds a pager, no job leaves memory.
+            turns = self.compatibility._turns
+            self.memory = Memory(self.clock, self.journal, self.timers, turns, self.settings, self.limiter)
+            self.memory.free = 2**62
+
+
+def planned_by_wrong_clock(job: Job, now: float) -> bool:
+    """Whether it waits for a retry that was planned while the clock was far ahead."""
+    if job.state != RETRYING or not job.failures:
+        return False
+    return job.due_at >= job.failures[-1].ended_at > now + CLOCK_WAS_WRONG
 
 
 class Queue(Actor["Queue"]):
-    __slots__ = ("_now", "_services", "_tenants", "backlogs", "name")
+    __slots__ = ("_now", "_services", "backlogs", "name")
 
     def __init__(self, services: QueueServices, name: str) -> None:
         super().__init__(services.runtime)
@@ -72,8 +85,6 @@ class Queue(Actor["Queue"]):
         self._now = 0.0
         self.name = name
         self.backlogs: dict[str, Backlog] = {}
-        self._tenants: dict[str, Backlog] = {}
-        """The tenants that may have a job to claim; the one served longest ago is first."""
 
     def receive(self, mail: Mail) -> None:
         self._now = self._services.runtime.now
@@ -82,40 +93,83 @@ class Queue(Actor["Queue"]):
     def backlog(self, tenant: str) -> Backlog:
         backlog = self.backlogs.get(tenant)
         if backlog is None:
-            backlog = self.backlogs[tenant] = Backlog(self._services.limiter, partial(self._ready, tenant))
+            backlog = self.backlogs[tenant] = Backlog(
+                self._services.memory, tenant, self.name, partial(self._ready, tenant)
+            )
             self._services.settings.note_queue(tenant, self.name, paused=None)
         return backlog
 
     def _ready(self, tenant: str) -> None:
-        self._tenants.setdefault(tenant, self.backlogs[tenant])
-        self._services.ready[self.name] = self
         self._services.shares.offer(tenant, self.name, self.backlogs[tenant])
 
     # Messages
 
-    def add(self, job: Job) -> None:
+    def add(self, job: Job, may_leave: bool = True) -> None:
         backlog = self.backlogs.get(job.tenant) or self.backlog(job.tenant)
         if job.state == RUNNING:
             backlog.running += 1
             self._services.shares.hold(job)
         elif job.due_at > self._now and job.due_at > job.created_at:
-            backlog.delayed[job.id] = self._services.timers.at(job.due_at, self._send_due, job)
+            self._wait(backlog, job, job.due_at - self._now, may_leave)
+        else:
+            self._wait(backlog, job, 0, may_leave)
+
+    def _wait(self, backlog: Backlog, job: Job, delay: float, may_leave: bool = True) -> None:
+        memory, overflow = self._services.memory, backlog.overflow
+        crowded = may_leave and (overflow.stretches or memory.free <= 0)
+        if crowded and overflow.takes(job, delay, len(backlog.lanes.get((job.task, None), ()))):
+            return
+        memory.free -= weight(job)
+        if delay:
+            self._delay(backlog, job)
         else:
             backlog.add(job)
+
+    def _delay(self, backlog: Backlog, job: Job) -> None:
+        backlog.delayed[job.id] = self._services.timers.at(job.due_at, self._send_due, job)
+
+    def take_in(self, jobs: list[Job], kind: int) -> None:
+        """Queues jobs that were read back from a stretch of that kind."""
+        for job in jobs:
+            backlog = self.backlogs[job.tenant]
+            if kind == Kind.DELAYED_STEPS:
+                backlog.overflow.release(job)
+                self.add(job)
+            elif kind == Kind.DELAYED and job.due_at > self._now:
+                self._delay(backlog, job)
+            else:
+                backlog.add(job)
 
     def _send_due(self, job: Job) -> None:
         self.tell(Queue._came_due, job)
 
     def _came_due(self, job: Job) -> None:
         backlog = self.backlogs[job.tenant]
-        if backlog.delayed.pop(job.id, None) is not None:
+        if backlog.delayed.pop(job.id, None) is None:
+            return
+        if job.place is None:
+            backlog.overflow.release(job)
+            self._wait(backlog, job, 0)
+        else:
             backlog.add(job)
 
-    def bring_forward(self, job: Job, due_at: float) -> None:
-        """Moves a retry that was planned while the clock was wrong."""
-        if (timer := self.backlogs[job.tenant].delayed.pop(job.id, None)) is not None:
-            self._services.timers.cancel(timer)
-            job.due_at = due_at
+    def _stop_waiting(self, job: Job) -> None:
+        backlog = self.backlogs[job.tenant]
+        if job.id in backlog.delayed:
+            self._services.timers.cancel(backlog.delayed.pop(job.id))
+        elif job.id in backlog.due:
+            backlog.remove(job)
+        backlog.overflow.release(job)
+
+    def bring_forward(self, job: Job) -> None:
+        """Counts a retry's wait from now, if it was planned while the clock was wrong."""
+        if (
+            job.failures
+            and planned_by_wrong_clock(job, self._now)
+            and job.id not in self.backlogs[job.tenant].due
+        ):
+            self._stop_waiting(job)
+            job.due_at = self._now + job.due_at - job.failures[-1].ended_at
             self._services.journal.touch_job(job)
             self.add(job)
 
@@ -123,7 +177,7 @@ class Queue(Actor["Queue"]):
         if job.state != RUNNING or job.deliveries != outcome.token:
             if not job.takes_late(outcome):
                 return self._services.stragglers.hear(outcome)
-            self.backlogs[job.tenant].remove(job)
+            self._stop_waiting(job)
             job.resume()
             self.add(job)
             self._changed(job)
@@ -155,15 +209,12 @@ class Queue(Actor["Queue"]):
             job.finishing = True
             self._services.journal.touch_job(job)
             return
-        backlog = self.backlogs[job.tenant]
         if job.state == RUNNING:
             self._services.workers.revoke(job)
             self._services.stragglers.begin(job, "cancelled")
             self._end_lease(job)
-        elif job.id in backlog.delayed:
-            self._services.timers.cancel(backlog.delayed.pop(job.id))
         else:
-            backlog.remove(job)
+            self._stop_waiting(job)
         attempt = job.cancel(error, self._now)
         self._services.activity.job_cancelled(job)
         if attempt is not None:
@@ -183,49 +234,6 @@ class Queue(Actor["Queue"]):
         self._ready(tenant)
 
     # Claims are made between turns, as the last thing before a batch is sealed.
-
-    @property
-    def size(self) -> int:
-        """An upper bound on the jobs that can be claimed."""
-        for tenant in [
-            tenant for tenant, backlog in self._tenants.items() if backlog.paused or not backlog.lanes
-        ]:
-            del self._tenants[tenant]
-        return sum(len(backlog.due) for backlog in self._tenants.values())
-
-    def claim(self, claimant: Claimant, most: int, now: float) -> list[Job]:
-        services, tenants = self._services, self._tenants
-        serves, limited = services.workers.task_test(claimant, self.name), services.world.catalog.limited
-        readers, processes = services.compatibility, services.workers.processes.get(claimant.id)
-        if processes is not None and processes.all_busy():
-            serves = processes.other_tasks.__contains__
-        allowed = readers.filter_for(claimant.id) if readers.disputed else None
-        streams = deque(
-            backlog.claimable(serves, allowed, limited, now, services.bar) for backlog in tenants.values()
-        )
-        several = len(streams) > 1
-        jobs: list[Job] = []
-        while streams and len(jobs) < most and claimant.room != 0:
-            job = next(streams[0], None)
-            if job is None:
-                streams.popleft()
-                continue
-            tenants[job.tenant].running += 1
-            if several:
-                streams.rotate(-1)
-                tenants[job.tenant] = tenants.pop(job.tenant)
-            job.claim(claimant.id, claimant.lease, claimant.tasks is None, now)
-            services.shares.hold(job)
-            self._changed(job)
-            jobs.append(job)
-            if claimant.room is not None:
-                values = (job.payload, job.metadata, job.args, job.leading, job.progress)
-                claimant.room = max(claimant.room - sum(map(len, filter(None, values))), 0)
-            if processes is not None and job.task in processes.tasks:
-                processes.take(job)
-                if processes.all_busy():
-                    return jobs + self.claim(claimant, most - len(jobs), now)
-        return jobs
 
     def claim_from(
         self, tenant: str, claimant: Claimant, serves: Callable[[str], bool], most: int, now: float

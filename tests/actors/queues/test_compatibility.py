@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import pytest
 from callboard import Context, Workflow
 from callboard.actors.contract.requests import WorkerProfile
-from callboard.actors.queues import compatibility
+from callboard.actors.queues import compatibility, overflow
 from callboard.actors.queues.worker_registry import FORGOTTEN_AFTER
 from callboard.actors.tasks.task import Task
 from callboard.workflow.definition.task_spec import Parameter
@@ -117,7 +117,7 @@ def test_a_parameter_that_was_stored_without_fields_loads():
 
 
 async def test_jobs_that_are_passed_over_keep_their_order_and_hold_up_no_others(rig, monkeypatch):
-    monkeypatch.setattr(compatibility, "_MOST_PASSED_OVER", 3)
+    monkeypatch.setattr(overflow, "MOST_PASSED_OVER", 3)
     engine = await rig.start()
     await join(rig, old)
     await join(rig, new)

@@ -1,0 +1,143 @@
+"""Stretches of the `place` index, each of which holds like jobs in the order in which they are needed.
+
+A place is a stretch's name, a time, a tie-breaker and the job's weight. It is part of the stored format.
+"""
+
+import json
+import struct
+from enum import IntEnum
+from functools import lru_cache
+from math import inf
+from typing import Final, NamedTuple, TypeAlias
+
+from ...workflow.state.job import Job
+from ..runtime.timers import Timer
+from .limiter import BucketKey
+from .rank import Rank, rank
+
+NAME_ENDS: Final = "\x1f"
+_SIGN: Final = 1 << 63
+_ALL_BITS: Final = (1 << 64) - 1
+
+_JOB_BYTES: Final = 1000
+_STEP_BYTES: Final = 3000
+"""A step's job keeps its run in memory too."""
+
+Marker: TypeAlias = tuple[int, float, str, "Stretch"]
+"""A rank that no job on disk in the stretch comes before."""
+
+
+def weight(job: Job) -> int:
+    """Roughly the bytes that a waiting job takes in memory."""
+    size = len(job.payload) + len(job.metadata) + len(job.args or "") + len(job.leading or "")
+    return size + (_JOB_BYTES if job.run_id is None or job.item is not None else _STEP_BYTES)
+
+
+class Kind(IntEnum):
+    DUE = 0
+    """Due when they were placed. Sorted by rank."""
+    DELAYED = 1
+    """Sorted by due time, which is their rank too. So they need no rewriting when they come due."""
+    DELAYED_STEPS = 2
+    """Sorted by due time, but they rank by their runs. Those that are due must all be read before a claim."""
+
+
+class Name(NamedTuple):
+    """What a stretch's jobs have in common."""
+
+    tenant: str
+    queue: str
+    task: str
+    priority: int
+    kind: int
+    keys: tuple[BucketKey, ...] = ()
+    """Their buckets, in a stretch for one busy key of a limit. It is skipped whole while one is full."""
+    keying: str = ""
+    """`Limiter.keying` when `keys` were worked out."""
+
+
+@lru_cache(maxsize=4096)
+def prefix_of(name: Name) -> str:
+    return json.dumps(name if name.keys else name[:5], separators=(",", ":")) + NAME_ENDS
+
+
+def prefix_in(place: str) -> str:
+    return place[: place.index(NAME_ENDS) + 1]
+
+
+def name_in(place: str) -> Name:
+    name = Name(*json.loads(prefix_in(place)[:-1]))
+    return name._replace(keys=tuple((limit, key) for limit, key in name.keys))
+
+
+def id_in(place: str) -> str:
+    return place.rpartition(".")[0][-24:]
+
+
+def weight_in(place: str) -> int:
+    return int(place.rpartition(".")[2], 16)
+
+
+def after(place: str) -> str:
+    """Greater than the place, and less than any other that is."""
+    return place + "!"
+
+
+class Stretch:
+    __slots__ = (
+        "counted_to",
+        "end",
+        "horizon",
+        "leaving",
+        "loaded",
+        "marker",
+        "name",
+        "prefix",
+        "shut",
+        "timer",
+    )
+
+    def __init__(self, name: Name) -> None:
+        self.name = name
+        self.prefix = prefix_of(name)
+        self.end = self.prefix + "~"
+        self.horizon: str | None = None
+        """Every job with a lower place is in its backlog. None if they all are."""
+        self.leaving: dict[str, Job] = {}
+        """Jobs beyond the horizon that memory still has, because the tables may not."""
+        self.loaded = 0
+        """The weight of those in the backlog."""
+        self.counted_to = self.end if name.kind == Kind.DUE else self.prefix
+        """Jobs with a lower place are counted as due in a queue's depth, and the rest as delayed."""
+        self.marker: Marker | None = None
+        self.timer: Timer | None = None
+        self.shut = False
+        """One of its buckets is full."""
+
+    def __lt__(self, _: object) -> bool:
+        return False  # Markers may tie.
+
+    def place_of(self, job: Job) -> str:
+        _, time, tie = rank(job)
+        when = time if self.name.kind == Kind.DUE else job.due_at
+        return f"{self.prefix}{_sortable(when)}{tie}.{weight(job):x}"
+
+    def beyond(self, time: float) -> str:
+        """Greater than the places of that time and earlier ones."""
+        return f"{self.prefix}{_sortable(time)}~"
+
+    def time_in(self, place: str) -> float:
+        bits = int(place[len(self.prefix) :][:16], 16)
+        time: float = struct.unpack(">d", (bits ^ (_SIGN if bits & _SIGN else _ALL_BITS)).to_bytes(8))[0]
+        return time
+
+    def least_rank(self, place: str) -> Rank:
+        """Of the jobs from that place on."""
+        time = -inf if self.name.kind == Kind.DELAYED_STEPS else self.time_in(place)
+        return (-self.name.priority, time, place[len(self.prefix) + 16 :])
+
+
+def _sortable(time: float) -> str:
+    """A float's bits in hex, flipped so that text sorts as the numbers do."""
+    bits = int.from_bytes(struct.pack(">d", time + 0.0))
+    return f"{bits ^ (_ALL_BITS if bits & _SIGN else _SIGN):016x}"
