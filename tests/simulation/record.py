@@ -71,6 +71,7 @@ class Record:
 
     def take(self, batch):
         tables = tables_of(batch.content)
+        tables.pop("checkpointed", None)  # A note for recovery, and no table.
         pieces = tables.pop("run_facts", ())
         changed = {name: self._merge(name, rows) for name, rows in tables.items()}
         self._dice.note("stored", batch.epoch, batch.number, changed, pieces)
