@@ -17,11 +17,11 @@ MAY_IMPORT = {
 # All that workflow/ may import from outside. It has no I/O, clock or event loop, and a list of what
 # is allowed also stops the libraries that nobody thought to forbid.
 PURE_LIBRARIES = """
-    __future__ abc annotated_types array ast base64 bisect codecs collections contextlib copy cronsim
-    dataclasses datetime decimal difflib dis enum fractions functools graphlib hashlib heapq html
+    __future__ abc annotated_types array ast base64 bisect codecs collections contextlib contextvars copy
+    cronsim dataclasses datetime decimal difflib dis enum fractions functools graphlib hashlib heapq html
     inspect itertools json keyword marshal math numbers operator orjson pydantic pydantic_core random re
-    reprlib ruamel statistics string struct sys textwrap traceback types typing
-    typing_extensions unicodedata uuid weakref zlib zoneinfo
+    reprlib ruamel statistics string struct sys textwrap traceback types typing typing_extensions
+    unicodedata uuid weakref zlib zoneinfo
 """.split()  # noqa: SIM905 - as a list it would take a line for each name
 
 
