@@ -15,6 +15,14 @@ class Migration:
     postgres: Sequence[str] = ()
 
 
+VACUUM_SOONER = [
+    f"ALTER TABLE {name} SET (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 50000)"
+    for name in ("jobs", "runs")
+]
+"""PostgreSQL would wait until a fifth of a table is dead. Those rows gather at the head of each queue, where
+a new leader must step over them."""
+
+
 def _paging(text: str, integer: str, real: str, key: str) -> list[str]:
     """Format 3 lets waiting jobs and parked runs leave memory, and so must store their counts."""
     return [
@@ -59,6 +67,7 @@ MIGRATIONS: list[Migration] = [
             *_paging('text COLLATE "C"', "bigint", "double precision", 'id COLLATE "POSIX"'),
             *_add_blobs('text COLLATE "C"', "bigint", "double precision", "bytea"),
             "ALTER TABLE blob_chunks ALTER data SET STORAGE EXTERNAL",
+            *VACUUM_SOONER,
             "DROP TABLE IF EXISTS last_put",  # Only format 2 has it.
             # PostgreSQL refuses to update a table that has no key while a publication includes it.
             *(

@@ -16,7 +16,7 @@ CHECKPOINT_ROWS: Final = 2048
 frees its objects before they set off Python's cycle collector."""
 LIVE_ROWS_PER_BATCH: Final = 1024
 """Rows are encoded on the loop, so more live work than this goes to the tables over several batches."""
-JOURNAL_BYTES: Final = 6 * MIB
+JOURNAL_BYTES: Final = 32 * MIB
 """However much live work there is, the journal is emptied at this length. A new leader folds all of it into
 the tables before it serves anyone, so this bounds the time that a takeover needs."""
 
@@ -48,9 +48,9 @@ class CheckpointPolicy:
             self.full_wanted = True
 
         most_live = LIVE_ROWS_PER_BATCH + len(jobs) + len(runs)
-        entry = None
+        entry, partial = None, covered >= checkpoint_rows
         if not (deletions or (self.full_wanted and waiting <= most_live)):
-            entry = journal_entry(rows, jobs, runs, changes.journal_bytes)
+            entry = journal_entry(rows, jobs, runs, changes.journal_bytes, checkpointed=partial)
         if entry is None:
             self.full_wanted = False
             return changes.full_checkpoint(deletions)
@@ -59,7 +59,7 @@ class CheckpointPolicy:
         entry = self._compressor.stored(entry)
         if self.full_wanted:
             changes.drain(most_live)
-        if covered >= checkpoint_rows:
+        if partial:
             return changes.partial_checkpoint(entry)
         changes.work_ahead()
         return entry

@@ -1,6 +1,6 @@
 """Changes as the text that a store is given: a journal entry, or rows for the tables."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, Final, TypeAlias
 
 import orjson
@@ -9,7 +9,6 @@ from ...workflow.size_limits import MIB
 from ...workflow.state.job import Job
 from ...workflow.state.run import Run
 from ..blobs.uses import with_uses
-from ..corruption import reading
 from ..records.rows import (
     JOURNALED,
     TABLED,
@@ -21,21 +20,20 @@ from ..records.rows import (
     run_changes,
     run_row,
 )
-from ..schema import JOBS, RUN_FACTS, RUNS, TABLES, Table
+from ..schema import JOBS, RUN_FACTS, RUNS, Table
 from ..store import Put
-from .compression import entry_text
 
 Rows: TypeAlias = dict[Table, dict[Any, Any]]
 
 PART_BYTES: Final = 64 * MIB
 """Both databases refuse a value of a gigabyte, and one turn can copy a result any number of times."""
-_STRETCH_BYTES: Final = MIB
-"""How much journal is decoded at once. Decoding blocks the loop, and rows are far larger than their text."""
-_ADDED_IN_FORMAT_3: Final[dict[Table, int]] = {JOBS: 1, RUNS: 3}
-"""How many of a table's last changing columns an older entry lacks. A row's length shows its format."""
+CHECKPOINTED: Final = "checkpointed"
+"""The key that marks the entry of a partial checkpoint. An entry's other keys are tables."""
 
 
-def journal_entry(rows: Rows, jobs: list[Job], runs: list[Run], journal_bytes: int) -> bytes | None:
+def journal_entry(
+    rows: Rows, jobs: list[Job], runs: list[Run], journal_bytes: int, *, checkpointed: bool
+) -> bytes | None:
     """One batch's changes. Fixed columns are journaled only once.
 
     None if the journal would then pass PART_BYTES: a full checkpoint must be made instead. Because of that
@@ -49,17 +47,22 @@ def journal_entry(rows: Rows, jobs: list[Job], runs: list[Run], journal_bytes: i
             job.stored = JOURNALED
             job_rows.append(job_row(job))
     run_rows = []
-    pieces = []
+    pieces: list[tuple[object, ...]] = []
     for run in runs:
         if run.row_changed:
             run_rows.append(run_changes(run) if run.stored else run_row(run))
             run.stored = run.stored or JOURNALED
             run.row_changed = False
         if facts := run.log[run.journaled - run.log_start :]:
-            pieces.append((piece_id(run.id, run.journaled), facts))
+            # A third cell says that the tables will have these facts in one piece with those before.
+            id = piece_id(run.id, run.journaled)
+            pieces.append((id, facts) if run.journaled == run.tabled else (id, facts, 1))
         run.journaled = run.log_start + len(run.log)
     tables: dict[Table, list[Any]] = {JOBS: job_rows, RUNS: run_rows, RUN_FACTS: pieces, **_listed(rows)}
-    entry = orjson.dumps({table.name: listed for table, listed in tables.items()})
+    named: dict[str, object] = {table.name: listed for table, listed in tables.items()}
+    if checkpointed:
+        named[CHECKPOINTED] = True
+    entry = orjson.dumps(named)
     return entry if journal_bytes + len(entry) <= PART_BYTES else None
 
 
@@ -79,7 +82,7 @@ def table_puts(rows: Rows, jobs: list[Job], runs: dict[Run, bool]) -> tuple[Put,
         if facts := run.log[run.tabled - run.log_start :]:
             pieces.append((piece_id(run.id, run.tabled), facts))
         run.journaled = run.tabled = run.log_start + len(run.log)
-    return _puts(_listed(rows) | {JOBS: job_rows, RUN_FACTS: pieces, RUNS: run_rows})
+    return puts_of(_listed(rows) | {JOBS: job_rows, RUN_FACTS: pieces, RUNS: run_rows})
 
 
 def _listed(rows: Rows) -> dict[Table, list[Any]]:
@@ -87,7 +90,7 @@ def _listed(rows: Rows) -> dict[Table, list[Any]]:
     return {table: list(map(tuple, by_key.values())) for table, by_key in rows.items()}
 
 
-def _puts(tables: dict[Table, list[Any]]) -> tuple[Put, ...]:
+def puts_of(tables: dict[Table, list[Any]]) -> tuple[Put, ...]:
     puts = tuple((table, part) for table, rows in tables.items() if rows for part in _parts(table, rows))
     return with_uses(puts)
 
@@ -106,28 +109,3 @@ def _parts(table: Table, rows: list[Any]) -> Iterator[bytes]:
         if members is not rows:
             part = [(piece_id(piece_owner(rows[0]), piece_start(rows[0]) + start), part)]
         yield from _parts(table, part)
-
-
-def fold(entries: Iterable[bytes]) -> Iterator[tuple[Put, ...]]:
-    """Turns a journal into the puts of one checkpoint, a stretch at a time, without running any rule.
-
-    A piece that the tables already have is replaced by the journal's shorter one, so none overlap.
-    """
-    latest: Rows = {}
-    size = 0
-    for number, entry in enumerate(entries, 1):
-        with reading(f"entry {number} of the journal"):
-            text = entry_text(entry)
-            for name, rows in orjson.loads(text).items():
-                table = TABLES[name]
-                by_key, width = latest.setdefault(table, {}), len(table.columns)
-                added, end = _ADDED_IN_FORMAT_3.get(table, 0), 1 + len(table.changing)
-                for row in rows:
-                    if added and len(row) + added in (end, width):
-                        row[end - added : end - added] = [None] * added
-                    by_key.setdefault(row[0], [None] * width)[: len(row)] = row
-        size += len(text)
-        if size >= _STRETCH_BYTES:
-            yield _puts(_listed(latest))
-            latest, size = {}, 0
-    yield _puts(_listed(latest))

@@ -22,7 +22,8 @@ from .backpressure import Waiter as Waiter
 from .backpressure import release as release
 from .checkpoints import CHECKPOINT_ROWS, CheckpointPolicy
 from .dirty_set import Covered, DirtySet
-from .encoding import Rows, fold
+from .encoding import Rows
+from .fold import fold
 from .row_cache import Evictor, RowCache
 from .stall import StallAlarm
 

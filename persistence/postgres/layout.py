@@ -4,7 +4,7 @@ import asyncpg  # type: ignore[import-untyped,unused-ignore]
 
 from ...workflow.errors import StoreError
 from ..blobs.table import create_chunks
-from ..migrations import current_format, migrations_from
+from ..migrations import VACUUM_SOONER, current_format, migrations_from
 from ..schema import COUNTS, TABLES, ColumnType
 from ..sql.indexes import GROUPINGS, create_lookups
 from ..sql.statements import create_table
@@ -72,6 +72,7 @@ def layout() -> list[str]:
         *_BOOKKEEPING,
         *(create_table(table, _TYPES) for table in (*TABLES.values(), COUNTS)),
         *create_lookups(INDEXED_ID),
+        *VACUUM_SOONER,
     ]
     for table, grouping in GROUPINGS.items():
         name = table.name

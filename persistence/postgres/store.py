@@ -44,6 +44,8 @@ _REPLAN = "force_custom_plan"
 # Statistics lag far behind a queue, so a look-up is left no plan but to walk its index. That also marks the
 # dead entries that it passes, which a bitmap scan would visit again each time.
 _BY_INDEX = dict.fromkeys(("enable_seqscan", "enable_bitmapscan", "enable_sort"), "off")
+# A table that was empty when it was last measured may be large by the end of one checkpoint.
+_WRITING = {"plan_cache_mode": _REPLAN, "enable_seqscan": "off"}
 # A copy's transaction sits idle while it waits for the other store, and must not be timed out.
 _UNHURRIED = {"idle_in_transaction_session_timeout": "0"}
 
@@ -141,7 +143,7 @@ class PostgresStore:
 
     async def _checkpoint(self, batch: Batch, checkpoint: Checkpoint) -> None:
         size = sum(len(rows) for _, rows in checkpoint.puts)
-        async with self._writer.transaction(BULK_SECONDS + size / 1e6, plan_cache_mode=_REPLAN) as connection:
+        async with self._writer.transaction(BULK_SECONDS + size / 1e6, **_WRITING) as connection:
             if not await self._advance(connection, batch, checkpoint.entry):
                 await self._require_repeat(connection, batch)
                 return

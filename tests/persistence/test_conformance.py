@@ -119,9 +119,7 @@ async def test_values_come_back_exactly_from_every_table(leader):
     }
     values["summed"] = [0, 1, 2**53 + 1]  # Their total must fit in a count.
     for table in TABLES.values():
-        kinds = ["summed" if name in ("retries", "gates") else kind for name, kind in table.columns.items()][
-            1:
-        ]
+        _, *kinds = ("summed" if name in ("retries", "gates") else k for name, k in table.columns.items())
         rows = [
             [n if table.key_type == "integer" else f"{n:04}", *(values[k][n % len(values[k])] for k in kinds)]
             for n in range(len(floats))

@@ -8,9 +8,9 @@ import orjson
 import pytest
 from callboard import App, Engine, Workflow
 from callboard.actors.leader import hub
-from callboard.persistence.journal import checkpoints, dirty_set, encoding, journal
+from callboard.persistence.journal import checkpoints, dirty_set, encoding, fold, journal
 from callboard.persistence.open import open_store
-from callboard.persistence.schema import JOBS, RUNS, SETTINGS
+from callboard.persistence.schema import JOBS, RUN_FACTS, RUNS, SETTINGS
 from callboard.persistence.sqlite import database
 from callboard.persistence.sqlite import rows as sqlite_rows
 from callboard.persistence.sqlite.store import memory_store
@@ -155,7 +155,7 @@ async def test_the_journal_fills_no_faster_than_a_deep_backlog_leaves_it(monkeyp
 
 async def test_recovery_reads_a_long_journal_in_stretches_and_lets_the_loop_run(location, monkeypatch):
     monkeypatch.setattr(hub, "TIDY_AFTER", 3600)
-    monkeypatch.setattr(encoding, "_STRETCH_BYTES", 5000)
+    monkeypatch.setattr(fold, "_STRETCH_BYTES", 5000)
     store = await open_store(location)
     async with Engine(store) as engine:
         jobs = [job for _ in range(10) for job in await engine.enqueue_many("echo", [None] * 20)]
@@ -164,7 +164,7 @@ async def test_recovery_reads_a_long_journal_in_stretches_and_lets_the_loop_run(
         before = [await job.get() for job in jobs]
         await store.close()
 
-    bytes_by_turn, real = Counter(), encoding.entry_text
+    bytes_by_turn, real = Counter(), fold.entry_text
     turn = [0]
 
     def entry_text(stored):
@@ -172,7 +172,7 @@ async def test_recovery_reads_a_long_journal_in_stretches_and_lets_the_loop_run(
         asyncio.get_running_loop().call_soon(turn.__setitem__, 0, turn[0] + 1)
         return text
 
-    monkeypatch.setattr(encoding, "entry_text", entry_text)
+    monkeypatch.setattr(fold, "entry_text", entry_text)
     async with Engine(location) as engine:
         assert [await engine.job(job.id).get() for job in jobs] == before
     assert max(bytes_by_turn.values()) < 15_000 < bytes_by_turn.total() / 3
@@ -199,3 +199,23 @@ async def test_a_store_that_cannot_put_ahead_leaves_it_all_to_the_checkpoint(tmp
     assert (len(tries), await store.select(Query(SETTINGS))) == (1, [["key", ["first"]]])
     await commit_three(5, "second")
     assert await store.select(Query(SETTINGS)) == [["key", ["second"]]]
+
+
+@pytest.mark.usefixtures("small_checkpoints")
+async def test_a_new_leader_puts_only_what_no_checkpoint_stored_and_each_row_once(location):
+    workflow = Workflow("w").step("a", "echo", payload={"number": 1}).step("b", "unserved", after="a")
+    store = Watched(await open_store(location))
+    async with Engine(store, counting_app(), concurrency=5) as engine:
+        await engine.enqueue_many("unserved", [None] * 2000)
+        live = await engine.submit(workflow)
+        for _ in range(20):
+            for job in await engine.enqueue_many("echo", [{"number": 1}] * 20):
+                await job.wait(30)
+        history, stats = await live.history(), await engine.stats()
+        assert store.partial >= 5
+        await store.close()  # From here on it can write nothing, as if it had died.
+    store = Watched(await open_store(location))
+    async with Engine(store, passive=True) as engine:
+        assert 2001 <= store.rows[JOBS] <= 2001 + 60
+        assert (store.rows[RUNS], store.rows[RUN_FACTS]) == (1, 1)
+        assert (await engine.run(live.id).history(), await engine.stats()) == (history, stats)

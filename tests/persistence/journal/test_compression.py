@@ -1,7 +1,7 @@
 import orjson
 import pytest
 from callboard.persistence.journal.compression import Compressor
-from callboard.persistence.journal.encoding import fold
+from callboard.persistence.journal.fold import fold
 from callboard.persistence.schema import SETTINGS
 from callboard.workflow.errors import StoreError
 
