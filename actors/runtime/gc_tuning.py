@@ -15,6 +15,7 @@ THRESHOLDS: Final = (20_000, 0, 60)
 
 Python's default of ten passes costs three times as much per object, and stalls the loop.
 """
+_NEVER: Final = 2**31 - 1
 _PYTHON_DEFAULTS: Final = ((700, 10, 10), (2000, 10, 10), (2000, 10, 0))
 
 _lock = threading.Lock()
@@ -40,3 +41,10 @@ def relaxed_collector() -> Iterator[None]:
             if not _users and _replaced is not None and gc.get_threshold()[:2] == THRESHOLDS[:2]:
                 gc.set_threshold(*_replaced)
                 _replaced = None
+
+
+def defer_full_passes(deferred: bool) -> None:
+    """For while one request builds millions of objects, which every full pass would walk in one stall."""
+    with _lock:
+        if _replaced is not None and gc.get_threshold()[:2] == THRESHOLDS[:2]:
+            gc.set_threshold(*THRESHOLDS[:2], _NEVER if deferred else THRESHOLDS[2])

@@ -3,12 +3,14 @@
 import re
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import cache, partial
+from traceback import clear_frames
 from typing import Any, Final, TypeAlias
 
 from aiohttp import hdrs, web
 
 from ...actors.contract.service import Host
 from ...workflow.errors import InvalidInput, NotFound
+from ...workflow.json_pieces import has_many_parts
 from ...workflow.messages import show
 from ...workflow.size_limits import DEFAULT_LIMITS, Limits
 from ..dashboard.files import add_dashboard, lead_to_dashboard
@@ -16,11 +18,11 @@ from ..rest import dead_letters, health, jobs, leases, runs, schedules, system
 from ..rpc import routes as remote_routes
 from .auth import Credentials
 from .bodies import RAW_BODIES, BodyReader, TooLarge
-from .call import Api, ApiCall
+from .call import LARGE_BODY, Api, ApiCall
 from .cors import BrowserPolicy
 from .openapi import describe
 from .queries import read_query
-from .replies import PROTOCOL_LOG, HttpError, failure_reply, json_reply
+from .replies import JSON_TYPE, PROTOCOL_LOG, HttpError, dumps_off_loop, failure_reply, json_reply
 from .routing import API, Route
 
 ROUTES: Final[tuple[Route, ...]] = (
@@ -110,6 +112,7 @@ def _guarded(api: Api, answer: _Answer) -> _Answer:
 
 def _answerer(api: Api, route: Route) -> _Answer:
     no_query, name = route.query.model_construct(), route.name
+    envelope_depth = route.envelope_depth(api.limits)
     writes = route.method != hdrs.METH_GET and not route.guards_writes
 
     async def answer(request: web.Request) -> web.StreamResponse:
@@ -117,24 +120,41 @@ def _answerer(api: Api, route: Route) -> _Answer:
         # Health probes add parameters of their own, so routes that need no token ignore the query.
         asks = request.query_string and route.audience != "anyone"
         query = read_query(route.query, request) if asks else no_query
-        call, body = ApiCall(api, request, name, caller, query, b""), b""
+        call, body = ApiCall(api, request, name, caller, query, b"", envelope_depth), b""
         try:
             if route.body is not None:
                 body = await api.bodies.read(request, needs_start=route.on_bad_body is not None)
             call.data = b"{}" if route.body_optional and not body else body
+            if len(body) > LARGE_BODY:
+                await call.parse_ahead()
             reply = await route.handler(call)
         except (InvalidInput, TooLarge) as fault:
             if route.on_bad_body is not None:
                 call.data = fault.start if isinstance(fault, TooLarge) else body
                 await route.on_bad_body(call, fault)
+            _let_go(fault)
             raise
         finally:
-            api.bodies.release(body)
+            try:
+                await call.free()
+            finally:
+                api.bodies.release(body)
         if reply is None:
             return web.Response(status=204)
-        return reply if isinstance(reply, web.StreamResponse) else json_reply(reply, route.status)
+        if isinstance(reply, web.StreamResponse):
+            return reply
+        if route.method == hdrs.METH_GET and has_many_parts(reply):
+            return web.Response(body=await dumps_off_loop(reply), content_type=JSON_TYPE)
+        return json_reply(reply, route.status)
 
     return answer
+
+
+def _let_go(fault: BaseException | None) -> None:
+    """An error's frames and causes refer to the body, which could then only be freed all at once."""
+    while fault is not None:
+        clear_frames(fault.__traceback__)
+        fault.__cause__, fault.__context__, fault = None, None, fault.__context__
 
 
 async def _other_method(allowed: str, request: web.Request) -> web.StreamResponse:

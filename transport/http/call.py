@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, Final, TypeVar, cast
+from weakref import WeakValueDictionary
 
 import anyio
 from aiohttp import web
@@ -13,19 +14,24 @@ from pydantic import BaseModel, ValidationError
 
 from ...actors.contract.service import Host, Service
 from ...actors.contract.views import WorkerView
+from ...actors.runtime.off_loop import off_loop
 from ...actors.telemetry.tracing import from_headers
 from ...workflow.errors import InvalidInput, NotFound, Unavailable
+from ...workflow.formats.parse import with_few_keys
 from ...workflow.formats.validation_errors import explain
+from ...workflow.json_pieces import free_in_pieces
 from ...workflow.options import check_name
-from ...workflow.size_limits import Limits
+from ...workflow.size_limits import KIB, Limits
 from ...workflow.values.codec import parse
 from ..rpc.definitions import KnownDefinitions
 from .auth import Caller, Credentials
 from .bodies import BodyReader
 from .cors import BrowserPolicy
+from .feeds import RunFeed
 from .queries import QueryString
 
 Model = TypeVar("Model", bound=BaseModel)
+T = TypeVar("T")
 Q = TypeVar("Q", bound=QueryString)
 
 CALL_ID_HEADER: Final = "Callboard-Call-Id"
@@ -33,7 +39,10 @@ REPEATED_HEADER: Final = "Callboard-Repeated"
 IDEMPOTENCY_HEADER: Final = "Idempotency-Key"
 
 BODY: Final = "the request body"
-_ENVELOPE_DEPTH: Final = 4
+LARGE_BODY: Final = 128 * KIB
+"""A longer one is read, checked and freed off the loop."""
+LARGE_GRAPH: Final = 32 * KIB
+"""The same for a definition, which costs far more for its length."""
 
 
 @dataclass(slots=True, eq=False)
@@ -50,6 +59,8 @@ class Api:
     describe: Callable[[], dict[str, Any]]
     """Gives the OpenAPI document."""
     definitions: KnownDefinitions = field(default_factory=KnownDefinitions)
+    feeds: WeakValueDictionary[tuple[str, str], RunFeed] = field(default_factory=WeakValueDictionary)
+    """By tenant and run, for as long as a stream follows that run."""
     stopping: bool = False
     waits: set[anyio.CancelScope] = field(default_factory=set)
 
@@ -73,6 +84,9 @@ class ApiCall:
     parameters: QueryString
     data: bytes
     """The body, if the route takes one."""
+    envelope_depth: int
+    _parsed: list[Any] | None = None
+    """For a large body, its value or the error in it, as the only element."""
 
     @property
     def host(self) -> Host:
@@ -115,13 +129,31 @@ class ApiCall:
         assert isinstance(self.parameters, kind)
         return self.parameters
 
-    def json(self, envelope_depth: int = _ENVELOPE_DEPTH) -> Any:
-        """`envelope_depth` is how many levels the body may put around a user's value."""
-        # `curl -d @file` sends the byte order mark that some editors save.
-        return parse(self.data.removeprefix(BOM_UTF8), BODY, self.limits, envelope_depth)
+    def json(self) -> Any:
+        if self._parsed is None:
+            # `curl -d @file` sends the byte order mark that some editors save.
+            return parse(self.data.removeprefix(BOM_UTF8), BODY, self.limits, self.envelope_depth)
+        if isinstance(parsed := self._parsed[0], InvalidInput):
+            raise parsed
+        return parsed
 
-    def body(self, model: type[Model], envelope_depth: int = _ENVELOPE_DEPTH) -> Model:
-        return validate(model, self.json(envelope_depth))
+    def body(self, model: type[Model]) -> Model:
+        return validate(model, self.json())
+
+    async def parse_ahead(self) -> None:
+        """For a large body, before its handler runs. `free` must follow."""
+        try:
+            self._parsed = [await off_loop(len(self.data), self.json)]
+        except InvalidInput as error:
+            self._parsed = [error]
+
+    async def free(self) -> None:
+        if self._parsed is not None:
+            await off_loop(len(self.data), free_in_pieces, self._parsed)
+
+    async def checked(self, check: "Callable[[ApiCall], T]", large: int = LARGE_BODY) -> T:
+        """Runs `check`, which makes a request of the body: off the loop if that is over `large` bytes."""
+        return check(self) if len(self.data) <= large else await off_loop(len(self.data), check, self)
 
     def idempotency_key(self, in_body: str | None) -> str | None:
         """From the header or the body, which must agree. A blank header counts as absent."""
@@ -192,6 +224,6 @@ class _DisconnectWatcher:
 
 def validate(model: type[Model], data: object, what: str = BODY) -> Model:
     try:
-        return model.model_validate(data)
+        return model.model_validate(with_few_keys(data))
     except ValidationError as error:
         raise InvalidInput(explain(error, model, data, what)) from None

@@ -12,6 +12,7 @@ import orjson
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
+from ...actors.runtime.off_loop import off_loop
 from ...workflow.errors import (
     AccessDenied,
     CallboardError,
@@ -24,6 +25,7 @@ from ...workflow.errors import (
     Unavailable,
     WorkflowError,
 )
+from ...workflow.json_pieces import write_in_pieces
 from ...workflow.values.codec import decode, error_text
 
 log = logging.getLogger("callboard.http")
@@ -65,6 +67,10 @@ _BY_NAME: Final = {kind.__name__: kind for kind in _KINDS}
 def dumps(value: object) -> bytes:
     """Takes views too. Their values have already passed the codec, so orjson changes none of them."""
     return orjson.dumps(value, None, orjson.OPT_UTC_Z)
+
+
+async def dumps_off_loop(value: object) -> bytes:
+    return await off_loop(0, write_in_pieces, value, None, orjson.OPT_UTC_Z)
 
 
 def json_reply(value: object, status: int = 200) -> web.Response:

@@ -6,6 +6,7 @@ from typing import Any, Final, TypeAlias
 
 from pydantic import BaseModel
 
+from ...workflow.size_limits import Limits
 from .auth import Audience
 from .call import ApiCall
 from .queries import QueryString
@@ -28,6 +29,8 @@ class Route:
     body: type[BaseModel] | None = None
     body_optional: bool = False
     """A missing body is read as an empty object."""
+    envelope_depth: Callable[[Limits], int] = lambda _: 4
+    """How many levels the body may put around a user's value."""
     status: int = 200
     reply: Any = None
     """The type of the reply. With none, the status is 204."""

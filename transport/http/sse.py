@@ -11,24 +11,28 @@ from typing import Final, TypeAlias
 import anyio
 from aiohttp import hdrs, web
 
-from ...actors.contract.views import RunView
+from ...actors.contract.views import Event, RunView
+from ...actors.runtime.off_loop import STEPS_AT_ONCE, over_steps
 from ...workflow.errors import CallboardError
 from ..rest import queueflow_views
 from .call import ApiCall
-from .replies import dumps, log
+from .feeds import RunFeed
+from .replies import dumps, dumps_off_loop, log
 
 EVENT_STREAM: Final = "text/event-stream"
 HEARTBEAT_EVERY: Final = 15.0
 LONGEST_STREAM: Final = 900.0
 SNAPSHOT_STEPS_PER_SECOND: Final = 1000
-_EVENTS_AT_ONCE: Final = 200
-_EVENTS_SKIPPED_AT_ONCE: Final = 2000
 
 Messages: TypeAlias = AsyncGenerator[bytes, None]
 
 
 def message(name: str, value: object) -> bytes:
-    return b"event: %b\ndata: %b\n\n" % (name.encode(), dumps(value))
+    return _message(name, dumps(value))
+
+
+def _message(name: str, data: bytes) -> bytes:
+    return b"event: %b\ndata: %b\n\n" % (name.encode(), data)
 
 
 async def send_events(call: ApiCall, messages: Messages) -> web.StreamResponse:
@@ -73,47 +77,45 @@ async def _keep_alive(reply: web.StreamResponse) -> None:
             await reply.write(b": keep-alive\n\n")
 
 
+def _feed(call: ApiCall) -> RunFeed:
+    return call.api.feeds.setdefault((call.tenant, call.id), RunFeed(call.id))
+
+
 async def run_snapshots(call: ApiCall) -> Messages:
     """QueueFlow's stream. Each snapshot lists every step, so a larger run's are spaced further apart."""
-    run, seen, sent = await call.service.get_run(call.id), 0, b""
+    feed, sent = _feed(call), b""
+    changed_at = feed.now()
     while True:
-        snapshot = message("status", queueflow_views.workflow_event(run))
-        yield b"" if snapshot == sent else snapshot
-        if run.done:
+        snapshot = await feed.snapshot(call.service, changed_at, _snapshot_message)
+        yield b"" if snapshot.text == sent else snapshot.text
+        if snapshot.done:
             return
-        sent, not_before = snapshot, anyio.current_time() + len(run.steps) / SNAPSHOT_STEPS_PER_SECOND
-        seen = await _latest_event(call, seen)
-        try:
-            run = await call.service.wait_run(call.id, max(not_before - anyio.current_time(), 0))
-        except TimeoutError:  # The leader changed during the wait.
-            run = await call.service.get_run(call.id)
+        sent, not_before = snapshot.text, anyio.current_time() + snapshot.steps / SNAPSHOT_STEPS_PER_SECOND
+        changed_at = await feed.change(call.service, snapshot.read_at, LONGEST_STREAM)
+        changed_at = await feed.pause_until(call.service, changed_at, not_before)
 
 
-async def _latest_event(call: ApiCall, seen: int) -> int:
-    """Waits for an event after `seen`, and returns the number of the latest."""
-    events = await call.service.history(call.id, seen, _EVENTS_SKIPPED_AT_ONCE, LONGEST_STREAM)
-    while events:
-        seen = events[-1].number
-        if len(events) < _EVENTS_SKIPPED_AT_ONCE:
-            break
-        await anyio.lowlevel.checkpoint()
-        events = await call.service.history(call.id, seen, _EVENTS_SKIPPED_AT_ONCE)
-    return seen
+async def _snapshot_message(run: RunView) -> bytes:
+    event = await over_steps(len(run.steps), queueflow_views.workflow_event, run)
+    return _message("status", await dumps_off_loop(event) if len(run.steps) > STEPS_AT_ONCE else dumps(event))
 
 
 async def run_history(call: ApiCall, after: int) -> Messages:
     """Every event once and in order, then `end` if the run has ended."""
-    ended: RunView | None = None
-    events = await call.service.history(call.id, after, _EVENTS_AT_ONCE)
-    yield b": open\n\n"
-    while events or ended is None:
-        if events:
-            yield b"".join([b"id: %d\n%b" % (event.number, message("history", event)) for event in events])
-            after, ended = events[-1].number, None
-        else:
-            yield b""
-        events = await call.service.history(call.id, after, _EVENTS_AT_ONCE, LONGEST_STREAM)
-        if not events and (run := await call.service.get_run(call.id)).done:
-            # It may have ended between those two reads.
-            events, ended = await call.service.history(call.id, after, _EVENTS_AT_ONCE), run
-    yield message("end", {"state": ended.state})
+    feed, opening = _feed(call), b": open\n\n"
+    changed_at, ended = feed.now(), None
+    while True:
+        events, read_at = await feed.events(call.service, after, changed_at, _history_message)
+        yield opening + b"".join(events)
+        after, opening = after + len(events), b""
+        if read_at is None:
+            continue
+        if ended is not None and not events:
+            break
+        changed_at = await feed.change(call.service, read_at, LONGEST_STREAM)
+        ended = feed.ended
+    yield message("end", {"state": ended})
+
+
+def _history_message(event: Event) -> bytes:
+    return b"id: %d\n%b" % (event.number, message("history", event))

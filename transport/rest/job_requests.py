@@ -9,7 +9,7 @@ from ...actors.contract.new_jobs import start_time
 from ...actors.contract.requests import NewJob, check_key
 from ...workflow.definition.definition import EMPTY_OBJECT
 from ...workflow.errors import InvalidInput
-from ...workflow.formats.parse import Integer, WireConfig, WireModel
+from ...workflow.formats.parse import Integer, JsonArray, JsonObject, WireConfig, WireModel, WirePart
 from ...workflow.formats.serialize import CONFIG_KEYS
 from ...workflow.options import Overrides, check_name, check_options
 from ...workflow.size_limits import Limits
@@ -21,11 +21,11 @@ CREATES: dict[str, Any] = {"status": 201, "errors": (409,), "headers": (IDEMPOTE
 """The details of a route that creates something, once for each idempotency key."""
 
 
-class JobInputs(WireModel):
-    payload: dict[str, Any] | None = None
+class JobInputs(WirePart):
+    payload: JsonObject | None = None
     config: WireConfig | None = None
-    args: list[Any] | None = Field(None, description="Passed to the handler by position.")
-    metadata: dict[str, Any] | None = None
+    args: JsonArray | None = Field(None, description="Passed to the handler by position.")
+    metadata: JsonObject | None = None
 
     def job(self, task: str, limits: Limits) -> NewJob:
         return NewJob(

@@ -26,11 +26,14 @@ routes = Routes("jobs")
 @routes.on("POST", "/jobs", body=CreateJob, reply=JobCreated, **CREATES)
 async def create_job(call: ApiCall) -> object:
     """Enqueue a job. A repeated idempotency key gives the first job's id."""
+    return {"job_id": (await call.service.enqueue([await call.checked(_job)]))[0]}
+
+
+def _job(call: ApiCall) -> NewJob:
     body = call.body(CreateJob)
     job = body.new_job(call.limits, call.idempotency_key(body.idempotency_key))
     job.trace = call.trace
-    del body  # Freed before the wait for the disk.
-    return {"job_id": (await call.service.enqueue([job]))[0]}
+    return job
 
 
 class CreateBatch(WireModel):
@@ -48,12 +51,11 @@ class BatchCreated(Closed):
 @routes.on("POST", "/jobs/batch", body=CreateBatch, reply=BatchCreated, **CREATES)
 async def create_batch_jobs(call: ApiCall) -> object:
     """Enqueue all of these jobs, or none. A repeated idempotency key gives the first batch's ids."""
-    ids = await call.service.enqueue(*_batch(call))
+    ids = await call.service.enqueue(*await call.checked(_batch))
     return {"job_ids": ids, "count": len(ids)}
 
 
 def _batch(call: ApiCall) -> tuple[list[NewJob], str | None]:
-    """A function of its own, so that the decoded body is freed before the wait for the disk."""
     data, limits = call.json(), call.limits
     # Counted first, so that no time is spent on checking the jobs of a batch that is too long.
     if isinstance(data, dict) and isinstance(data.get("jobs"), list):

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from datetime import UTC, datetime
+from functools import partial
 from typing import Annotated, Any, Literal
 
 from orjson import Fragment
@@ -9,6 +10,7 @@ from pydantic import AfterValidator, ConfigDict, Field
 
 from ...actors.contract.requests import Decision, NewRun, Paging, RunFilter
 from ...actors.contract.views import Event, GateView, Page, RunSummary, RunView, StepView
+from ...actors.runtime.off_loop import over_steps
 from ...actors.service.run_analysis import RunAnalysis, read_analysis
 from ...workflow.errors import InvalidInput, NotFound
 from ...workflow.formats.parse import WireModel, WireWorkflow, envelope_depth, from_wire
@@ -16,7 +18,7 @@ from ...workflow.messages import show
 from ...workflow.options import check_name
 from ...workflow.state.states import RunState
 from ...workflow.values.codec import encode
-from ..http.call import IDEMPOTENCY_HEADER, ApiCall, validate
+from ..http.call import IDEMPOTENCY_HEADER, LARGE_GRAPH, ApiCall, validate
 from ..http.queries import LARGEST_INTEGER, PageQuery, QueryString, RunListQuery, WaitQuery, clamp
 from ..http.routing import Routes
 from ..http.sse import EVENT_STREAM, run_history, run_snapshots, send_events
@@ -47,16 +49,21 @@ class WorkflowCreated(Closed):
     workflow_id: str
 
 
-@routes.on("POST", "/workflows", body=CreateWorkflow, reply=WorkflowCreated, **CREATES)
+@routes.on(
+    "POST", "/workflows", body=CreateWorkflow, envelope_depth=envelope_depth, reply=WorkflowCreated, **CREATES
+)
 async def create_workflow(call: ApiCall) -> object:
     """Start a run. A repeated idempotency key gives the first run's id."""
-    data = call.json(envelope_depth(call.limits))
+    return {"workflow_id": await call.service.submit(await call.checked(_run, LARGE_GRAPH))}
+
+
+def _run(call: ApiCall) -> NewRun:
+    data = call.json()
     # The graph stays plain data, so that `from_wire` can recognise one that it has compiled before.
     own = {key: data.pop(key) for key in RunExtras.model_fields if isinstance(data, dict) and key in data}
     extras = validate(RunExtras, own)
     definition, key = from_wire(data, call.limits), call.idempotency_key(extras.idempotency_key)
-    run = NewRun(definition, queue=extras.queue, idempotency_key=key, trace=call.trace)
-    return {"workflow_id": await call.service.submit(run.checked())}
+    return NewRun(definition, queue=extras.queue, idempotency_key=key, trace=call.trace).checked()
 
 
 class WorkflowPage(Paged):
@@ -87,7 +94,8 @@ async def list_workflows(call: ApiCall) -> object:
 
 
 async def _workflow(call: ApiCall, run: RunView) -> object:
-    return queueflow_views.workflow(run, await call.service.get_definition(run.id))
+    definition = await call.service.get_definition(run.id)
+    return await over_steps(definition.size.steps, queueflow_views.workflow, run, definition)
 
 
 @routes.on("GET", "/workflows/{id}", query=WaitQuery, reply=QueueFlowWorkflow, full=RunView)
@@ -113,7 +121,8 @@ class StepViews(Closed):
 async def get_workflow_step_states(call: ApiCall) -> object:
     """Read the state of each step, as declared."""
     steps = (await call.service.get_run(call.id)).steps.values()
-    return {"steps": list(steps if call.full else map(queueflow_views.step_state, steps))}
+    shown = steps if call.full else map(queueflow_views.step_state, steps)
+    return {"steps": await over_steps(len(steps), lambda: list(shown))}
 
 
 @routes.on("GET", "/workflows/{id}/definition", reply=WireWorkflow)
@@ -137,7 +146,8 @@ async def get_workflow_diagram(call: ApiCall) -> object:
     form, definition = call.query(DiagramQuery).format, await call.service.get_definition(call.id)
     steps = (await call.service.get_run(call.id)).steps if call.full else {}
     draw = definition.mermaid if form == "mermaid" else definition.dot
-    return {"format": form, "diagram": draw({name: step.state for name, step in steps.items()})}
+    states = {name: step.state for name, step in steps.items()}
+    return {"format": form, "diagram": await over_steps(len(definition.steps), draw, states)}
 
 
 @routes.on("GET", "/workflows/{id}/analysis", reply=RunAnalysis)
@@ -236,13 +246,14 @@ class GateDecision(WireModel):
 
 
 async def _decide(call: ApiCall, approved: bool) -> None:
+    await call.service.decide(call.id, *await call.checked(partial(_decision, approved)))
+
+
+def _decision(approved: bool, call: ApiCall) -> tuple[str, Decision]:
     body = call.body(GateDecision)
-    data, key = (
-        encode(body.data, "the decision's data", call.limits),
-        call.idempotency_key(body.idempotency_key),
-    )
-    decision = Decision(approved, body.by, data, body.reason, key).checked(call.limits)
-    await call.service.decide(call.id, check_name(body.step, "the step's name"), decision)
+    data = encode(body.data, "the decision's data", call.limits)
+    decision = Decision(approved, body.by, data, body.reason, call.idempotency_key(body.idempotency_key))
+    return check_name(body.step, "the step's name"), decision.checked(call.limits)
 
 
 @routes.on("POST", "/workflows/{id}/approve", body=GateDecision, errors=(409,), headers=(IDEMPOTENCY_HEADER,))

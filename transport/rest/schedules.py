@@ -10,7 +10,7 @@ from ...workflow.errors import InvalidInput
 from ...workflow.formats.parse import WireWorkflow, envelope_depth, from_wire
 from ...workflow.options import check_name, check_options
 from ...workflow.size_limits import Limits
-from ..http.call import ApiCall, validate
+from ..http.call import LARGE_GRAPH, ApiCall, validate
 from ..http.queries import ListQuery
 from ..http.routing import Routes
 from . import queueflow_views
@@ -53,10 +53,22 @@ class CronCreated(Closed):
     cron_id: str
 
 
-@routes.on("POST", "/cron", body=CreateCron, status=201, reply=CronCreated, errors=(409,))
+@routes.on(
+    "POST",
+    "/cron",
+    body=CreateCron,
+    envelope_depth=lambda limits: envelope_depth(limits) + 1,
+    status=201,
+    reply=CronCreated,
+    errors=(409,),
+)
 async def create_cron(call: ApiCall) -> object:
     """Start a job or a run on a schedule."""
-    data, limits = call.json(envelope_depth(call.limits) + 1), call.limits
+    return {"cron_id": await call.service.create_schedule(*await call.checked(_schedule, LARGE_GRAPH))}
+
+
+def _schedule(call: ApiCall) -> tuple[NewSchedule, bool]:
+    data, limits = call.json(), call.limits
     # As plain data, a graph is measured against the limits before any work is spent on it.
     graph = data.pop("workflow", None) if isinstance(data, dict) else None
     body = validate(CreateCron, data)
@@ -74,7 +86,7 @@ async def create_cron(call: ApiCall) -> object:
             if getattr(body, key):
                 raise InvalidInput(f"a schedule that starts a workflow takes no {key}")
         schedule.run = NewRun(from_wire(graph, limits), queue=body.queue).checked()
-    return {"cron_id": await call.service.create_schedule(schedule, bool(body.replace))}
+    return schedule, bool(body.replace)
 
 
 class CronPage(Paged):

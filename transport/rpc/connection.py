@@ -13,8 +13,10 @@ import aiohttp
 import orjson
 from cachetools import LRUCache
 
+from ...actors.runtime.off_loop import off_loop
 from ...workflow.definition.definition import Definition
 from ...workflow.errors import CallboardError, Conflict, InvalidInput, OutcomeUnknown, Unavailable
+from ...workflow.json_pieces import load_in_pieces
 from ...workflow.messages import past_limit
 from ...workflow.size_limits import KIB
 from . import protocol
@@ -23,6 +25,8 @@ from .protocol import CallError, Greeting, Operation, Regrouped, received_error,
 
 _SHARED_BYTES: Final = 512 * KIB
 """A call that would take a request past this goes in the next."""
+_LARGE_ANSWER: Final = 1024 * KIB
+"""A longer one is read off the loop, which in a follower serves other callers."""
 _MOST_BUSY: Final = 8
 """While this many requests await prompt answers, further calls gather for the next."""
 _MOST_PARKED: Final = 16
@@ -132,6 +136,8 @@ class Connection:
             if "error" not in answer:
                 if definition is not None:
                     self._known[definition.digest] = None
+                if "size" in answer:
+                    return await off_loop(answer["size"], operation.read_large_reply, answer["value"])
                 return operation.read_reply(answer["value"])
             refusal = received_error(CallError(**answer["error"]))
             if resend or not isinstance(refusal, Conflict) or refusal.reason != protocol.UNKNOWN_DEFINITION:
@@ -257,7 +263,10 @@ class Connection:
             if rest:
                 begun.append(rest)
             for line in filter(None, lines):
-                answer = orjson.loads(line)
+                large = len(line) > _LARGE_ANSWER
+                answer = await off_loop(len(line), load_in_pieces, line) if large else orjson.loads(line)
+                if large:
+                    answer["size"] = len(line)
                 if answer["call"] in request.calls:
                     waiter = self._settle(request, answer["call"]).answer
                     if not waiter.done():

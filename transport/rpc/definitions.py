@@ -1,5 +1,7 @@
 """The definitions that callers have sent, so that they can name them by digest afterwards."""
 
+from threading import Lock
+
 from cachetools import LRUCache
 
 from ...workflow.definition.compile import digest_of
@@ -21,13 +23,19 @@ class KnownDefinitions:
         self._known = LRUCache[tuple[str, str], Definition](
             _MOST_TEXT, lambda definition: min(len(definition.graph_text), _MOST_TEXT)
         )
+        self._lock = Lock()
+        """A large request is checked in a thread."""
 
     def find(
         self, tenant: str, digest: str, sent: dict[str, Json | WorkflowError], limits: Limits
     ) -> Definition:
         """`sent` has the request's graphs. A bad one is replaced by its error, so it is compiled once."""
-        if (definition := self._known.get((tenant, digest))) is None:
-            definition = self._known[tenant, digest] = _compile(digest, sent, limits)
+        with self._lock:
+            definition = self._known.get((tenant, digest))
+        if definition is None:
+            definition = _compile(digest, sent, limits)
+            with self._lock:
+                self._known[tenant, digest] = definition
         return definition
 
 

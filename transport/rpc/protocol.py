@@ -14,6 +14,7 @@ from pydantic import AfterValidator, TypeAdapter
 from ...actors.contract.operation import Traits
 from ...actors.contract.requests import NewRun, NewSchedule
 from ...actors.contract.service import Service, WorkService
+from ...actors.contract.views import RunView, StepView
 from ...workflow import errors
 from ...workflow.definition.definition import EMPTY_OBJECT, Definition
 from ...workflow.errors import CallboardError, Conflict, Unavailable
@@ -64,6 +65,15 @@ class Operation:
     @cached_property
     def read_reply(self) -> Callable[[Any], Any]:
         return TypeAdapter(self.reply_type).validator.validate_python
+
+    def read_large_reply(self, value: Any) -> Any:
+        """A run's steps are read one at a time, since pydantic holds the GIL for the whole of a call."""
+        if self.reply_type is not RunView:
+            return self.read_reply(value)
+        run, steps = self.read_reply({**value, "steps": {}}), value["steps"]
+        read_step = TypeAdapter(StepView).validator.validate_python
+        run.steps = {name: read_step(steps.pop(name)) for name in list(steps)}
+        return run
 
     def waits_for(self, arguments: dict[str, Any]) -> float | None:
         """Seconds, or None for as long as it takes."""

@@ -1,24 +1,26 @@
 """Runs a request's calls side by side, and writes each answer as soon as there is one."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import AsyncIterator
 from contextlib import suppress
 from functools import partial
-from typing import Any, Final
+from typing import Any, Final, TypeAlias
 
 import anyio
 import orjson
 from aiohttp import web
 
 from ...actors.contract.service import DEFAULT_TENANT
+from ...actors.contract.views import RunView
+from ...actors.runtime.off_loop import STEPS_AT_ONCE, off_loop
 from ...workflow.definition.definition import Definition
 from ...workflow.errors import AccessDenied, CallboardError, InvalidInput, Unavailable
 from ...workflow.messages import show, suggest
 from ...workflow.options import check_name
 from ...workflow.size_limits import KIB
 from ...workflow.state.outcome import Outcome
-from ..http.call import ApiCall
-from ..http.replies import log
+from ..http.call import LARGE_BODY, LARGE_GRAPH, ApiCall
+from ..http.replies import dumps_off_loop, log
 from ..http.sse import LONGEST_STREAM
 from ..worker.courier import Courier, Haul
 from .protocol import ANSWERS_TYPE, COURIER, KEEP_ALIVE_EVERY, Operation, sent_error
@@ -27,6 +29,9 @@ from .validation import Checker
 _WRITTEN_AT_ONCE: Final = 256 * KIB
 _LINE: Final = orjson.OPT_UTC_Z | orjson.OPT_APPEND_NEWLINE
 _HEADERS: Final = {"Content-Type": ANSWERS_TYPE, "Cache-Control": "no-store", "X-Accel-Buffering": "no"}
+
+_Checked: TypeAlias = tuple[Operation, str, dict[str, Any]]
+"""A call's operation, tenant and arguments."""
 
 
 class CallBatch:
@@ -44,9 +49,16 @@ class CallBatch:
         self._wake = asyncio.Event()
 
     async def answer(self, calls: list[dict[str, Any]]) -> web.StreamResponse:
-        for number, sent in enumerate(calls):
+        size = len(self._call.data)
+        if size > (LARGE_GRAPH if self._sent else LARGE_BODY):
+            checked = await off_loop(size, lambda: [self._check(sent) for sent in calls])
+        else:
+            checked = [self._check(sent) for sent in calls]
+        for number, (sent, each) in enumerate(zip(calls, checked, strict=True)):
             try:
-                self._begin(number, sent)
+                if isinstance(each, Exception):
+                    raise each
+                self._begin(number, sent, each)
             except Exception as fault:
                 self._failed(number, fault)
         watcher = asyncio.create_task(self._limit_waits()) if self._waits else None
@@ -63,16 +75,22 @@ class CallBatch:
                 if self._answers:
                     await self._hand_back()
 
-    def _begin(self, number: int, sent: dict[str, Any]) -> None:
+    def _check(self, sent: dict[str, Any]) -> _Checked | Exception:
         call, name = self._call, sent["method"]
-        operation = self._operations.get(name)
-        if operation is None:
-            raise InvalidInput(f"there is no call {show(name)} here{suggest(name, self._operations)}")
-        if operation.traits.writes and call.caller.read_only:
-            raise AccessDenied("access denied: the token is read-only")
-        tenant = call.caller.tenant or check_name(sent.get("tenant", DEFAULT_TENANT), "the tenant")
-        find = partial(call.api.definitions.find, tenant, sent=self._sent, limits=call.limits)
-        arguments = Checker(call.limits, find).arguments(operation, sent.get("args", {}))
+        try:
+            operation = self._operations.get(name)
+            if operation is None:
+                raise InvalidInput(f"there is no call {show(name)} here{suggest(name, self._operations)}")
+            if operation.traits.writes and call.caller.read_only:
+                raise AccessDenied("access denied: the token is read-only")
+            tenant = call.caller.tenant or check_name(sent.get("tenant", DEFAULT_TENANT), "the tenant")
+            find = partial(call.api.definitions.find, tenant, sent=self._sent, limits=call.limits)
+            return operation, tenant, Checker(call.limits, find).arguments(operation, sent.get("args", {}))
+        except Exception as fault:
+            return fault
+
+    def _begin(self, number: int, sent: dict[str, Any], checked: _Checked) -> None:
+        call, (operation, tenant, arguments) = self._call, checked
         waits, claims = operation.waits_for(arguments) != 0, operation.traits.takes == "jobs"
         if waits or claims:
             call.api.refuse_if_stopping()
@@ -134,7 +152,7 @@ class CallBatch:
                 self._wake.clear()
                 if call.client_gone:
                     break
-                for piece, is_last in self._pieces():
+                async for piece, is_last in self._pieces():
                     if not reply.prepared:
                         if is_last:
                             return web.Response(body=piece, headers=_HEADERS)
@@ -143,7 +161,7 @@ class CallBatch:
                     await reply.write(piece)
         return reply
 
-    def _pieces(self) -> Iterator[tuple[bytes, bool]]:
+    async def _pieces(self) -> AsyncIterator[tuple[bytes, bool]]:
         """The answers that are ready, or else a blank line to show that the server is alive."""
         answers, self._answers = self._answers, []
         piece = bytearray(b"" if answers else b"\n")
@@ -152,7 +170,9 @@ class CallBatch:
                 yield bytes(piece), False
                 piece.clear()
             try:
-                piece += orjson.dumps({"call": number, key: value}, None, _LINE)
+                large = type(value) is RunView and len(value.steps) > STEPS_AT_ONCE
+                written = orjson.Fragment(await dumps_off_loop(value)) if large else value
+                piece += orjson.dumps({"call": number, key: written}, None, _LINE)
             except orjson.JSONEncodeError as error:
                 self._failed(number, CallboardError(f"the answer cannot be written as JSON: {error}"))
         yield bytes(piece), not self._running and not self._answers

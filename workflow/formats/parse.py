@@ -5,11 +5,21 @@ The models check shapes and describe them for OpenAPI. The rules are those of th
 
 import marshal
 import sys
+from collections.abc import Sized
 from dataclasses import replace
 from functools import lru_cache
-from typing import Annotated, Any, Final, Literal, TypeVar
+from itertools import islice
+from typing import Annotated, Any, Final, Literal, TypeVar, cast
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    WrapValidator,
+    model_validator,
+)
 
 from ..definition.compile import assemble, check_header, digest_of, inside_step
 from ..definition.definition import Condition, Definition, Policy, Size
@@ -17,6 +27,7 @@ from ..definition.predicate import Op
 from ..definition.step_checks import Draft, draft_step
 from ..definition.step_kind import Kind
 from ..errors import EncodingError, InvalidInput, WorkflowError
+from ..json_pieces import IN_PIECES, PIECE_VALUES, free_in_pieces, has_many_parts
 from ..kinds import KINDS
 from ..messages import show
 from ..options import Backoff
@@ -34,10 +45,23 @@ def _whole(number: object) -> object:
 Integer = Annotated[int, BeforeValidator(_whole)]
 """Takes 4.0, as JSON Schema does: many programs that write JSON have only one kind of number."""
 
+
+def _unless_long(kind: type[Sized]) -> WrapValidator:
+    """pydantic would copy it in one native call. Its keys are checked anyway when it is encoded."""
+    return WrapValidator(
+        lambda value, check: value if type(value) is kind and len(value) > PIECE_VALUES else check(value)
+    )
+
+
+JsonObject = Annotated[dict[str, Any], _unless_long(dict)]
+JsonArray = Annotated[list[Any], _unless_long(list)]
+
 _Item = TypeVar("_Item")
 _List = Annotated[list[_Item], Field(fail_fast=True)]
 _Path = str | _List[str | int]
 
+_MOST_KEYS: Final = 1000
+_REMEMBERED_PIECES: Final = 10
 _SMALL_GRAPH_BYTES: Final = 16 * 1024
 _REMEMBERED_BYTES: Final = 1024 * 1024
 _UNLIMITED: Final = Limits(
@@ -66,7 +90,19 @@ class WireModel(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, defer_build=True)
 
 
-class WireConfig(WireModel):
+def with_few_keys(data: object) -> object:
+    """No model has this many keys, so it is still refused, but without an error for each of the rest."""
+    many = type(data) is dict and len(data) > _MOST_KEYS
+    return dict(islice(cast(dict[str, Any], data).items(), _MOST_KEYS)) if many else data
+
+
+class WirePart(WireModel):
+    """An object within a body. Its validator is Python, so pydantic lets go of the GIL at each one."""
+
+    _few_keys = model_validator(mode="before")(staticmethod(with_few_keys))
+
+
+class WireConfig(WirePart):
     """A job's options. Durations are in seconds."""
 
     queue: str | None = None
@@ -87,7 +123,7 @@ class WireConfig(WireModel):
         return options
 
 
-class WireCondition(WireModel):
+class WireCondition(WirePart):
     """A test of the context. Has exactly one of path, all, any and not."""
 
     path: _Path | None = Field(None, description="Dotted text, or a list of segments.")
@@ -108,7 +144,7 @@ class WireCondition(WireModel):
         )
 
 
-class WireFanOut(WireModel):
+class WireFanOut(WirePart):
     path: _Path | None = Field(
         None, description="Leads to an array. By default, the only dependency's result."
     )
@@ -118,14 +154,14 @@ class WireFanOut(WireModel):
     tolerate: Integer | None = Field(None, description="How many items may fail without failing the step.")
 
 
-class WireGate(WireModel):
+class WireGate(WirePart):
     timeout_secs: float | None = None
     timeout: float | None = Field(None, description="Another spelling of timeout_secs.")
     on_timeout: Literal["reject", "approve"] | None = None
     message: str | None = None
 
 
-class WireStep(WireModel):
+class WireStep(WirePart):
     name: str
     task_name: str | None = None
     depends_on: str | _List[str] | None = None
@@ -133,9 +169,9 @@ class WireStep(WireModel):
     when: WireCondition | None = None
     on_failure: Policy | None = None
     on_success: Literal["continue"] | None = Field(None, description="Has no effect.")
-    args: list[Any] | None = None
-    payload: dict[str, Any] | None = None
-    metadata: dict[str, Any] | None = None
+    args: JsonArray | None = None
+    payload: JsonObject | None = None
+    metadata: JsonObject | None = None
     queue: str | None = None
     config: WireConfig | None = None
     gathers: _List[str] | None = Field(
@@ -161,8 +197,8 @@ class WireWorkflow(WireModel):
     strict_paths: bool | None = Field(
         None, description="Whether a missing path in a `when` fails its step. A child follows its parent."
     )
-    context: dict[str, Any] | None = None
-    metadata: dict[str, Any] | None = None
+    context: JsonObject | None = None
+    metadata: JsonObject | None = None
     steps: _List[WireStep]
 
     @model_validator(mode="before")
@@ -170,7 +206,7 @@ class WireWorkflow(WireModel):
     def _without_extensions(cls, data: object) -> object:
         if not isinstance(data, dict):
             return data
-        return {key: value for key, value in data.items() if not is_extension(key)}
+        return with_few_keys({key: value for key, value in data.items() if not is_extension(key)})
 
 
 def is_extension(key: object) -> bool:
@@ -197,7 +233,11 @@ def parse_wire(text: str | bytes, what: str, limits: Limits = DEFAULT_LIMITS) ->
 
 
 def from_json(text: str | bytes, limits: Limits = DEFAULT_LIMITS) -> Definition:
-    return from_wire(parse_wire(text, "the workflow", limits), limits)
+    box = [parse_wire(text, "the workflow", limits)]
+    definition = from_wire(box[0], limits)
+    if IN_PIECES.get():
+        free_in_pieces(box)
+    return definition
 
 
 def from_wire(data: object, limits: Limits = DEFAULT_LIMITS) -> Definition:
@@ -210,6 +250,8 @@ def from_wire(data: object, limits: Limits = DEFAULT_LIMITS) -> Definition:
     # A server is sent the same graph again and again, with only the context changing.
     graph = data.copy()
     context, metadata = graph.pop("context", None), graph.pop("metadata", None)
+    if IN_PIECES.get() and has_many_parts(graph, _REMEMBERED_PIECES):
+        return _read(data, limits)
     try:
         key = marshal.dumps(graph, 2)
     except ValueError:
@@ -260,7 +302,10 @@ def _read(data: object, limits: Limits) -> Definition:
         workflow = WireWorkflow.model_validate(data)
     except ValidationError as error:
         raise WorkflowError(explain(error, WireWorkflow, data, "the workflow")) from None
-    return _compile(workflow, False, limits)
+    try:
+        return _compile(workflow, False, limits)
+    finally:
+        free_in_pieces(workflow.steps)
 
 
 def _measure(data: object, limits: Limits) -> None:
@@ -303,7 +348,10 @@ def _compile(workflow: WireWorkflow, strict_parent: bool, limits: Limits) -> Def
         workflow.metadata,
         limits,
     )
-    return assemble(header, [_draft(step, strict, limits) for step in workflow.steps], limits)
+    drafts = [_draft(step, strict, limits) for step in workflow.steps]
+    definition = assemble(header, drafts, limits)
+    free_in_pieces(drafts)
+    return definition
 
 
 def _draft(step: WireStep, strict: bool, limits: Limits) -> Draft:

@@ -24,8 +24,9 @@ def write_graph(
     name: str, version: int, timeout: float | None, strict_paths: bool, steps: Sequence[StepSpec]
 ) -> Json:
     graph = without_none(name=name, version=version, timeout_secs=timeout, strict_paths=strict_paths)
-    graph["steps"] = [_write_step(step, steps) for step in steps]
-    return recode(graph)
+    # A step at a time, so that no native call is long.
+    written = ",".join([recode(_write_step(step, steps)) for step in steps])
+    return f'{recode(graph)[:-1]},"steps":[{written}]}}'
 
 
 def _write_step(step: StepSpec, steps: Sequence[StepSpec]) -> dict[str, Any]:
