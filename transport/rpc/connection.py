@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from io import BytesIO
 from typing import Any, Final
+from weakref import WeakSet
 
 import aiohttp
 import orjson
@@ -79,6 +80,8 @@ class Connection:
         self.endpoint = endpoint
         self._url = endpoint.calls_url
         self.session = endpoint.session()
+        self.downloads = WeakSet[aiohttp.ClientResponse]()
+        """Closing the session would leave whoever reads one of these waiting."""
         self._loop = asyncio.get_running_loop()
         self._shared_bytes = _SHARED_BYTES
         self._most_bytes: int | None = None
@@ -111,6 +114,8 @@ class Connection:
             request.task.cancel()
         if self._requests:
             await asyncio.wait([request.task for request in self._requests])
+        for reply in list(self.downloads):
+            reply.close()
         await self.session.close()
 
     async def call(self, operation: Operation, arguments: dict[str, Any], envelope: dict[str, Any]) -> Any:
