@@ -78,6 +78,14 @@ class LookUp:
 
 
 @dataclass(slots=True)
+class Load:
+    """Asks for the blobs that a step's rule must look into. `advance.values_loaded` takes the answer."""
+
+    index: int
+    names: list[str]
+
+
+@dataclass(slots=True)
 class Remember:
     key: str
     task: str
@@ -124,7 +132,7 @@ class ChildEnded:
 
 _ForJobs: TypeAlias = Job | StopJob | HoldJobs
 _ForOtherRuns: TypeAlias = StartChild | TellChild | TellChildren | ChildEnded
-Effect: TypeAlias = _ForJobs | _ForOtherRuns | Wake | Expand | StopMore | LookUp | Remember
+Effect: TypeAlias = _ForJobs | _ForOtherRuns | Wake | Expand | StopMore | LookUp | Load | Remember
 """A `Job` as an effect means: put it on its queue."""
 
 

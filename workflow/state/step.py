@@ -60,6 +60,8 @@ class Items:
     elements: list[Any] | None = field(default=None, compare=False)
     yielded: bool = field(default=False, compare=False)
     """An `Expand` effect is outstanding, so no more items start until that comes back."""
+    unreadable: str | None = field(default=None, compare=False)
+    """Why the array, which is stored apart, could not be read again. The step then fails."""
     to_stop: Iterator[Any] | None = field(default=None, compare=False)
     """The effects that stop the active items, which are taken a limited number to a batch."""
     unclaimed: set[int] = field(default_factory=set, compare=False)
