@@ -12,6 +12,8 @@ from ...workflow.ids import Ids
 from ...workflow.rules.catalog import Catalog
 from ...workflow.rules.turn import World
 from ...workflow.size_limits import Limits
+from ..blobs.keeper import Keeper
+from ..blobs.sweeper import Sweeper
 from ..queues.compatibility import Compatibility
 from ..queues.dead_letters import DeadLetters
 from ..queues.dispatcher import Dispatcher
@@ -92,7 +94,9 @@ class Hub:
         self.scheduler = Scheduler(runtime, clock, world, journal, timers, jobs, runs)
         self.releases = Releases(clock, journal, turns, settings, limiter, leases, self.scheduler)
         self.pruner = Pruner(clock, journal, reader, jobs, runs)
-        self.retention = Retention(clock, journal, reader, timers, self.pruner)
+        self.blobs = Keeper(clock, journal, reader, limits, epoch)
+        sweeper = Sweeper(clock, journal, reader, self.blobs)
+        self.retention = Retention(clock, journal, reader, timers, self.pruner, sweeper)
         self.eviction: Eviction = Eviction(
             clock, journal, self.prefetcher, jobs, runs, self.retention, self._warn_of_unserved, TIDY_AFTER
         )
@@ -122,12 +126,19 @@ class Hub:
     @property
     def idle(self) -> bool:
         """Nothing more happens here until a handler reports, a timer fires or a caller calls."""
-        return self.journal.idle and self.reader.idle and self.retention.idle and self.turns.idle
+        return (
+            self.journal.idle
+            and self.reader.idle
+            and self.retention.idle
+            and self.turns.idle
+            and self.blobs.idle
+        )
 
     def stop(self) -> None:
         self.journal.stop("the engine is closed")
         for part in (self.timers, self.activity, self.leases, self.stragglers, self.releases, self.eviction):
             part.stop()
+        self.blobs.stop()
         self.endings.release_all()
         self.changes.release_all()
         self.dispatcher.release_claims()

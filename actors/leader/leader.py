@@ -23,6 +23,7 @@ class Leader:
 
     def __init__(self, hub: Hub) -> None:
         self.hub = hub
+        self.blobs = hub.blobs
         self._work = LocalWorkService(hub)
 
     @property
@@ -60,6 +61,7 @@ class Leader:
 async def lead(store: Store, epoch: int, options: LeaderOptions) -> AsyncIterator[Leader]:
     """Leaving this block without `flush` is like a crash. If the journal fails, the block is cancelled."""
     hub = Hub(store, epoch, options.clock, options.random, options.limits, options.default_queue)
+    hub.blobs.url = options.blobs
     try:
         await hub.journal.recover()
         async with anyio.create_task_group() as tasks:

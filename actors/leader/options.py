@@ -29,5 +29,7 @@ class LeaderOptions:
     """This process, while it counts as a live one of its app's release."""
     new_schedules: Callable[[], Mapping[str, Sequence[DeclaredSchedule]]] = dict
     """Its app's schedules by tenant, until a leader has accepted them."""
+    blobs: str | None = None
+    """The object store for large values. None leaves them where the store has been putting them."""
     outlives_term: bool = False
     """Whether another can take over while this process is still open."""
