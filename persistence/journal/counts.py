@@ -13,6 +13,8 @@ from ...workflow.state.job import Job
 from ...workflow.state.run import Run
 from ..records.rows import status_of
 from ..schema import DEAD_LETTERS, JOBS, RUNS, CountRow
+from ..sql.counting import COUNTED
+from ..store import Query
 
 _Groups: TypeAlias = defaultdict[tuple[str, str, str], list[int]]
 """A `CountRow`'s number and total, by its kind, state and detail."""
@@ -36,16 +38,16 @@ def _by_tenant() -> defaultdict[str, _Groups]:
 
 
 class Counts:
-    def __init__(self, changed: Callable[[], tuple[Iterable[Job], Iterable[Run]]]) -> None:
-        """`changed` gives the work that has changed since it was last encoded for the tables."""
-        self._changed = changed
+    def __init__(self, catch_up: Callable[[], None]) -> None:
+        """`catch_up` calls `note` with whatever has changed since it was last noted."""
+        self._catch_up = catch_up
         self._settled = _by_tenant()
         self._recent = _by_tenant()
         """What has been added since `settle`. It is kept apart, so that `load` may replace the rest."""
 
     def of(self, tenant: str) -> TenantCounts:
         """As of now, the open batch included."""
-        self.note(*self._changed())
+        self._catch_up()
         counts = TenantCounts()
         for groups in (self._settled.get(tenant), self._recent.get(tenant)):
             for (kind, state, detail), (number, total) in (groups or {}).items():
@@ -62,9 +64,26 @@ class Counts:
                     numbers[str(state), str(detail)] = number
         return counts
 
+    def matching(self, query: Query) -> int | None:
+        """How many rows pass a query's tests. None unless it tests a tenant, and only counted columns."""
+        counted = COUNTED.get(query.table)
+        wanted = {column: operand for column, operator, operand in query.where if operator == "="}
+        if counted is None or len(wanted) < len(query.where) or "tenant" not in wanted:
+            return None
+        if not wanted.keys() <= {"tenant", counted.state, counted.detail}:
+            return None
+        counts = self.of(wanted["tenant"])
+        if counted.state is None or counted.detail is None:
+            return counts.dead_letters
+        return sum(
+            number
+            for (state, detail), number in (counts.jobs if query.table is JOBS else counts.runs).items()
+            if wanted.get(counted.state, state) == state and wanted.get(counted.detail, detail) == detail
+        )
+
     def tenants(self) -> list[str]:
         """Some may have nothing left."""
-        self.note(*self._changed())
+        self._catch_up()
         return sorted(self._settled.keys() | self._recent.keys())
 
     def note(self, jobs: Iterable[Job], runs: Iterable[Run]) -> None:

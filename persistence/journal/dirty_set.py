@@ -6,7 +6,7 @@ long as the journal can hold it, since it will change again and only its last st
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import chain, islice
+from itertools import islice
 from typing import Final
 
 from ...workflow.state.job import Job
@@ -45,7 +45,9 @@ class Covered:
 class DirtySet:
     def __init__(self, open_jobs: list[Job], open_runs: list[Run]) -> None:
         """`open_jobs` and `open_runs` are those of the open batch, which are added when it is sealed."""
-        self.counts = Counts(lambda: (chain(self._jobs, open_jobs), chain(self._runs, open_runs)))
+        self._open = open_jobs, open_runs
+        self._all_counted = True
+        self.counts = Counts(self._catch_up)
         self.next = Covered()
         self.journal_bytes = 0
         self.rows_since_emptied = 0
@@ -67,6 +69,7 @@ class DirtySet:
 
     def add(self, jobs: list[Job], runs: list[Run], rows: Rows) -> None:
         all_jobs, all_runs = self._jobs, self._runs
+        self._all_counted = False
         for job in jobs:
             all_jobs[job] = None
             if job.ended_at is not None or job.place is not None:
@@ -84,6 +87,12 @@ class DirtySet:
                 self._resting_runs.append(run)
         for table, by_key in rows.items():
             self._rows.setdefault(table, {}).update(by_key)
+
+    def _catch_up(self) -> None:
+        if not self._all_counted:
+            self.counts.note(self._jobs, self._runs)
+            self._all_counted = True
+        self.counts.note(*self._open)
 
     def work_ahead(self) -> None:
         resting = len(self._resting_jobs) + len(self._resting_runs)

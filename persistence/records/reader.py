@@ -72,7 +72,11 @@ class Reader:
             raise Unavailable(str(error)) from error
 
     async def count_rows(self, query: Query) -> int:
-        return sum(row[0] for row in await self.count(query))
+        number = self._journal.counts.matching(query)
+        if number is None:
+            return sum(row[0] for row in await self.count(query))
+        await self._journal.flushed()  # The counts include the open batch.
+        return number
 
     def _check_open(self) -> None:
         if self._journal.stopped:

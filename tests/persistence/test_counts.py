@@ -104,6 +104,21 @@ async def test_stats_need_no_checkpoint_and_survive_a_crash_and_deletions(
         assert before.jobs == {"pending": 5, "completed": 5, "failed": 2}
         assert Counter(before.runs) == Counter([(await run.get()).state for run in runs])
         assert (before.retries, before.dead_letters) == (2, 2)
+        with monkeypatch.context() as patch:
+            patch.setattr(store, "count", None)
+            pages = [
+                await engine.list_jobs(include_total=True),
+                await engine.list_jobs(state="failed", include_total=True),
+                await engine.list_jobs(state="failed", queue="other", include_total=True),
+                await engine.list_runs(state="cancelled", include_total=True),
+                await engine.list_dead_letters(include_total=True),
+            ]
+        assert [page.total for page in pages] == [12, 2, 0, 1, 2]
+        assert (await engine.list_jobs(task="unserved", include_total=True)).total == 5
+        await engine.enqueue(
+            "unserved"
+        )  # The lists emptied the journal, which the crash needs.
+        before = await engine.stats()
         await store.close()  # From here on it can write nothing, as if it had died.
     async with Engine(location, shop()) as engine:
         assert await engine.stats() == before
@@ -115,5 +130,5 @@ async def test_stats_need_no_checkpoint_and_survive_a_crash_and_deletions(
         )
         await asyncio.gather(gone, *(engine.enqueue("unserved") for _ in range(4)))
         after = await engine.stats()
-        assert (after.jobs, after.retries, after.dead_letters) == ({"pending": 9, "completed": 5}, 0, 0)
+        assert (after.jobs, after.retries, after.dead_letters) == ({"pending": 10, "completed": 5}, 0, 0)
     assert await admin.check(location) == []

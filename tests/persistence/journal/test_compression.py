@@ -14,7 +14,8 @@ def entry(rows):
 def test_an_entry_of_any_size_is_read_back(rows):
     stored = Compressor().stored(entry(rows))
     assert len(stored) <= max(len(entry(rows)) // 3, 100)
-    assert list(fold([stored])) == [((SETTINGS, entry(rows)[len('{"settings":') : -1]),)]
+    found = [(table, row) for puts in fold([stored]) for table, text in puts for row in orjson.loads(text)]
+    assert found == [(SETTINGS, row) for row in orjson.loads(entry(rows))["settings"]]
 
 
 def test_no_damage_to_a_compressed_entry_changes_what_is_read():

@@ -33,6 +33,8 @@ def back_to_format(format, schema="callboard"):
     return (
         f"SET search_path = {schema}; UPDATE callboard_format SET version = {format};"
         + "".join(f"ALTER TABLE {table} DROP id;" for table in ("callboard_format", "lease", "progress"))
+        + "DROP TABLE counts, blobs, blob_uses, blob_tombstones, blob_chunks; ALTER TABLE jobs DROP place;"
+        + "ALTER TABLE runs DROP wake_at, DROP gates, DROP orders;"
         + ("CREATE TABLE last_put AS SELECT 0::int8 epoch, 0::int8 number" if format == 2 else "")
     )
 
