@@ -36,6 +36,13 @@ class CheckpointPolicy:
         """
         return max(JOURNAL_BYTES + JOURNAL_BYTES // 6 - self._changes.journal_bytes, 0) // 2
 
+    def prepare_full(self) -> bool:
+        """Before a full checkpoint that cannot wait, encodes some live work if a turn could not do all."""
+        too_much = self._changes.waiting > LIVE_ROWS_PER_BATCH
+        if too_much:
+            self._changes.drain(LIVE_ROWS_PER_BATCH)
+        return too_much
+
     def content(
         self, jobs: list[Job], runs: list[Run], rows: Rows, deletions: Sequence[Query], checkpoint_rows: int
     ) -> bytes | Checkpoint:

@@ -235,6 +235,9 @@ class Journal:
             self.stop("the engine is closed")
 
     async def _cycle(self) -> None:
+        # A deletion's tests must see every row, so its batch stays open until the rows are encoded.
+        while self._deletions and self._policy.prepare_full():
+            await asyncio.sleep(0)
         self._before_seal()
         callbacks, self._callbacks = self._callbacks, []
         self._sealed_waiters, self._waiters = self._waiters, []

@@ -115,9 +115,7 @@ async def test_stats_need_no_checkpoint_and_survive_a_crash_and_deletions(
             ]
         assert [page.total for page in pages] == [12, 2, 0, 1, 2]
         assert (await engine.list_jobs(task="unserved", include_total=True)).total == 5
-        await engine.enqueue(
-            "unserved"
-        )  # The lists emptied the journal, which the crash needs.
+        await engine.enqueue("unserved")  # The lists emptied the journal, which the crash needs.
         before = await engine.stats()
         await store.close()  # From here on it can write nothing, as if it had died.
     async with Engine(location, shop()) as engine:

@@ -219,3 +219,18 @@ async def test_a_new_leader_puts_only_what_no_checkpoint_stored_and_each_row_onc
         assert 2001 <= store.rows[JOBS] <= 2001 + 60
         assert (store.rows[RUNS], store.rows[RUN_FACTS]) == (1, 1)
         assert (await engine.run(live.id).history(), await engine.stats()) == (history, stats)
+
+
+@pytest.mark.usefixtures("small_checkpoints")
+async def test_a_deletion_sees_a_deep_backlog_that_no_one_turn_encodes(location, monkeypatch):
+    sizes, real = [], dirty_set.table_puts
+    monkeypatch.setattr(dirty_set, "table_puts", lambda *given: sizes.append(len(given[1])) or real(*given))
+    async with Engine(location) as engine:
+        jobs = await engine.enqueue_many("echo", [None] * 300)
+        gone = engine._leader.hub.journal.delete(Query(JOBS, [("id", "=", jobs[-1].id)]))
+        await asyncio.gather(gone, jobs[0].cancel(), jobs[200].cancel())
+        assert max(sizes) <= 20
+        assert (await engine.stats()).jobs == {"pending": 297, "cancelled": 2}
+    async with Engine(location) as engine:
+        cancelled = await engine.list_jobs(state="cancelled", oldest_first=True)
+        assert [job.id for job in cancelled.items] == [jobs[0].id, jobs[200].id]
