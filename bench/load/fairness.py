@@ -66,7 +66,7 @@ async def many_queues(rig: Rig) -> None:
 
     async def one_job_ms() -> float:
         laps = []
-        for _ in range(200):
+        for _ in range(500):
             start = time.monotonic_ns()
             view = await (await client.enqueue(tasks.probe, {"sent": start})).wait()
             laps.append((time.monotonic_ns() - start) / 1e6)

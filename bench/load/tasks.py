@@ -50,7 +50,7 @@ async def occupy(number: int, until: str) -> None:
     """Keeps its slot until the ledger has an entry of that kind."""
     note("occupy", number)
     while not ledger.count(until):
-        await asyncio.sleep(0.05)
+        await asyncio.sleep(0.01)
 
 
 @app.task
