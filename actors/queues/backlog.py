@@ -86,7 +86,7 @@ class Backlog:
             del self.lanes[key]
 
     def oldest_due_at(self) -> float | None:
-        """A step's job that is on disk counts from its run's start."""
+        """On disk, a step's job counts from its run's start, and of mixed priorities only the next counts."""
         times = (
             min(map(attrgetter("due_at"), self.due.values()), default=None),
             self.overflow.oldest_due_at(),
@@ -96,11 +96,12 @@ class Backlog:
     def offers(self, serves: Callable[[str], bool]) -> bool:
         """Whether a claim for those tasks may get a job. When that becomes true, `on_ready` is called."""
         if not self.paused:
+            closed, reading = self._closed, self.overflow.reading
             for task, _ in self.lanes:
-                if serves(task) and task not in self._closed:
+                if serves(task) and task not in closed and task not in reading:
                     return True
             for task in self.overflow.markers:
-                if serves(task) and task not in self._closed:
+                if serves(task) and task not in closed and task not in reading:
                     return True
         return False
 
@@ -188,7 +189,8 @@ class Backlog:
             self._closed.add(job.task)
             full.on_room.append(partial(self._open, job.task))
         group = self._groups.setdefault((job.task, keys), [])
-        if len(group) >= BLOCKED_KEPT and entry > group[0] and self.overflow.takes_blocked(job, keys, full):
+        kept = BLOCKED_KEPT if self._memory.room_to_read else 1
+        if len(group) >= kept and entry > group[0] and self.overflow.takes_blocked(job, keys, full):
             del self.due[job.id]
             return False
         if not group or entry < group[0]:

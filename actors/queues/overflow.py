@@ -35,6 +35,8 @@ PAGE_BYTES: Final = MIB
 LEAST_PAGE_BYTES: Final = 4096
 BUSY_KEY: Final = 32
 """After this many of a key's jobs have left memory close together, the rest get a stretch of their own."""
+MOST_PRIORITIES: Final = 64
+"""Of one backlog, that get stretches of their own. Any others share."""
 MOST_PASSED_OVER: Final = 1000
 """How many jobs or stretches one claim may skip, before the rest wait for the next turn."""
 
@@ -60,8 +62,8 @@ class Memory:
         self.loaded = 0
         """The weight of the jobs that were read back."""
         self.stretches: dict[Stretch, Overflow] = {}
-        self.needed: dict[Stretch, None] = {}
-        """A claim waits for these to be read."""
+        self.needed: dict[str, dict[Stretch, None]] = {}
+        """A claim waits for these to be read. They are by tenant, so that tenants can take turns."""
         self.wanted: dict[Stretch, None] = {}
         self.uncounted: dict[Stretch, str] = {}
         """With the place up to which jobs have come due."""
@@ -77,11 +79,13 @@ class Memory:
 
     @property
     def room_to_read(self) -> bool:
-        return self.loaded < 2 * HEADS_BYTES
+        return self.loaded < 4 * HEADS_BYTES
 
     @property
     def page(self) -> int:
         """The weight that one read of one stretch may bring in."""
+        if not self.room_to_read:
+            return 1
         share = min(HEADS_BYTES // (2 * len(self.stretches) or 1), HEADS_BYTES - self.loaded)
         return min(max(share, LEAST_PAGE_BYTES), PAGE_BYTES)
 
@@ -107,6 +111,9 @@ class Overflow:
         """By prefix."""
         self.markers: dict[str, list[Marker]] = {}
         """By task, a heap of the stretches whose first job on disk is due."""
+        self.reading: set[str] = set()
+        """The tasks for which a claim waits on a read."""
+        self._priorities: set[int | None] = set()
         self.due = self.delayed = 0
         """How many are beyond a horizon."""
         self._placed: list[Any] = [tenant, queue, 0, 0]
@@ -125,6 +132,7 @@ class Overflow:
     def _open(self, name: Name) -> Stretch:
         stretch = self.stretches[prefix_of(name)] = Stretch(name)
         self._memory.stretches[stretch] = self
+        self._priorities.add(name.priority)
         return stretch
 
     def oldest_due_at(self) -> float | None:
@@ -139,17 +147,26 @@ class Overflow:
         if not _may_leave(job):
             return False
         memory = self._memory
-        kind = Kind.DUE if not delay else Kind.DELAYED if rank(job)[2] == job.id else Kind.DELAYED_STEPS
-        name = self._by_busy_key(job, Name(self._tenant, self._queue, job.task, job.options.priority, kind))
+        name = self._by_busy_key(job, self._name(job, delay > 0))
         stretch = self.stretches.get(prefix_of(name))
         place = stretch and stretch.horizon and stretch.place_of(job)
         if not (stretch and stretch.horizon and place and place > stretch.horizon):
             favoured = delay < NEAR if delay else lane_length < SHORT_LANE
-            if memory.free > 0 or (favoured and not memory.spent):
+            alone = not (delay or lane_length or stretch)
+            if memory.free > 0 or alone or (favoured and not memory.spent):
                 return False
         stretch = stretch or self._open(name)
         self._place(job, stretch, place or stretch.place_of(job))
         return True
+
+    def _name(self, job: Job, delayed: bool) -> Name:
+        priority: int | None = job.options.priority
+        if priority not in self._priorities and len(self._priorities) >= MOST_PRIORITIES:
+            priority = None
+        kind = Kind.DUE
+        if delayed:
+            kind = Kind.DELAYED if priority is not None and rank(job)[2] == job.id else Kind.UNRANKED
+        return Name(self._tenant, self._queue, job.task, priority, kind)
 
     def _by_busy_key(self, job: Job, name: Name) -> Name:
         limiter, seen = self._memory.limiter, self._memory.keys_seen
@@ -172,7 +189,7 @@ class Overflow:
         if stays or not keying or not _may_leave(job):
             return False
         self.release(job)
-        name = Name(self._tenant, self._queue, job.task, job.options.priority, Kind.DUE, keys, keying)
+        name = self._name(job, delayed=False)._replace(keys=keys, keying=keying)
         stretch = self.stretches.get(prefix_of(name)) or self._open(name)
         self._shut(stretch, full)
         self._place(job, stretch, stretch.place_of(job))
@@ -232,6 +249,7 @@ class Overflow:
 
     def move_horizon(self, stretch: Stretch, horizon: str | None) -> None:
         stretch.horizon = horizon
+        self.reading.discard(stretch.name.task)
         self._mark(stretch)
 
     def _mark(self, stretch: Stretch) -> None:
@@ -259,6 +277,8 @@ class Overflow:
                 self._want(stretch)
         elif stretch.horizon is None and not stretch.loaded and stretch in self._memory.stretches:
             del self.stretches[stretch.prefix], self._memory.stretches[stretch]
+            if not self.stretches:
+                self._priorities.clear()
 
     def _want(self, stretch: Stretch) -> None:
         self._memory.wanted[stretch] = None
@@ -290,7 +310,8 @@ class Overflow:
                 keys = name.keys if name.keys and name.keying == limiter.keying(task) else ()
                 if (full := limiter.full(keys or limiter.shared_keys(task), now)) is None:
                     if may_read:
-                        self._memory.needed[stretch] = None
+                        self.reading.add(task)
+                        self._memory.needed.setdefault(self._tenant, {})[stretch] = None
                         self._memory.busy.set()
                     return True
                 self._shut(stretch, full)

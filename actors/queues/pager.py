@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Callable, Collection, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass
 from heapq import nsmallest
-from itertools import islice
+from itertools import islice, zip_longest
 from typing import Any, Final
 
 import anyio
@@ -215,13 +215,17 @@ class Pager:
         memory, pages = self._memory, list[_Page]()
         share, rows_left = memory.page, PAGE_ROWS
         rows = min(share // 1000 + 1, PAGE_ROWS)
-        stretches = [*islice(memory.needed, _MOST_STRETCHES_AT_ONCE)]
-        stretches += islice(memory.wanted, _MOST_STRETCHES_AT_ONCE)
+        tenants = list(islice(memory.needed, _MOST_STRETCHES_AT_ONCE))
+        each = _MOST_STRETCHES_AT_ONCE // (len(tenants) or 1)
+        by_turn = zip_longest(*(islice(memory.needed[tenant], each) for tenant in tenants))
+        needed = [stretch for turn in by_turn for stretch in turn if stretch is not None]
+        stretches = [*needed, *islice(memory.wanted, _MOST_STRETCHES_AT_ONCE)]
         with self._journal.cache.pinned():
             for stretch in dict.fromkeys(stretches):
                 if rows_left <= 0:
                     break
-                pages.append(page := await self._page(stretch, share, rows))
+                room = share if stretch.loaded < share or stretch in needed else 0
+                pages.append(page := await self._page(stretch, room, rows))
                 rows_left -= len(page.places)
             plans = [(page, *self._plan(page)) for page in pages]
             ids = [id for _, places, _ in plans for id in map(id_in, places)]
@@ -230,9 +234,8 @@ class Pager:
                 for page, places, horizon in plans:
                     self._take_in(page.stretch, places, horizon, by_id)
 
-    async def _page(self, stretch: Stretch, share: int, rows: int) -> _Page:
+    async def _page(self, stretch: Stretch, room: int, rows: int) -> _Page:
         memory, kind = self._memory, stretch.name.kind
-        room = share if stretch in memory.needed or stretch.loaded < share else 0
         ahead = NEAR if kind == Kind.DELAYED else 0
         until = stretch.end if kind == Kind.DUE else stretch.beyond(memory.clock.now() + ahead)
         where: list[Test] = [("place", ">=", stretch.horizon), ("place", "<", stretch.end)]
@@ -257,7 +260,10 @@ class Pager:
         self, stretch: Stretch, places: list[str], horizon: str | None, found: dict[str, Job]
     ) -> None:
         memory, jobs = self._memory, self._jobs
-        memory.needed.pop(stretch, None)
+        needed = memory.needed.pop(stretch.name.tenant, {})
+        needed.pop(stretch, None)
+        if needed:  # The tenant goes to the back.
+            memory.needed[stretch.name.tenant] = needed
         memory.wanted.pop(stretch, None)
         if (overflow := memory.stretches.get(stretch)) is None:
             return

@@ -132,7 +132,7 @@ class Queue(Actor["Queue"]):
         """Queues jobs that were read back from a stretch of that kind."""
         for job in jobs:
             backlog = self.backlogs[job.tenant]
-            if kind == Kind.DELAYED_STEPS:
+            if kind == Kind.UNRANKED:
                 backlog.overflow.release(job)
                 self.add(job)
             elif kind == Kind.DELAYED and job.due_at > self._now:

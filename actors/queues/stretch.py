@@ -1,6 +1,7 @@
 """Stretches of the `place` index, each of which holds like jobs in the order in which they are needed.
 
-A place is a stretch's name, a time, a tie-breaker and the job's weight. It is part of the stored format.
+A place is a stretch's name, a time, a tie-breaker and the job's weight. Where due jobs of several priorities
+share a stretch, the priority comes before the time. This is part of the stored format.
 """
 
 import json
@@ -16,6 +17,7 @@ from .limiter import BucketKey
 from .rank import Rank, rank
 
 NAME_ENDS: Final = "\x1f"
+_ABOVE_PRIORITIES: Final = 1 << 31
 _SIGN: Final = 1 << 63
 _ALL_BITS: Final = (1 << 64) - 1
 
@@ -38,8 +40,8 @@ class Kind(IntEnum):
     """Due when they were placed. Sorted by rank."""
     DELAYED = 1
     """Sorted by due time, which is their rank too. So they need no rewriting when they come due."""
-    DELAYED_STEPS = 2
-    """Sorted by due time, but they rank by their runs. Those that are due must all be read before a claim."""
+    UNRANKED = 2
+    """Sorted by due time, which is not their rank. So those that are due must all be read before a claim."""
 
 
 class Name(NamedTuple):
@@ -48,7 +50,8 @@ class Name(NamedTuple):
     tenant: str
     queue: str
     task: str
-    priority: int
+    priority: int | None
+    """None for a mixture, so that very many priorities do not make as many stretches."""
     kind: int
     keys: tuple[BucketKey, ...] = ()
     """Their buckets, in a stretch for one busy key of a limit. It is skipped whole while one is full."""
@@ -117,24 +120,36 @@ class Stretch:
     def __lt__(self, _: object) -> bool:
         return False  # Markers may tie.
 
+    @property
+    def _ranks_by_priority(self) -> bool:
+        return self.name.priority is None and self.name.kind == Kind.DUE
+
     def place_of(self, job: Job) -> str:
-        _, time, tie = rank(job)
+        urgency, time, tie = rank(job)
+        first = f"{urgency + _ABOVE_PRIORITIES:09x}" if self._ranks_by_priority else ""
         when = time if self.name.kind == Kind.DUE else job.due_at
-        return f"{self.prefix}{_sortable(when)}{tie}.{weight(job):x}"
+        return f"{self.prefix}{first}{_sortable(when)}{tie}.{weight(job):x}"
 
     def beyond(self, time: float) -> str:
-        """Greater than the places of that time and earlier ones."""
+        """Among delayed jobs, greater than the places of that time and earlier ones."""
         return f"{self.prefix}{_sortable(time)}~"
 
+    def _from_time(self, place: str) -> str:
+        return place[len(self.prefix) + 9 * self._ranks_by_priority :]
+
     def time_in(self, place: str) -> float:
-        bits = int(place[len(self.prefix) :][:16], 16)
+        bits = int(self._from_time(place)[:16], 16)
         time: float = struct.unpack(">d", (bits ^ (_SIGN if bits & _SIGN else _ALL_BITS)).to_bytes(8))[0]
         return time
 
     def least_rank(self, place: str) -> Rank:
         """Of the jobs from that place on."""
-        time = -inf if self.name.kind == Kind.DELAYED_STEPS else self.time_in(place)
-        return (-self.name.priority, time, place[len(self.prefix) + 16 :])
+        priority = self.name.priority
+        if self.name.kind == Kind.UNRANKED:
+            return (-_ABOVE_PRIORITIES if priority is None else -priority, -inf, "")
+        if priority is None:
+            priority = _ABOVE_PRIORITIES - int(place[len(self.prefix) :][:9], 16)
+        return (-priority, self.time_in(place), self._from_time(place)[16:])
 
 
 def _sortable(time: float) -> str:

@@ -62,5 +62,7 @@ def _step_waits_for(hub: Hub, step: StepRun) -> str | None:
 
 def _because(hub: Hub, job_id: str | None) -> str:
     job = hub.jobs.get(job_id or "")
+    if job is None and job_id is not None:
+        return f": job {job_id} is waiting"  # It is paged out, and says why if it is asked itself.
     why = job and job_waits_for(hub, job)
     return f": {why}" if why else ""
