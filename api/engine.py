@@ -24,7 +24,7 @@ from .app import App
 from .cluster.election import Election
 from .cluster.embedded_worker import EmbeddedWorker
 from .cluster.forks import disowned_in_children
-from .cluster.liveness import marked_alive, new_engine_id
+from .cluster.liveness import marked_alive
 from .cluster.membership import Membership
 from .cluster.peers import Peers
 from .cluster.store_location import StoreLocation
@@ -54,6 +54,9 @@ class Engine(Operations):
     `password` is PostgreSQL's, or a function that is asked for it at each new connection. While it
     leads or runs handlers it raises the garbage collector's thresholds, unless `tune_gc` is false.
     """
+
+    _preferred = False
+    """Whether other engines let this one lead."""
 
     def __init__(
         self,
@@ -206,18 +209,18 @@ class Engine(Operations):
     async def _take_part(self, location: StoreLocation, opened: "asyncio.Future[None]") -> None:
         app = None if self._options.passive else self._app
         tasks: Mapping[str, Task[..., Any]] = app.tasks if app else {}
-        profile = profile_of(new_engine_id(), tasks, self._queues, self._concurrency)
+        profile = profile_of(location.engine_id, tasks, self._queues, self._concurrency)
         declarations = profile.tasks or ()
         options = replace(self._options, declarations=declarations, outlives_term=location.networked)
         membership = None
         if app is not None and app.marks:
             membership = Membership(app, profile.id, lambda: election.host, self._tenant)
             options = replace(options, process=membership.process, new_schedules=membership.new_schedules)
-        election: Election = Election(location, options, self._tenant, self._tune_gc)
+        election: Election = Election(location, options, self._tenant, self._tune_gc, self._preferred)
         embedded, works = None, bool(tasks and self._concurrency)
         gc_tuning = relaxed_collector if works and self._tune_gc else nullcontext
         with marked_alive(profile.id, location.folder if membership else None), gc_tuning():
-            async with anyio.create_task_group() as group:
+            async with location.present(works), anyio.create_task_group() as group:
                 if works:
                     embedded = election.embedded = EmbeddedWorker(
                         tasks, profile, location.lease, options, lambda: election.host

@@ -32,6 +32,10 @@ _SHORTEST_PAUSE: Final = 0.005
 _LONGEST_PAUSE: Final = 0.1
 _HOLD_BACK: Final = 1.0
 """For how long a process that has stepped down leaves the election to the others."""
+_HEIRS_START: Final = 0.5
+"""For how long the election is left to a follower that is preferred as leader."""
+_PROMPT_TRY: Final = 1.4
+"""A process whose tries to follow are further apart than this is busy, and may itself be why they fail."""
 _WARNED_AFTER: Final = 6.0
 _PATIENCE_FOR_RECOVERY: Final = 10
 """A leader that has no address yet may be reading a large store, and is given this many times as long."""
@@ -49,7 +53,11 @@ class _AnyLeader(RepeatingHost):
 
 
 class Election:
-    def __init__(self, location: StoreLocation, options: LeaderOptions, tenant: str, tune_gc: bool) -> None:
+    def __init__(
+        self, location: StoreLocation, options: LeaderOptions, tenant: str, tune_gc: bool, preferred: bool
+    ) -> None:
+        """A `preferred` process runs no code that would stall it, so the others let it lead."""
+        self._preferred = preferred
         self._gc_tuning = relaxed_collector if tune_gc else nullcontext
         self._location = location
         self._options = replace(options, is_dead=partial(is_dead, folder=location.folder))
@@ -74,6 +82,8 @@ class Election:
         self._no_leader_since = time.monotonic()
         self._awaits_recovery = False
         self._warned = False
+        self._failed_tries = (0, 0.0, 0.0)
+        """The epoch whose leader cannot be reached, and when the first and the last try failed."""
 
     @property
     def role(self) -> Literal["leader", "follower"] | None:
@@ -108,7 +118,7 @@ class Election:
         finally:
             self._why_no_leader = "the engine is closed"
             self._any_leader.close()
-            await self._unfollow(self._why_no_leader)
+            await self._unfollow(self._why_no_leader, for_good=True)
 
     def leave(self) -> None:
         """Call it once the worker has drained."""
@@ -123,7 +133,7 @@ class Election:
         location, passive, over = self._location, self._options.passive, asyncio.Event()
         self._term_over = over
         await self._unfollow("this process is taking over")
-        async with term(location, epoch, self._options, give_way=over.set) as (leader, wind_up):
+        async with term(location, epoch, self._options, self._preferred, over.set) as (leader, wind_up):
             with ExitStack() as duties:
                 duties.callback(self._stop_leading)
                 self.leader = leader
@@ -187,27 +197,40 @@ class Election:
         leadership = await self._location.store.leader()
         if leadership is None or (self._follower and self._follower.epoch == leadership.epoch):
             return
-        await self._unfollow("the leader has been rehas_role")
+        await self._unfollow("the leader has been replaced")
         self._awaits_recovery = leadership.address is None
         if self._awaits_recovery:
             self._why_no_leader = "another process is recovering the store, or copying it"
             return
         try:
-            self._follower = await Follower.connect(self._location, leadership, self._options)
+            self._follower = await Follower.connect(
+                self._location, leadership, self._options, self._preferred
+            )
         except Unavailable as error:
             self._why_no_leader = str(error)
+            self._note_failed_try(leadership.epoch)
         else:
             self._took_role()
             if self.embedded is not None:
                 self.embedded.leader_changed()
 
-    async def _unfollow(self, why: str) -> None:
+    def _note_failed_try(self, epoch: int) -> None:
+        now = time.monotonic()
+        tried, first, last = self._failed_tries
+        if tried != epoch or now - last > _PROMPT_TRY:
+            first = now
+        self._failed_tries = (epoch, first, now)
+        self._location.cut_off = now - first > self._location.silence
+
+    async def _unfollow(self, why: str, for_good: bool = False) -> None:
         follower, self._follower = self._follower, None
         if follower is not None:
             self._lost_role(why)
             if self._options.passive:
                 self._stands_from = time.monotonic() + _POLL_EVERY
-            await follower.close()
+            if follower.has_heir and not self._preferred:
+                self._stands_from = max(self._stands_from, time.monotonic() + _HEIRS_START)
+            await follower.close(for_good)
 
     async def _work_remotely(self, embedded: EmbeddedWorker) -> None:
         from ..transport.peers.client import open_leader_work
@@ -228,6 +251,7 @@ class Election:
             log.warning("This process no longer leads, and will follow: %s", fault)
         elif isinstance(fault, CannotListen):
             log.error("This process cannot lead: %s", fault)
+            self._preferred = False
             await self._step_down()
 
     async def _pause(self) -> None:
@@ -249,6 +273,7 @@ class Election:
         if self.has_role.is_set():
             log.info("This process is now %s", "the leader" if self.leader else "a follower")
         self._warned, self._any_leader.outage = False, None
+        self._location.cut_off = False
         self.has_role.set()
         self._any_leader.wake()
 

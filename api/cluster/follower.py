@@ -13,10 +13,11 @@ import anyio
 
 from ..actors.leader.options import LeaderOptions
 from ..persistence.store import Leadership
-from ..transport.peers.address import Address
-from ..transport.peers.handshake import GivingWay, Hello, LeaderRoute, Purpose
+from ..transport.peers.address import Address, probe_peer
+from ..transport.peers.handshake import HEIR, GivingWay, Hello, LeaderRoute, Purpose, say_goodbye
 from ..transport.peers.loading import load
 from ..workflow.errors import Unavailable
+from .forks import disowned_in_children
 from .store_location import StoreLocation
 
 if TYPE_CHECKING:
@@ -40,15 +41,21 @@ class Follower:
         self.route = route
         self.host = host
         self._sock = sock
+        self.has_heir = False
+        """Whether a process that is preferred as leader follows too."""
         self.gone = asyncio.create_task(self._watch(), name="callboard.follower")
         """Is done when the leader has closed its end, or has died."""
 
     @classmethod
-    async def connect(cls, location: StoreLocation, leadership: Leadership, options: LeaderOptions) -> Self:
+    async def connect(
+        cls, location: StoreLocation, leadership: Leadership, options: LeaderOptions, preferred: bool
+    ) -> Self:
         """Raises Unavailable, which says why this leader cannot be followed."""
         assert leadership.address is not None
-        purpose = Purpose.FOLLOW_PASSIVELY if options.passive else Purpose.FOLLOW
-        hello = Hello(purpose, inf if options.passive else options.retention or inf)
+        purpose = Purpose.FOLLOW_AS_HEIR if preferred else Purpose.FOLLOW
+        hello = Hello(purpose, options.retention or inf, location.silence, location.engine_id.encode())
+        if options.passive:
+            hello = hello._replace(purpose=Purpose.FOLLOW_PASSIVELY, retention=inf)
         place = ""
         try:
             route = LeaderRoute(Address.parse(leadership.address), location.folder, leadership.secret)
@@ -61,10 +68,12 @@ class Follower:
             advice = _WHERE_IT_LISTENS if location.networked else ""
             raise Unavailable(f"cannot reach the leader{place}: {_cause(error)}{advice}") from None
         try:
+            probe_peer(sock, location.silence)
             if location.certificate is not None and not route.address.fingerprint:
                 raise Unavailable(f"the leader{place} does not use TLS, and this process is set to")
             await load("client")
         except BaseException:
+            say_goodbye(sock)
             sock.close()
             raise
         from ..transport.peers.client import remote_host
@@ -83,14 +92,18 @@ class Follower:
             raise
 
     async def _watch(self) -> None:
-        with suppress(OSError):
-            await asyncio.get_running_loop().sock_recv(self._sock, 1)
+        # A forked child's copy would keep the line open after this process had died.
+        with suppress(OSError), disowned_in_children(self._sock.close):
+            while news := await asyncio.get_running_loop().sock_recv(self._sock, 64):
+                self.has_heir = news.endswith(HEIR)
 
-    async def close(self) -> None:
+    async def close(self, for_good: bool = False) -> None:
         """Calls that are under way fail, and so are repeated on the next leader."""
         with anyio.CancelScope(shield=True):
             self.gone.cancel()
             await asyncio.wait([self.gone])
+            if not for_good:
+                say_goodbye(self._sock)
             self._sock.close()
             await self.host.connection.aclose()
 

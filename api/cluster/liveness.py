@@ -1,4 +1,4 @@
-"""Whether the engine that holds a job is known to be gone. In any doubt, the job's lease decides.
+"""Whether an engine on this machine is known to be gone, or known to be there.
 
 An engine's id contains its pid, which any process in the same pid namespace can check. With SQLite, each
 engine also holds a file lock beside the store, which works across containers and reboots too.
@@ -86,28 +86,39 @@ def marked_alive(id: str, folder: Path | None) -> Iterator[None]:
 
 
 def is_dead(holder: str, folder: Path | None) -> bool:
+    return _lives(holder, folder) is False
+
+
+def is_alive(holder: str, folder: Path | None) -> bool:
+    return _lives(holder, folder) is True
+
+
+def _lives(holder: str, folder: Path | None) -> bool | None:
     if (named := _ID.fullmatch(holder)) is None:
-        return False
+        return None
     table, pid, birth = named[1], int(named[2]), named[3]
     if table == _process_table(os.getpid()):
         if pid == os.getpid():
-            return holder not in _open_here
+            return holder in _open_here
         if (born := _birth(pid)) is not None:
-            return born != birth
-    return folder is not None and _lock_is_free(folder, holder)
+            return born == birth
+    return None if folder is None else _holds_lock(folder, holder)
 
 
-def _lock_is_free(folder: Path, id: str) -> bool:
+def _holds_lock(folder: Path, id: str) -> bool | None:
+    """A lock that is found free is removed."""
     lock = _lock(folder, id)
     if not os.path.exists(lock.lock_file):
-        return id in _known_gone
+        return False if id in _known_gone else None
     try:
         with lock.acquire(timeout=0), suppress(OSError):
             os.unlink(lock.lock_file)
-    except OSError:  # Includes the TimeoutError of a lock that is held.
-        return False
+    except filelock.Timeout:
+        return True
+    except OSError:
+        return None
     _known_gone.add(id)
-    return True
+    return False
 
 
 def remove_leftovers(folder: Path) -> None:
@@ -117,4 +128,4 @@ def remove_leftovers(folder: Path) -> None:
             if path.suffix == ".sock":
                 path.unlink()
             elif _ID.fullmatch(path.stem) and time.time() - path.stat().st_mtime > _SURELY_LOCKED_AFTER:
-                _lock_is_free(folder, path.stem)
+                _holds_lock(folder, path.stem)

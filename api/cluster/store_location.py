@@ -1,5 +1,6 @@
 """A store, and where the processes that share it meet: beside its file, or on the network."""
 
+import asyncio
 import os
 import secrets
 import socket
@@ -12,22 +13,26 @@ from typing import TYPE_CHECKING, Final, cast
 from ..persistence.open import is_file, open_store
 from ..persistence.sqlite.store import FileStore
 from ..persistence.store import Password, Store
-from ..transport.peers.address import Address, Certificate, is_loopback, listen_in, listen_on
+from ..transport.peers.address import Address, Certificate, is_loopback, listen_in, listen_on, probe_peer
 from ..transport.peers.loading import load
 from ..transport.tls import tls_context
 from ..workflow.errors import StoreError, Unavailable
 from ..workflow.options import seconds
 from .forks import disowned_in_children
-from .liveness import remove_leftovers
+from .liveness import new_engine_id, remove_leftovers
 from .peers import Peers, host_and_port, is_wildcard
 
 if TYPE_CHECKING:
+    from ..persistence.postgres.presence import Presence
     from ..persistence.postgres.store import PostgresStore
 
 # Work should resume within 10 s of a failure. A takeover takes 4 s, and then restarts the job leases.
 _LEASE_ON_A_NETWORK: Final = 5.0
-# Here a death is always noticed, so the lease is only for a process that is frozen.
+# Here the kernel nearly always knows whether a process is alive, so the lease seldom decides.
 _LEASE_ON_ONE_MACHINE: Final = 30.0
+_SILENCE_IN_A_LEASE: Final = 0.6
+"""The kernel gives up on a machine early enough for its jobs to be free when their leases end."""
+_MARK_EVERY: Final = 0.25
 
 
 class CannotListen(Unavailable):
@@ -52,6 +57,11 @@ class StoreLocation:
         self.patience = seconds(peers.patience, "patience")
         usual = _LEASE_ON_A_NETWORK if self.networked else _LEASE_ON_ONE_MACHINE
         self.lease = usual if peers.lease is None else seconds(peers.lease, "lease")
+        self.silence = max(self.lease * _SILENCE_IN_A_LEASE, 2)
+        self.engine_id = new_engine_id()
+        self.presence: Presence | None = None
+        self.cut_off = False
+        """This process is not busy, and yet cannot reach the leader. So it should not keep its jobs."""
 
     async def open(self) -> None:
         location, peers = self._location, self._peers
@@ -78,6 +88,40 @@ class StoreLocation:
             self._location = self.store.path
             if not os.access(self.folder, os.R_OK | os.W_OK | os.X_OK) or not self.folder.is_dir():
                 raise StoreError(f"{self.folder} must be a folder that this user can write")
+
+    @asynccontextmanager
+    async def present(self, takes_jobs: bool) -> AsyncIterator[None]:
+        """On PostgreSQL, shows this engine to be alive during the block, and can see which others are."""
+        if not self.networked:
+            yield
+            return
+        from ..persistence.postgres.presence import Presence
+
+        presence = Presence(cast(str, self._location), self._password, self.engine_id, self.silence)
+        self.presence, marking, pid = presence, None, os.getpid()
+        try:
+            with disowned_in_children(presence.disown):
+                if takes_jobs:
+                    await self._mark(presence)
+                    marking = asyncio.create_task(self._keep_marked(presence), name="callboard.presence")
+                yield
+        finally:
+            if marking is not None:
+                marking.cancel()
+            if os.getpid() == pid:
+                presence.close()
+
+    async def _keep_marked(self, presence: "Presence") -> None:
+        while True:
+            await asyncio.sleep(_MARK_EVERY)
+            await self._mark(presence)
+
+    async def _mark(self, presence: "Presence") -> None:
+        if self.cut_off:
+            return presence.withdraw()
+        with suppress(StoreError):
+            if (sock := await presence.mark()) is not None:
+                probe_peer(sock, self.silence)  # Or this end would never learn that the mark is gone.
 
     async def resign(self) -> None:
         """A store gives up the lead only by closing."""

@@ -1,27 +1,25 @@
-"""One epoch of leading: the actors, the listener, and the checks for dead workers and a rival leader."""
+"""One epoch of leading: the actors, the listener, and the checks on followers and for a rival leader."""
 
-import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from math import inf
-from typing import Final
 
 import anyio
 
 from ..actors.leader.leader import Leader, lead
 from ..actors.leader.options import LeaderOptions
 from ..persistence.store import Deposed, Store
+from ..transport.peers.handshake import Purpose
 from ..transport.peers.listener import Listener
 from ..workflow.errors import Unavailable
+from .roll_call import RollCall
 from .store_location import StoreLocation
-
-_CHECK_WORKERS_EVERY: Final = 0.25
 
 
 @asynccontextmanager
 async def term(
-    location: StoreLocation, epoch: int, options: LeaderOptions, give_way: Callable[[], None]
+    location: StoreLocation, epoch: int, options: LeaderOptions, preferred: bool, give_way: Callable[[], None]
 ) -> AsyncIterator[tuple[Leader, Callable[[], Awaitable[None]]]]:
     """Gives the leader, and what to await before a clean exit. If it is deposed, the block is cancelled."""
     store = location.store
@@ -42,14 +40,15 @@ async def term(
                 leader,
                 options.limits,
                 location.certificate.context if location.certificate else None,
-                give_way=give_way if options.passive else None,
+                give_way=give_way,
+                gives_way_to=_betters(location, options, preferred),
                 retain=partial(_retain, leader, options),
             )
             after_the_actors.push_async_callback(listener.close)
             await store.publish(address.text())
             checks.start_soon(_await_rival, store)
             if not options.passive:
-                checks.start_soon(_detach_dead_workers, leader, options.is_dead)
+                checks.start_soon(RollCall(leader, location, listener.lines).run)
 
             async def wind_up() -> None:
                 listener.end_waits()
@@ -57,6 +56,14 @@ async def term(
 
             yield leader, wind_up
             checks.cancel_scope.cancel()
+
+
+def _betters(location: StoreLocation, options: LeaderOptions, preferred: bool) -> list[Purpose]:
+    """The followers for whom this leader steps down."""
+    if options.passive:
+        return [Purpose.FOLLOW, Purpose.FOLLOW_AS_HEIR]
+    # A SQLite leader's own calls have no ids, so they could not be repeated on a successor.
+    return [Purpose.FOLLOW_AS_HEIR] if location.networked and not preferred else []
 
 
 def _retain(leader: Leader, options: LeaderOptions, of_followers: float) -> None:
@@ -69,16 +76,3 @@ def _retain(leader: Leader, options: LeaderOptions, of_followers: float) -> None
 async def _await_rival(store: Store) -> None:
     await store.deposed()
     raise Deposed("another process has taken over the store, or the store has lost commits")
-
-
-async def _detach_dead_workers(leader: Leader, is_dead: Callable[[str], bool]) -> None:
-    hub = leader.hub
-    while True:
-        if not hub.leases.held and all(member.local for member in hub.workers.members.values()):
-            hub.workers.joined.clear()
-            await hub.workers.joined.wait()
-        await asyncio.sleep(_CHECK_WORKERS_EVERY)
-        holders = {job.holder for job, _, _ in hub.leases.held.values()}
-        for worker_id in filter(is_dead, holders | hub.workers.members.keys()):
-            with suppress(Unavailable):
-                await leader.work.detach(worker_id, died=True)

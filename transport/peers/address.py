@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from hashlib import sha256
 from ipaddress import IPv6Address, ip_address
+from math import ceil
 from pathlib import Path
 from typing import Final, Self
 
@@ -101,6 +102,26 @@ def listen_on(host: str, port: int) -> socket.socket:
     family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
     both = host == "::" and socket.has_dualstack_ipv6()
     return socket.create_server(address, family=family, backlog=BACKLOG, dualstack_ipv6=both)
+
+
+def probe_peer(sock: socket.socket, silence: float) -> None:
+    """Has the kernel break an idle connection once the other machine has not answered for about that long.
+
+    The other kernel answers for its process, so a busy process loses nothing.
+    """
+    every = ceil(silence / 4)
+    settings = {
+        "TCP_KEEPIDLE": every,
+        "TCP_KEEPALIVE": every,  # What macOS calls the same.
+        "TCP_KEEPINTVL": every,
+        "TCP_KEEPCNT": 3,
+        "TCP_USER_TIMEOUT": ceil(silence * 1000),
+    }
+    with suppress(OSError):  # A Unix socket has none of these, and needs none.
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for name, value in settings.items():
+            if hasattr(socket, name):
+                sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
 
 async def connect(address: Address, folder: Path | None) -> socket.socket:

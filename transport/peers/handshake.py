@@ -8,6 +8,7 @@ import hmac
 import secrets
 import socket
 import struct
+from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import IntEnum
 from math import inf
@@ -18,9 +19,12 @@ from .address import Address, connect
 
 _NONCE_BYTES: Final = 16
 _PROOF_BYTES: Final = 32
-_HELLO: Final = struct.Struct("!Bd")
+_HELLO: Final = struct.Struct("!Bdd64p")
 WELCOME: Final = b"+"
 GIVING_WAY: Final = b"-"
+HEIR: Final = b"h"
+"""From the leader, on a follower's line: a process that is preferred as leader is among the followers."""
+NO_HEIR: Final = b"n"
 
 
 class Purpose(IntEnum):
@@ -29,15 +33,20 @@ class Purpose(IntEnum):
     FOLLOW = 2
     """It stays open and silent, so that each end learns at once when the other has gone."""
     FOLLOW_PASSIVELY = 3
+    FOLLOW_AS_HEIR = 4
+    """The caller is preferred as leader."""
 
 
 class Hello(NamedTuple):
     purpose: int
     retention: float = inf
+    silence: float = 3.0
+    """Seconds without an answer from the caller's machine, after which it counts as cut off."""
+    engine_id: bytes = b""
 
 
 class GivingWay(ConnectionError):
-    """A passive leader is stepping down for the caller."""
+    """The leader is stepping down for the caller."""
 
 
 def bearer_token(secret: str) -> str:
@@ -85,8 +94,19 @@ async def _introduce(sock: socket.socket, secret: str, hello: Hello) -> None:
     if not hmac.compare_digest(reply[_NONCE_BYTES:], _proof(secret, b"leader", nonces)):
         raise ConnectionError("what answers there is not this store's leader")
     await loop.sock_sendall(sock, said + _proof(secret, b"follower", nonces, said))
-    if await _receive(sock, 1) != WELCOME:
+    try:
+        answer = await _receive(sock, 1)
+    except asyncio.CancelledError:
+        say_goodbye(sock)
+        raise
+    if answer != WELCOME:
         raise GivingWay("it is stepping down")
+
+
+def say_goodbye(sock: socket.socket) -> None:
+    """Before a follower closes its line. The leader takes one that closes without a word to have died."""
+    with suppress(OSError):
+        sock.send(b".")
 
 
 async def challenge(sock: socket.socket, secret: str) -> Hello:
