@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 import anyio
 
+from .actors.contract.delivery import Link
 from .actors.contract.service import DEFAULT_TENANT, Host, Service
 from .actors.leader.leader import Leader
 from .actors.leader.options import LeaderOptions
@@ -223,7 +224,7 @@ class Engine(Operations):
             async with location.present(works), anyio.create_task_group() as group:
                 if works:
                     embedded = election.embedded = EmbeddedWorker(
-                        tasks, profile, location.lease, options, lambda: election.host
+                        tasks, profile, location.lease, options, lambda: election.host, self._new_worker
                     )
                     self._worker = embedded.worker
                     group.start_soon(embedded.worker.run)
@@ -245,6 +246,9 @@ class Engine(Operations):
                     if embedded is not None:
                         await self._drain(embedded)
                 election.leave()
+
+    def _new_worker(self, tasks: Mapping[str, Task[..., Any]], link: Link, **options: Any) -> Worker:
+        return Worker(tasks, link, **options)
 
     async def _drain(self, embedded: EmbeddedWorker) -> None:
         message = "Closing: waiting up to %g s (drain_timeout) for running jobs, of which there are %d"

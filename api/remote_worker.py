@@ -18,6 +18,7 @@ from .actors.worker.process_import import refuse_during_import
 from .actors.worker.worker import Worker, profile_of
 from .app import App
 from .cluster.membership import Membership
+from .cluster.witness import tls_settings, witnessed
 from .transport.rpc.connection import Connection
 from .transport.rpc.endpoint import Endpoint, Verify, check_endpoint
 from .transport.rpc.protocol import LONGEST_LEASE
@@ -47,8 +48,8 @@ class RemoteWorker:
     """Runs up to `concurrency` handlers at once, from `queues` or else from every queue.
 
     Once open it outlasts any absence of the server. Closing gives handlers `drain_timeout` to finish, and
-    hands the rest back at no cost. If the process dies, its jobs run again after `lease`. While it works
-    it raises the garbage collector's thresholds, unless `tune_gc` is false.
+    hands the rest back at no cost. If the process dies its jobs run again at once, and if it is cut off,
+    after `lease`. While it works it raises the garbage collector's thresholds, unless `tune_gc` is false.
     """
 
     def __init__(
@@ -60,7 +61,7 @@ class RemoteWorker:
         concurrency: int = 100,
         queues: Iterable[str] | None = None,
         drain_timeout: Duration = 30,
-        lease: Duration = 30,
+        lease: Duration = 10,
         verify: Verify = True,
         tune_gc: bool = True,
     ) -> None:
@@ -69,6 +70,7 @@ class RemoteWorker:
         if isinstance(queues, str):
             queues = [queues]
         self.endpoint = check_endpoint(url, token, "worker", verify)
+        self._witness_tls = tls_settings(verify)
         self.id: str | None = None
         """As `list_workers` shows it. New at each start."""
         self._app = app
@@ -163,7 +165,7 @@ class RemoteWorker:
             attached.set_result(None)
             renewing = asyncio.create_task(membership.keep_until(self._closing), name="callboard.membership")
             try:
-                with self._gc_tuning():
+                with self._gc_tuning(), witnessed(id, self.endpoint, self._witness_tls, self._lease):
                     await self._work(worker, link)
                 # It holds no jobs, so a server that misses this only lists it for a while longer.
                 with anyio.move_on_after(_GOODBYE_SECONDS), suppress(Unavailable):

@@ -193,6 +193,10 @@ class LocalWorkService:
         await hub.journal.flushed(batch)
         return await self._with_stored([beat.job_id for beat in beats], standings)
 
+    async def tenant_of(self, job_id: str, token: int) -> str | None:
+        job = self._hub.jobs.get(job_id)
+        return None if job is None else job.tenant
+
     async def vouch(self, worker_id: str, extend: float) -> None:
         vouch_for(self._hub, worker_id, extend)
 

@@ -44,6 +44,7 @@ class EmbeddedWorker:
         lease: float,
         options: LeaderOptions,
         host: Callable[[], Host],
+        new_worker: Callable[..., Worker],
     ) -> None:
         self.profile = profile
         self._lease = lease
@@ -55,7 +56,7 @@ class EmbeddedWorker:
         """The latest by job and token, to send again on a new link: the old leader may not have stored it."""
         self._prunes_past = _LEAST_PRUNED
         self._claiming = True
-        self.worker = Worker(
+        self.worker = new_worker(
             tasks, self, concurrency=profile.concurrency or 0, clock=options.clock, limits=options.limits
         )
 

@@ -1,12 +1,17 @@
 """What `callboard serve` does: from its options to a running server, and from a signal to a clean exit."""
 
+import os
 import ssl
+from collections.abc import Mapping
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
 import click
 
+from ...actors.contract.delivery import Link
+from ...actors.tasks.task import Task
+from ...actors.worker.worker import Worker
 from ...app import App
 from ...cluster.peers import Peers
 from ...engine import Engine
@@ -19,6 +24,8 @@ from ...workflow.size_limits import Limits
 from ..exits import Failure
 from ..loading import load_app
 from ..output.terminal import say, show
+from .apart.app_metrics import Family
+from .apart.split_worker import ChildSettings, SplitWorker
 from .builtin_tasks import add_builtin_tasks
 from .signals import Shutdown, run_hosting_handlers
 from .tokens import own_tokens, tokens_path
@@ -56,7 +63,27 @@ class ServeArguments:
     log_format: Literal["text", "json"]
 
 
+class _ServerEngine(Engine):
+    """No handler that uses a thread runs in its process, which is why it is preferred as leader."""
+
+    _preferred = True
+    child: ChildSettings
+
+    def _new_worker(self, tasks: Mapping[str, Task[..., Any]], link: Link, **options: Any) -> Worker:
+        if os.name == "posix" and any(task.executor == "thread" for task in tasks.values()):
+            return SplitWorker(self.child, tasks, link, **options)
+        return Worker(tasks, link, **options)
+
+    async def child_started(self) -> None:
+        if isinstance(self._worker, SplitWorker):
+            await self._worker.started()
+
+    async def child_metrics(self) -> list[Family]:
+        return await self._worker.app_metrics() if isinstance(self._worker, SplitWorker) else []
+
+
 def run_server(options: ServeArguments) -> None:
+    folder = os.getcwd()  # Before the import, which may change it.
     app = None if options.app is None else load_app(options.app)
     # After the import, so that an app which sets up its own logging keeps it.
     configure_logging(options.log_level, options.log_format)
@@ -64,17 +91,21 @@ def run_server(options: ServeArguments) -> None:
         add_builtin_tasks(app := app or App())
     if options.mode == "worker" and app is None:
         raise Failure("--mode worker has nothing to run: give --app")
-    run_hosting_handlers(_serve(options, _engine(options, app)))
+    engine, has_metrics = _engine(options, app), options.metrics_port is not None
+    engine.child = ChildSettings(
+        options.app or "", folder, options.log_level, options.log_format, has_metrics
+    )
+    run_hosting_handlers(_serve(options, engine))
 
 
-def _engine(options: ServeArguments, app: App | None) -> Engine:
+def _engine(options: ServeArguments, app: App | None) -> _ServerEngine:
     names = tuple(field.name for field in fields(Limits))
     limits = {
         check_choice(name, "a limit", names): check_integer(n, name, 1, 2**62) for name, n in options.limits
     }
     if options.max_batch is not None:
         limits["batch_jobs"] = options.max_batch
-    return Engine(
+    return _ServerEngine(
         options.store,
         app,
         concurrency=0 if options.mode == "api" else options.concurrency,
@@ -112,7 +143,7 @@ def _tls(options: ServeArguments) -> ssl.SSLContext | None:
     return None
 
 
-async def _serve(options: ServeArguments, engine: Engine) -> None:
+async def _serve(options: ServeArguments, engine: _ServerEngine) -> None:
     server, key, lines = None, None, list[str]()
     if options.mode != "worker":
         tls = _tls(options)
@@ -134,9 +165,11 @@ async def _serve(options: ServeArguments, engine: Engine) -> None:
         if options.metrics_port is not None:
             from .metrics_port import serve_metrics
 
-            port = serve_metrics(engine, options.metrics_host, options.metrics_port, options.metrics_token)
+            address = options.metrics_host, options.metrics_port
+            port = serve_metrics(engine, *address, options.metrics_token, engine.child_metrics)
             lines.append(f"Metrics: {await metrics.enter_async_context(port)}")
         await running.start()
+        await engine.child_started()
         if server:
             show(f"Dashboard: {sign_in_link(server.url, key)}")
         # Last, so that whoever waits for this line has read the others.

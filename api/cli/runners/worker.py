@@ -13,6 +13,7 @@ from typing import Literal
 
 import click
 
+from ...cluster.witness import MADE_FROM
 from ...logs import configure_logging
 from ...remote_worker import RemoteWorker
 from ...transport.rpc.endpoint import Verify
@@ -77,6 +78,7 @@ def _verify(options: WorkerArguments) -> Verify:
         context.load_cert_chain(options.tls_client_cert, password="")
     except OSError as error:
         raise Failure(f"cannot use the PEM files of --tls-client-cert and --tls-ca: {error}") from None
+    MADE_FROM[context] = options.tls_ca, options.tls_client_cert
     return context
 
 

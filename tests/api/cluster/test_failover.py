@@ -5,6 +5,7 @@ import time
 from collections import Counter
 
 import anyio
+import pytest
 from callboard import Engine
 
 from tests.api.cluster.node import AT_ONCE, STEPS
@@ -114,18 +115,20 @@ async def test_three_nodes_on_postgres_outlast_a_kill_a_freeze_and_a_restart(nod
     assert len(nodes.notes("holding")) == len(held)
 
 
-async def test_the_jobs_of_a_leader_that_is_not_known_to_be_dead_resume_when_their_leases_end(
-    nodes, postgres_url
-):
-    """A frozen process stands in for a machine that has vanished. The settings are the defaults."""
-    nodes.store = postgres_url
-    await nodes.start("a", queues=None)
-    await hold_one_in(nodes, "a")
-    await nodes.start("b", queues=None)
-    frozen_at = nodes.signal("a", signal.SIGSTOP)
-    again = await nodes.first("holding", node="b")
-    print(f"PostgreSQL, vanished: its job ran again after {again.at - frozen_at:.2f} s")
-    assert 5 < again.at - frozen_at < 20
+async def test_a_frozen_leader_is_replaced_and_keeps_its_jobs(nodes, postgres_url):
+    nodes.store = f"{postgres_url}?lease=1"
+    await nodes.start("a", queues=None, peers={"lease": 0.5})
+    id = (await hold_one_in(nodes, "a"))["a"]
+    async with Engine(nodes.store) as successor:
+        nodes.signal("a", signal.SIGSTOP)
+        await until(lambda: successor.role == "leader")
+        with pytest.raises(TimeoutError):
+            await successor.job(id).wait(1.5)
+        assert endings(await successor.job(id).get()) == [None]
+        nodes.signal("a", signal.SIGCONT)
+        nodes.release()
+        assert endings(await successor.job(id).wait(PATIENCE)) == ["completed"]
+    assert len(nodes.notes("holding")) == 1
 
 
 async def test_a_dead_followers_job_does_not_wait_for_its_lease(nodes, store):

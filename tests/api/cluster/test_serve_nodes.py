@@ -16,7 +16,8 @@ OTHER_KEY = "key-of-another"
 CREDENTIALS = ("--api-keys", f"{API_KEY}:default,{OTHER_KEY}:another", "--worker-token", WORKER_TOKEN)
 
 
-async def test_a_following_node_serves_every_kind_of_caller_through_a_takeover(store, serve):
+async def test_a_following_node_serves_every_kind_of_caller_through_a_takeover(store, serve, monkeypatch):
+    monkeypatch.setattr(Engine, "_preferred", True)  # Or it would give way to the node at once.
     holder = Holder()
     async with Engine(store) as leader:
         node = await asyncio.to_thread(serve, "--db", store, *CREDENTIALS, "--peer-listen", "127.0.0.1")

@@ -81,6 +81,21 @@ async def test_killing_the_server_or_a_worker_in_mid_run_loses_nothing(serve, co
             assert (endings(job), job.retry_count) == (["lost", "completed"], 0)
 
 
+async def test_a_silent_worker_keeps_its_job_behind_a_proxy_and_a_dead_one_loses_it(rig, command, calls):
+    job = await rig.engine.enqueue("held", {"until": "never"})
+    worker = await command(rig.relay.url, "--lease", "1")
+    await until(calls)
+    worker.send_signal(signal.SIGSTOP)
+    await rig.stop()
+    await rig.start()
+    with pytest.raises(TimeoutError):
+        await rig.engine.job(job.id).wait(1.5)
+    assert endings(await rig.engine.job(job.id).get()) == [None]
+    rig.hub.leases.extend(rig.hub.jobs[job.id], 3600)
+    worker.kill()
+    assert endings(await rig.engine.service.wait_job(job.id, PATIENCE, while_state="running")) == ["lost"]
+
+
 async def test_sigterm_drains_and_a_second_signal_hands_back_the_rest(rig, command, calls, tmp_path):
     short, long = await rig.engine.enqueue_many("held", [{"until": "soon"}, {"until": "never"}])
     worker = await command(rig.server.url, "--drain-timeout", "1h")
