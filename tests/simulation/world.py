@@ -39,7 +39,8 @@ _KNOBS = {
     "callboard.persistence.journal.checkpoints.LIVE_ROWS_PER_BATCH": (1, 1, 3, 1024),
     "callboard.persistence.journal.dirty_set._LEAST_AHEAD": (1, 3, 192),
     "callboard.persistence.journal.dirty_set._PIECE_FACTS": (4, 2048),
-    "callboard.persistence.journal.encoding._STRETCH_BYTES": (1, 3000, 2**20),
+    "callboard.persistence.journal.fold._STRETCH_BYTES": (1, 3000, 2**20),
+    "callboard.persistence.journal.fold._STRETCH_ROWS": (1, 1024),
 }
 
 
