@@ -16,6 +16,7 @@ from .engine import Engine as Engine
 from .handles import JobHandle as JobHandle
 from .handles import RunHandle as RunHandle
 from .remote_worker import RemoteWorker as RemoteWorker
+from .workflow.blobs.names import BlobError as BlobError
 from .workflow.definition.builder import Workflow as Workflow
 from .workflow.definition.canvas import Chain as Chain
 from .workflow.definition.canvas import Chord as Chord
@@ -39,3 +40,4 @@ from .workflow.size_limits import Limits as Limits
 from .workflow.state.states import JobState as JobState
 from .workflow.state.states import RunState as RunState
 from .workflow.state.states import StepState as StepState
+from .workflow.values.tags import LargeValue as LargeValue

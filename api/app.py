@@ -15,9 +15,11 @@ from .workflow.definition.task_spec import Limit
 from .workflow.errors import InvalidInput
 from .workflow.options import Duration, Options, check_name, check_options, seconds
 from .workflow.size_limits import DEFAULT_LIMITS
+from .workflow.values.custom_types import Codec, add_codec
 
 P = ParamSpec("P")
 R = TypeVar("R")
+T = TypeVar("T")
 
 FIRST_RETRY_DELAY = 1.0
 
@@ -123,6 +125,23 @@ class App:
             None if key is None else check_name(key, f"{what}: key"),
         )
         return self._add_limit(limit)
+
+    def codec(
+        self,
+        type: type[T],
+        encode: Callable[[T], Any],
+        decode: Callable[[Any], T],
+        *,
+        name: str | None = None,
+    ) -> None:
+        """Makes instances of exactly this class values. `encode` gives bytes, or any other value.
+
+        What is stored has the codec's `name`, by default the class's. It holds for the whole process.
+        """
+        default = getattr(type, "__qualname__", "codec")
+        add_codec(
+            Codec(check_name(default if name is None else name, "a codec's name"), type, encode, decode)
+        )
 
     def schedule(self, name: str, cron: str, target: Target, **options: Unpack[ScheduleOptions]) -> None:
         """Starts a task or a workflow at the times that `cron` names, once an engine opens with the app."""

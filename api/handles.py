@@ -1,3 +1,4 @@
+# mypy: disable-error-code="attr-defined"
 """A run or a job, by id. A handle holds no state of its own, so it can be made again from the id."""
 
 import time
@@ -6,10 +7,12 @@ from datetime import datetime
 from typing import Any, Literal, Protocol, TypeVar
 
 from .actors.contract.requests import Decision
-from .actors.contract.service import Service
+from .actors.contract.service import Host, Service
 from .actors.contract.views import Event, JobView, RunView
 from .actors.queues.deadlocks import watched
 from .actors.service.run_analysis import HISTORY_PAGE, RunAnalysis, read_analysis, read_history
+from .actors.values.transfer import is_large, store
+from .actors.values.views import has_tags, unloaded, whole
 from .workflow.definition.definition import Definition
 from .workflow.errors import InvalidInput
 from .workflow.messages import show
@@ -26,9 +29,13 @@ class HandleOwner(Protocol):
     """What a handle needs of its `Engine` or `Client`."""
 
     limits: Limits
+    _tenant: str
 
     @property
     def service(self) -> Service: ...
+
+    @property
+    def host(self) -> Host: ...
 
     def now(self) -> datetime: ...
 
@@ -49,8 +56,13 @@ class _Handle:
     def __hash__(self) -> int:
         return hash(self.id)
 
+    async def _with_values(self, view: View, load: bool) -> View:
+        if not has_tags(view):
+            return view
+        return await whole(view, self._engine.host.blobs, self._engine._tenant) if load else unloaded(view)
+
     async def _wait(
-        self, wait: Callable[[str, float | None], Awaitable[View]], timeout: Duration | None
+        self, wait: Callable[[str, float | None], Awaitable[View]], timeout: Duration | None, load: bool
     ) -> View:
         left = length = None if timeout is None else seconds(timeout, "timeout")
         began = 0 if length is None else time.monotonic()
@@ -61,7 +73,7 @@ class _Handle:
                 else:
                     kind, why = "job", f": {view.waiting_for}" if view.waiting_for else ""
                 raise TimeoutError(f"{kind} {self.id} is still {view.state} after {length:g}s{why}")
-        return view
+        return await self._with_values(view, load)
 
 
 def _event_number(after: int) -> int:
@@ -71,12 +83,13 @@ def _event_number(after: int) -> int:
 class RunHandle(_Handle):
     __slots__ = ()
 
-    async def get(self) -> RunView:
-        return await self._engine.service.get_run(self.id)
+    async def get(self, *, load: bool = True) -> RunView:
+        """Without `load`, a `LargeValue` stands in place of each large value."""
+        return await self._with_values(await self._engine.service.get_run(self.id), load)
 
-    async def wait(self, timeout: Duration | None = None) -> RunView:
+    async def wait(self, timeout: Duration | None = None, *, load: bool = True) -> RunView:
         """The run once it has ended, however it ended. Raises TimeoutError, saying what it is waiting for."""
-        return await self._wait(self._engine.service.wait_run, timeout)
+        return await self._wait(self._engine.service.wait_run, timeout, load)
 
     async def cancel(self, compensate: bool = True) -> None:
         """Stops the run and, unless told not to, undoes the steps that have a compensator."""
@@ -98,7 +111,9 @@ class RunHandle(_Handle):
     async def approve(
         self, step: str, data: Any = None, by: str | None = None, idempotency_key: str | None = None
     ) -> None:
-        text = encode(data, "the decision's data", self._engine.limits)
+        text = encode(data, "the decision's data", self._engine.limits, apart=True)
+        if is_large(text):
+            text = await store(text, self._engine.host.blobs, self._engine._tenant)
         await self._decide(step, Decision(True, by, text, None, idempotency_key))
 
     async def reject(
@@ -127,7 +142,7 @@ class RunHandle(_Handle):
                 return
             else:
                 # One more read follows, for events stored between that empty one and this.
-                ended = (await self.get()).done
+                ended = (await service.get_run(self.id)).done
 
     async def definition(self) -> Definition:
         """The definition that the run is pinned to."""
@@ -141,7 +156,7 @@ class RunHandle(_Handle):
         """The graph, with each step marked with its state."""
         if format not in ("mermaid", "dot"):
             raise InvalidInput(f"format must be 'mermaid' or 'dot', not {format!r}")
-        definition, run = await self.definition(), await self.get()
+        definition, run = await self.definition(), await self.get(load=False)
         draw = definition.mermaid if format == "mermaid" else definition.dot
         return draw({name: step.state for name, step in run.steps.items()})
 
@@ -149,12 +164,13 @@ class RunHandle(_Handle):
 class JobHandle(_Handle):
     __slots__ = ()
 
-    async def get(self) -> JobView:
-        return await self._engine.service.get_job(self.id)
+    async def get(self, *, load: bool = True) -> JobView:
+        """Without `load`, a `LargeValue` stands in place of each large value."""
+        return await self._with_values(await self._engine.service.get_job(self.id), load)
 
-    async def wait(self, timeout: Duration | None = None) -> JobView:
+    async def wait(self, timeout: Duration | None = None, *, load: bool = True) -> JobView:
         """The job once it has ended, however it ended. Raises TimeoutError, saying what it is waiting for."""
-        return await self._wait(self._engine.service.wait_job, timeout)
+        return await self._wait(self._engine.service.wait_job, timeout, load)
 
     async def cancel(self) -> None:
         await self._engine.service.cancel_job(self.id)

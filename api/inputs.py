@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeAlias, TypedDict, TypeVar, Unpack, get_args
 from .actors.contract.new_jobs import new_jobs, task_name
 from .actors.contract.requests import JobFilter, NewRun, NewSchedule, Paging, RunFilter, members_bytes
 from .actors.leader.schedule import check_schedule
+from .actors.values.transfer import is_large
 from .workflow.definition.builder import Workflow
 from .workflow.definition.definition import Definition
 from .workflow.definition.task_spec import Declared, TaskDeclaration
@@ -17,6 +18,7 @@ from .workflow.messages import bare, past_limit, show, suggest
 from .workflow.options import Options, check_name
 from .workflow.size_limits import Limits
 from .workflow.state.states import JobState, RunState, RunStatus
+from .workflow.values import tags
 from .workflow.values.codec import byte_length, encode_members, encode_object
 
 Target: TypeAlias = Declared | str | Workflow | Definition
@@ -30,12 +32,14 @@ def new_run(
     metadata: Any = None,
     queue: str | None = None,
     idempotency_key: str | None = None,
+    apart: bool = False,
 ) -> NewRun:
+    """With `apart`, the caller must store the large values of its context."""
     if not isinstance(workflow, Workflow | Definition):
         raise InvalidInput(f"expected a Workflow or a built definition, not {type(workflow).__name__}")
     run = NewRun(
         workflow.build(),
-        {} if context is None else encode_members(context, "the context", limits),
+        {} if context is None else encode_members(context, "the context", limits, apart),
         None if metadata is None else encode_object(metadata, "the metadata", limits),
         queue,
         idempotency_key,
@@ -43,7 +47,11 @@ def new_run(
     # Each is stored as one row. Over HTTP, the limit on a request's size bounds them instead.
     _check_whole("the workflow", byte_length(run.definition.graph_text), limits)
     members = run.definition.context | run.context
-    _check_whole("the context", members_bytes(members), limits)
+    # An outline that is left in a large value's place is no longer than the threshold.
+    spared = sum(
+        byte_length(text) - tags.LARGE_BYTES for text in members.values() if apart and is_large(text)
+    )
+    _check_whole("the context", members_bytes(members) - spared, limits)
     if run.definition.optional_values:
         _check_spelling(members, run.definition.optional_values)
     return run
@@ -95,7 +103,7 @@ def new_schedule(
     if isinstance(target, Workflow | Definition):
         plan.run = new_run(target, limits, **given)
     else:
-        (plan.job,) = new_jobs(target, [given.pop("payload", None)], limits, **given)
+        (plan.job,) = new_jobs(target, [given.pop("payload", None)], limits, False, **given)
     check_schedule(plan)
     return plan
 

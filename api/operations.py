@@ -1,17 +1,20 @@
+# mypy: disable-error-code="attr-defined"
 """The calls that `Engine` and `Client` share: they check and encode their input, and call a service."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from hashlib import sha256
-from typing import Any, Self, Unpack
+from typing import Any, Self, TypeVar, Unpack
 
 from . import inputs
 from .actors.contract import views
 from .actors.contract.new_jobs import EnqueueOptions, new_jobs, task_name
 from .actors.contract.requests import DeadLetterFilter, JobFilter, NewJob, Paging, RunFilter, check_key
-from .actors.contract.service import Service
+from .actors.contract.service import Host, Service
 from .actors.telemetry.tracing import sending
+from .actors.values.transfer import is_large, large_jobs, store_jobs, store_members
+from .actors.values.views import unloaded
 from .handles import JobHandle, RunHandle
 from .inputs import DeadLetterOptions, JobListOptions, PageOptions, RunListOptions, ScheduleOptions, Target
 from .workflow.definition.builder import Workflow
@@ -24,8 +27,13 @@ from .workflow.values.codec import recode
 _BATCH_BYTES = 4 * MIB
 _SCHEDULE = "the schedule's id or name"
 
+Listed = TypeVar("Listed", views.RunSummary, views.JobView, views.ScheduleView)
+
 
 class Operations(ABC):
+    _tenant = ""
+    """Whose blobs it uses. A server goes by the token instead."""
+
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
         self._declared: dict[str, TaskDeclaration] = {}
@@ -34,6 +42,11 @@ class Operations(ABC):
     @abstractmethod
     def service(self) -> Service:
         """Raises Unavailable unless it is open."""
+
+    @property
+    def host(self) -> Host:
+        """Raises Unavailable unless it is open."""
+        raise NotImplementedError
 
     @abstractmethod
     async def start(self) -> None: ...
@@ -71,7 +84,10 @@ class Operations(ABC):
         idempotency_key: str | None = None,
     ) -> RunHandle:
         """Starts a run, and returns once it is on disk. A repeated key gives the first run."""
-        run = inputs.new_run(workflow, self.limits, context, metadata, queue, idempotency_key)
+        run = inputs.new_run(workflow, self.limits, context, metadata, queue, idempotency_key, apart=True)
+        members = run.definition.context | run.context
+        if any(map(is_large, members.values())):
+            run.context |= await store_members(members, self.host.blobs, self._tenant)
         await self._declare(run.definition.declarations)
         with sending("submit", run.definition.name) as run.trace:
             return RunHandle(self, await self.service.submit(run))
@@ -80,7 +96,7 @@ class Operations(ABC):
         return RunHandle(self, check_name(run_id, "the run's id"))
 
     async def list_runs(self, **filters: Unpack[RunListOptions]) -> views.Page[views.RunSummary]:
-        return await self.service.list_runs(inputs.make_filter(RunFilter, filters))
+        return _listed(await self.service.list_runs(inputs.make_filter(RunFilter, filters)))
 
     async def list_gates(self, **paging: Unpack[PageOptions]) -> views.Page[views.GateView]:
         """The gates that are waiting for a decision."""
@@ -93,6 +109,8 @@ class Operations(ABC):
     ) -> JobHandle:
         """Stores a job, and returns once it is on disk. A repeated key gives the first job."""
         jobs = new_jobs(task, (payload,), self.limits, **options)
+        if large_jobs(jobs):
+            await store_jobs(jobs, self.host.blobs, self._tenant)
         if not isinstance(task, str):
             await self._declare((task.declaration,))
         with sending("enqueue", jobs[0].task) as jobs[0].trace:
@@ -112,6 +130,8 @@ class Operations(ABC):
             await self._declare((task.declaration,))
         handles: list[JobHandle] = []
         for batch in _batches(jobs, self.limits.batch_jobs):
+            if large := large_jobs(batch):
+                await store_jobs(large, self.host.blobs, self._tenant)
             part_key = key and (sha256(recode((key, len(handles))).encode()).hexdigest() if handles else key)
             with sending("enqueue", batch[0].task) as trace:
                 for job in batch if trace else ():
@@ -123,7 +143,8 @@ class Operations(ABC):
         return JobHandle(self, check_name(job_id, "the job's id"))
 
     async def list_jobs(self, **filters: Unpack[JobListOptions]) -> views.Page[views.JobView]:
-        return await self.service.list_jobs(inputs.make_filter(JobFilter, filters))
+        """A `LargeValue` stands in place of each large value, which `job(id).get()` loads."""
+        return _listed(await self.service.list_jobs(inputs.make_filter(JobFilter, filters)))
 
     async def cancel_jobs(self, **filters: Unpack[JobListOptions]) -> int:
         """Cancels up to `limit` (100) unfinished jobs, oldest first, and says how many."""
@@ -156,13 +177,13 @@ class Operations(ABC):
         """Starts a task or a workflow at the times that `cron` names. A name in use needs `replace`."""
         plan = inputs.new_schedule(name, cron, target, self.limits, **options)
         await self._declare(inputs.declarations_of(target))
-        return await self.service.get_schedule(await self.service.create_schedule(plan, replace))
+        return unloaded(await self.service.get_schedule(await self.service.create_schedule(plan, replace)))
 
     async def get_schedule(self, schedule: str) -> views.ScheduleView:
-        return await self.service.get_schedule(check_name(schedule, _SCHEDULE))
+        return unloaded(await self.service.get_schedule(check_name(schedule, _SCHEDULE)))
 
     async def list_schedules(self, **paging: Unpack[PageOptions]) -> views.Page[views.ScheduleView]:
-        return await self.service.list_schedules(inputs.make_filter(Paging, paging))
+        return _listed(await self.service.list_schedules(inputs.make_filter(Paging, paging)))
 
     async def pause_schedule(self, schedule: str) -> None:
         await self.service.set_schedule_paused(check_name(schedule, _SCHEDULE), True)
@@ -198,6 +219,11 @@ class Operations(ABC):
     async def clear_cache(self, task: Declared | str | None = None) -> int:
         """Forgets the cached results of one task, or of all, and says how many there were."""
         return await self.service.clear_cache(None if task is None else task_name(task))
+
+
+def _listed(page: views.Page[Listed]) -> views.Page[Listed]:
+    page.items = list(map(unloaded, page.items))
+    return page
 
 
 def _letter_id(letter_id: int) -> int:

@@ -6,6 +6,7 @@ A new kind is a class here, its name in `Kind`, a method of the builder, and its
 from collections.abc import Callable
 from typing import Any, ClassVar, Final, TypeAlias
 
+from .blobs.names import BlobError
 from .definition.definition import StepSpec
 from .definition.predicate import read_path, write_path
 from .definition.step_kind import Settings, StepKind
@@ -13,12 +14,13 @@ from .errors import InvalidInput
 from .messages import past_limit, show, show_time
 from .options import LARGEST_COUNT, Options, check_choice, check_integer, check_name, seconds
 from .rules import advance, fan_out
-from .rules.turn import Turn, Wake
+from .rules.turn import Load, Turn, Wake
 from .size_limits import Limits
 from .state.context import PARENT
 from .state.states import READY, SKIPPED, SLEEPING, WAITING_APPROVAL
 from .state.step import NO_RESULTS, StepRun
 from .values.codec import decode, encode, without_none
+from .values.loading import NotLoaded
 
 _WhyQueued: TypeAlias = Callable[[str | None], str]
 
@@ -114,7 +116,13 @@ class FanOutKind(_ItemsKind):
     fans_out = True
 
     def start(self, turn: Turn, step: StepRun) -> None:
-        if (refusal := fan_out.expand(turn, step)) is not None:
+        try:
+            refusal = fan_out.expand(turn, step)
+        except NotLoaded as need:
+            return turn.effects.append(Load(step.spec.index, need.names))
+        except BlobError as error:
+            refusal = fan_out.unreadable(step, error)
+        if refusal is not None:
             return advance.fail(turn, step, refusal)
         advance.advance_items(turn, step)
 

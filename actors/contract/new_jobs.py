@@ -25,11 +25,17 @@ class EnqueueOptions(Options, total=False):
 
 
 def new_jobs(
-    task: Declared | str, payloads: Iterable[Any], limits: Limits, /, **options: Unpack[EnqueueOptions]
+    task: Declared | str,
+    payloads: Iterable[Any],
+    limits: Limits,
+    apart: bool = True,
+    /,
+    **options: Unpack[EnqueueOptions],
 ) -> list[NewJob]:
     """One job for each payload (None is an empty one). Raises InvalidInput.
 
     An idempotency key here is one job's. That of a batch goes to the service, beside the jobs.
+    With `apart`, the caller must pass the jobs through `store_jobs`.
     """
     name = task_name(task)
     if isinstance(payloads, str | bytes | Mapping) or not isinstance(payloads, Iterable):
@@ -45,7 +51,7 @@ def new_jobs(
         raise InvalidInput(f"args must be a list or a tuple, not {type(args).__name__}")
     shared = (
         check_options(options) if options else (),
-        None if args is None else encode(args, "args", limits),
+        None if args is None else encode(args, "args", limits, apart),
         delay,
         due_at,
         check_key(key),
@@ -55,7 +61,7 @@ def new_jobs(
     jobs: list[NewJob] = []
     for payload in payloads:
         try:
-            text = EMPTY_OBJECT if payload is None else encode_object(payload, "the payload", limits)
+            text = EMPTY_OBJECT if payload is None else encode_object(payload, "the payload", limits, apart)
             if check is not None:
                 check((payload if type(payload) is dict else decode(text)).keys())
         except InvalidInput as error:

@@ -8,7 +8,7 @@ from typing import Any, Final
 from ...persistence.schema import SCHEDULES
 from ...workflow.errors import Conflict
 from ...workflow.rules.releases import DeclaredSchedule, same_app, schedules_in_force
-from ...workflow.values.codec import decode
+from ...workflow.values.codec import shown
 from ..contract.requests import AppProcess, NewSchedule, Paging
 from ..contract.views import Page, ScheduleView
 from ..leader.schedule import Schedule, context_of, restore_schedule
@@ -109,10 +109,10 @@ class ScheduleCalls(Calls):
 def _view(schedule: Schedule) -> ScheduleView:
     plan, progress = schedule.plan, schedule.progress
     job, run = plan.job, plan.run
-    payload: dict[str, Any] = decode(job.payload) if job else {}
+    payload: dict[str, Any] = shown(job.payload) if job else {}
     options = dict(job.options) if job else {}
     if run is not None:
-        payload = {name: decode(text) for name, text in context_of(run).items()}
+        payload = {name: shown(text) for name, text in context_of(run).items()}
         options = {} if run.queue is None else {"queue": run.queue}
     return ScheduleView(
         id=schedule.id,

@@ -2,6 +2,7 @@
 
 from datetime import UTC, datetime
 from functools import lru_cache
+from typing import Any
 
 from ...persistence.records.rows import StoredRun
 from ...persistence.schema import DeadLetterRow
@@ -11,7 +12,7 @@ from ...workflow.state.job import Job
 from ...workflow.state.run import Run
 from ...workflow.state.states import COMPLETED, LIVE_RUN, RUNNING, STEP_STATUS, run_status
 from ...workflow.state.step import CANCEL, StepRun
-from ...workflow.values.codec import decode
+from ...workflow.values.codec import shown
 from ..contract import views
 from ..leader.hub import Hub
 from ..queues.backlog import Backlog
@@ -34,9 +35,13 @@ def optional_moment(time: float | None) -> datetime | None:
     return None if time is None else moment(time)
 
 
-def run_view(hub: Hub, run: Run) -> views.RunView:
+def context_view(context: ContextView) -> dict[str, Any]:
+    return {name: shown(value) for name, value in context.copy().items()}
+
+
+def run_view(hub: Hub, run: Run, steps: dict[str, views.StepView] | None = None) -> views.RunView:
+    """A caller that brings the steps' views fills in the context too."""
     definition, parent = run.definition, run.parent
-    context = ContextView(run.context, run.context.position).copy()
     return views.RunView(
         run.id,
         definition.name,
@@ -45,14 +50,14 @@ def run_view(hub: Hub, run: Run) -> views.RunView:
         run_status(run.state, run.cause == CANCEL),
         run.error,
         run.tenant,
-        decode(run.metadata),
+        shown(run.metadata),
         moment(run.created_at),
         optional_moment(run.ended_at),
         parent.run_id if parent else None,
         parent.step if parent else None,
         run.idempotency_key,
-        {name: decode(value) for name, value in context.items()},
-        {step.spec.name: _step_view(step) for step in run.steps},
+        {} if steps else context_view(ContextView(run.context, run.context.position)),
+        steps or {step.spec.name: step_view(step) for step in run.steps},
         run.retries,
         optional_moment(run.deadline_at),
         [step.spec.name for step in run.steps if step.timed_out and step.reason is not None],
@@ -60,7 +65,7 @@ def run_view(hub: Hub, run: Run) -> views.RunView:
     )
 
 
-def _step_view(step: StepRun) -> views.StepView:
+def step_view(step: StepRun) -> views.StepView:
     spec = step.spec
     view = views.StepView(
         spec.name,
@@ -82,7 +87,7 @@ def _step_view(step: StepRun) -> views.StepView:
         step.undo_error,
     )
     if (decision := step.decision) is not None:
-        data, at = decode(decision.data), moment(decision.at)
+        data, at = shown(decision.data), moment(decision.at)
         view.decision = views.DecisionView(decision.approved, decision.by, data, decision.reason, at)
     if (items := step.items) is not None and items.ids:
         if spec.child is None:
@@ -104,7 +109,7 @@ def run_summary(run: StoredRun) -> views.RunSummary:
         states.RunStatus(run.status),
         run.error,
         run.tenant,
-        decode(run.metadata),
+        shown(run.metadata),
         moment(run.created_at),
         optional_moment(run.ended_at),
         run.parent.run_id if run.parent else None,
@@ -137,23 +142,23 @@ def job_view(hub: Hub, job: Job) -> views.JobView:
     if job.state == COMPLETED or job.state == RUNNING:
         ending = COMPLETED if ended_at else None
         attempts.append(views.AttemptView(moment(job.claimed_at), ended_at, ending, job.holder, None, None))
-    args = [] if job.args is None else decode(job.args)
+    args = [] if job.args is None else shown(job.args)
     return views.JobView(
         job.id,
         job.task,
         job.options.queue,
         _JOB_STATES[job.state],
-        None if job.result is None else decode(job.result),
+        None if job.result is None else shown(job.result),
         job.error,
         job.tenant,
-        decode(job.payload),
-        args if job.leading is None else [decode(job.leading), *args],
-        {} if job.metadata == "{}" else decode(job.metadata),
+        shown(job.payload),
+        args if job.leading is None else [shown(job.leading), *args],
+        {} if job.metadata == "{}" else shown(job.metadata),
         job.options,
         job.retries,
         job.deliveries,
         attempts,
-        None if job.progress is None else decode(job.progress),
+        None if job.progress is None else shown(job.progress),
         created_at,
         created_at if job.due_at == job.created_at else moment(job.due_at),
         attempts[0].started_at if attempts else None,
@@ -175,9 +180,7 @@ def dead_letter_view(row: DeadLetterRow, run_id: str | None) -> views.DeadLetter
 
 def queue_view(name: str, backlog: Backlog) -> views.QueueView:
     oldest = optional_moment(backlog.oldest_due_at())
-    return views.QueueView(
-        name, backlog.paused, len(backlog.due), len(backlog.delayed), backlog.running, oldest
-    )
+    return views.QueueView(name, backlog.paused, *backlog.depth, backlog.running, oldest)
 
 
 def worker_view(member: Member, running: int) -> views.WorkerView:

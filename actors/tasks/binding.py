@@ -7,7 +7,12 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any, TypeAlias
 
+from orjson import loads
+
+from ...workflow.errors import EncodingError
 from ...workflow.values.codec import decode
+from ...workflow.values.loading import Loader, members_of
+from ...workflow.values.tags import MARK
 from ..contract.delivery import Delivery
 from ..worker.context import Context, ContextBackend
 from .decorators import MAY_BE_SUPPLIED, POSITIONAL, STARRED
@@ -15,7 +20,7 @@ from .deserialize import Misfit, Rebuilder, rebuilder
 from .signature import Signature
 
 Binder: TypeAlias = Callable[[Delivery, ContextBackend], tuple[list[Any], dict[str, Any]]]
-"""Gives the positional and keyword arguments for one attempt, or raises BindingError."""
+"""Gives the positional and keyword arguments for one attempt, or raises BindingError, or as `Loader` does."""
 
 _NO_DEFAULT = inspect.Parameter.empty
 _POSITIONAL_ONLY = inspect.Parameter.POSITIONAL_ONLY
@@ -37,10 +42,20 @@ class _Slot:
         self.is_context = signature.is_context(parameter)
         self.from_text: Callable[[str], Any] = lambda text: self._compile().from_text(text)
         self.from_value: Callable[[Any], Any] = lambda value: self._compile().from_value(value)
+        self.from_objects: Callable[[Any], Any] = lambda value: self._compile().from_objects(value)
 
     def _compile(self) -> "_Slot":
-        self.from_text, self.from_value = _rebuilder_for(self.signature, self.parameter)
+        self.from_text, self.from_value, self.from_objects = _rebuilder_for(self.signature, self.parameter)
         return self
+
+    def from_tagged(self, value: Any, backend: ContextBackend) -> Any:
+        """Takes what `decode` made of text that has tags."""
+        loader = Loader(backend.fetch)
+        try:
+            value = loader.whole(value)
+        except EncodingError as error:
+            raise BindingError(f"parameter {self.name!r}: {error}") from None
+        return self.from_value(value) if loader.is_json else self.from_objects(value)
 
 
 def _rebuilder_for(signature: Signature, parameter: inspect.Parameter) -> Rebuilder:
@@ -98,21 +113,21 @@ def compile_binder(signature: Signature) -> Binder:
         values: list[Any] = []
         keywords: dict[str, Any] = {}
         given: list[Any] | None = None
-        payload = None
+        payload, tagged = None, MARK in delivery.payload
         try:
-            if delivery.leading is not None and takes_leading:
+            if (text := delivery.leading) is not None and takes_leading:
                 slot = by_position[0] if places else more_args
                 assert slot is not None
                 source = "the leading value"
-                given = [slot.from_text(delivery.leading)]
+                given = [slot.from_tagged(decode(text), backend) if MARK in text else slot.from_text(text)]
             if delivery.args is not None:
-                given = given or []
+                given, plain = given or [], MARK not in delivery.args
                 for index, value in enumerate(args := decode(delivery.args)):
                     slot = by_position[len(given)] if len(given) < places else more_args
                     if slot is None:
                         raise BindingError(_too_many(len(args), index, len(given)))
                     source = f"args[{index}]"
-                    given.append(slot.from_value(value))
+                    given.append(slot.from_value(value) if plain else slot.from_tagged(value, backend))
             place = 0
             for slot in named:
                 name = slot.name
@@ -123,14 +138,19 @@ def compile_binder(signature: Signature) -> Binder:
                     values.append(given.pop(0))
                     continue
                 else:
-                    if payload is None:
-                        payload = _NOTHING if delivery.payload == "{}" else decode(delivery.payload)
+                    if payload is None and tagged:
+                        payload = members_of(delivery.payload, backend.fetch)
+                    elif payload is None:
+                        payload = _NOTHING if delivery.payload == "{}" else loads(delivery.payload)
                     if name in payload:
                         source = "the payload"
-                        value = slot.from_value(payload[name])
+                        value = payload[name]
+                        value = slot.from_tagged(value, backend) if tagged else slot.from_value(value)
                     elif delivery.context is not None and (text := delivery.context.get(name)) is not None:
                         source = "the context"
-                        value = slot.from_text(text)
+                        value = (
+                            slot.from_tagged(decode(text), backend) if MARK in text else slot.from_text(text)
+                        )
                     elif slot.default is _NO_DEFAULT:
                         raise BindingError(_missing(name, payload, delivery))
                     elif place < never_named and slot.default is not MAY_BE_SUPPLIED:
@@ -144,10 +164,13 @@ def compile_binder(signature: Signature) -> Binder:
             if given:
                 values += given
             if (slot := more_keywords) is not None:
-                for name, value in (decode(delivery.payload) if payload is None else payload).items():
+                payload = members_of(delivery.payload, backend.fetch) if payload is None else payload
+                for name, value in payload.items():
                     if name not in names:
                         source = f"{name!r} in the payload"
-                        keywords[name] = slot.from_value(value)
+                        keywords[name] = (
+                            slot.from_tagged(value, backend) if tagged else slot.from_value(value)
+                        )
         except Misfit as misfit:
             assert slot is not None
             raise BindingError(

@@ -5,12 +5,18 @@ import re
 from collections.abc import Callable, Iterator
 from datetime import date, time, timedelta
 from enum import Enum
+from functools import cache
 from typing import Any, NamedTuple, get_args, get_origin
 
-from pydantic import BaseModel, RootModel, TypeAdapter, ValidationError
+import orjson
+from pydantic import BaseModel, ConfigDict, RootModel, TypeAdapter, ValidationError
+from pydantic.errors import PydanticSchemaGenerationError
 
-from ...workflow.values.annotations import holds_secrets
-from ...workflow.values.codec import Json, decode, recode
+from ...workflow.values.annotations import fields_of, holds_secrets, parts_of
+from ...workflow.values.codec import Json, recode
+from ...workflow.values.custom_types import BY_TYPE
+
+decode = orjson.loads  # Text with tags never comes here.
 
 _JSON_TYPES: dict[Any, type] = {
     **{kind: kind for kind in (int, float, str, bool, list, dict)},
@@ -39,19 +45,27 @@ class Rebuilder(NamedTuple):
     from_text: Callable[[Json], Any]
     from_value: Callable[[Any], Any]
     """Takes a decoded value, and may return that very object."""
+    from_objects: Callable[[Any], Any]
+    """As `from_value`, for one that holds bytes or codecs' types."""
 
 
 def rebuilder(annotation: Any) -> Rebuilder:
     """Raises if pydantic cannot validate the annotation."""
     if annotation is Any or annotation is object:
-        return Rebuilder(decode, lambda value: value)
-    validate = _validator(annotation)
+        return Rebuilder(decode, lambda value: value, lambda value: value)
+    from_objects = _object_validator(annotation)
+    try:
+        validate = _validator(annotation)
+    except PydanticSchemaGenerationError:
+        if not _names_a_codec(annotation):
+            raise
+        return Rebuilder(lambda text: from_objects(decode(text)), from_objects, from_objects)
     plain: Any = _json_type(annotation)
     members = None
     if get_origin(annotation) is list and (member := _json_type(next(iter(get_args(annotation)), None))):
         plain, members = list, {member}
     if plain is None:
-        return Rebuilder(validate, lambda value: validate(recode(value)))
+        return Rebuilder(validate, lambda value: validate(recode(value)), from_objects)
 
     # What JSON already gives in the right types needs no validator.
     def from_text(text: Json) -> Any:
@@ -65,7 +79,40 @@ def rebuilder(annotation: Any) -> Rebuilder:
             return value
         return validate(recode(value))
 
-    return Rebuilder(from_text, from_value)
+    return Rebuilder(from_text, from_value, from_objects)
+
+
+def _names_a_codec(annotation: Any) -> bool:
+    waiting, seen = [annotation], {}
+    while waiting:
+        if id(each := waiting.pop()) not in seen:
+            seen[id(each)] = each
+            if isinstance(kind := get_origin(each) or each, type) and kind in BY_TYPE:
+                return True
+            waiting += (*parts_of(each), *fields_of(each).values())
+    return False
+
+
+def _object_validator(annotation: Any) -> Callable[[Any], Any]:
+    """Strict mode would refuse the strings and lists that stand for datetimes and tuples in Python data."""
+
+    @cache
+    def adapter() -> TypeAdapter[Any]:
+        # In a tuple, because pydantic refuses a config for a model or a dataclass itself.
+        return TypeAdapter(tuple[annotation], config=ConfigDict(arbitrary_types_allowed=True))
+
+    def validate(value: Any) -> Any:
+        if type(value) is annotation and annotation not in (list, dict):
+            return value
+        secret = holds_secrets(annotation)
+        try:
+            (built,) = adapter().validate_python((value,), by_alias=True, by_name=True)
+        except ValidationError as error:
+            raise Misfit(_explain(error, secret, skipped=1)) from None
+        _refuse_changes(value, built, lenient=True, secret=secret)
+        return built
+
+    return validate
 
 
 def _json_type(annotation: Any) -> type | None:
@@ -120,6 +167,10 @@ def _hazard(node: dict[str, Any]) -> str | None:
 
 def _refuse_changes(sent: Any, built: Any, *, lenient: bool, secret: bool) -> None:
     """Raises Misfit if pydantic altered a value. Changes that only a user's validator makes are allowed."""
+    if type(sent) is bytes and not isinstance(built, bytes | bytearray) and not secret:
+        raise Misfit(f"bytes would be changed to {type(built).__name__}")
+    if sent is built:
+        return
     if isinstance(built, RootModel):
         built = built.root
     if isinstance(built, Enum):
@@ -127,7 +178,7 @@ def _refuse_changes(sent: Any, built: Any, *, lenient: bool, secret: bool) -> No
     if isinstance(sent, list | dict):
         for part, built_part in _pairs(sent, built):
             _refuse_changes(part, built_part, lenient=lenient, secret=secret)
-    elif _is_changed(sent, built, lenient):
+    elif type(sent) not in BY_TYPE and _is_changed(sent, built, lenient):
         if secret:
             raise Misfit(f"a hidden value would be changed to fit {type(built).__name__}")
         raise Misfit(f"{_shorten(recode(sent))} would be changed to {_shorten(repr(built))}")
@@ -173,15 +224,21 @@ def _pairs(sent: list[Any] | dict[str, Any], built: Any) -> Iterator[tuple[Any, 
             yield from zip(sent.values(), built.values(), strict=False)
 
 
-def _explain(error: ValidationError, secret: bool) -> str:
+def _explain(error: ValidationError, secret: bool, skipped: int = 0) -> str:
+    """`skipped` is how many levels were put around the value."""
     problems = []
     for each in error.errors(include_url=False)[:_SHOWN_ERRORS]:
-        place = f"at {_shorten('.'.join(map(str, each['loc'])))}: " if each["loc"] else ""
-        got = "" if secret or each["type"] == "missing" else f" (got {_shorten(repr(each['input']))})"
+        path = each["loc"][skipped:]
+        place = f"at {_shorten('.'.join(map(str, path)))}: " if path else ""
+        got = "" if secret or each["type"] == "missing" else f" (got {_describe(each['input'])})"
         problems.append(f"{place}{each['msg']}{got}")
     if error.error_count() > _SHOWN_ERRORS:
         problems.append(f"and {error.error_count() - _SHOWN_ERRORS} more")
     return "; ".join(problems)
+
+
+def _describe(value: Any) -> str:
+    return _shorten(repr(value[:100] if type(value) is bytes else value))
 
 
 def _shorten(text: str) -> str:

@@ -10,6 +10,7 @@ from ...workflow.definition.task_spec import Limit, TaskDeclaration
 from ...workflow.errors import InvalidInput
 from ...workflow.options import Overrides, check_name
 from .binding import Binder, compile_binder, unusable_annotations
+from .context_reads import ContextReads, context_reads
 from .payload_check import compile_check
 from .signature import Signature, layers
 from .task_version import DerivedVersion, SharedDigests
@@ -95,6 +96,13 @@ class Task(Generic[P, R]):
     @functools.cached_property
     def arguments_for(self) -> Binder:
         return compile_binder(self._signature)
+
+    @functools.cached_property
+    def context_reads(self) -> ContextReads | None:
+        signature = self._signature
+        return context_reads(
+            self.function, [it.name for it in signature.parameters if signature.is_context(it)]
+        )
 
     def _refuse_outer_decorator(self) -> None:
         """This has to wait until the module has bound the task's name to the outermost decorator."""

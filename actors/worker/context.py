@@ -1,7 +1,7 @@
 """What a handler can ask about its attempt, and do from within it."""
 
 import asyncio
-from collections.abc import Coroutine, Iterator, Mapping
+from collections.abc import Coroutine, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from functools import cached_property
 from hashlib import sha256
@@ -14,6 +14,8 @@ from ...workflow.definition.task_spec import Declared
 from ...workflow.size_limits import Limits
 from ...workflow.state.context import Values
 from ...workflow.values.codec import Json, decode, encode
+from ...workflow.values.loading import Fetch, load
+from ...workflow.values.tags import write_tag
 from ..contract.delivery import Delivery
 from ..contract.new_jobs import EnqueueOptions, new_jobs
 from ..contract.requests import NewJob
@@ -32,15 +34,19 @@ class ContextBackend(Protocol):
     def on_loop(self) -> bool:
         """Whether the caller is on the loop that answers `enqueue`, and so must not block."""
 
+    def fetch(self, names: Sequence[str]) -> Sequence[bytes] | None:
+        """A `Fetch`."""
+
     def progress(self, value: Json) -> None: ...
 
     def enqueue(self, jobs: list[NewJob]) -> Future[list[str]]: ...
 
 
 class LazyValues(Mapping[str, Any]):
-    """A run's context. Each value is decoded when first read, into a private copy."""
+    """A run's context. Each value is loaded when first read, into a private copy."""
 
-    def __init__(self, values: Values) -> None:
+    def __init__(self, values: Values, fetch: Fetch) -> None:
+        self._fetch = fetch
         self._values = values
         self._decoded: dict[str, Any] = {}
 
@@ -49,7 +55,7 @@ class LazyValues(Mapping[str, Any]):
             text = self._values.get(name)
             if text is None:
                 raise KeyError(name)
-            self._decoded[name] = decode(text)
+            self._decoded[name] = load(text, self._fetch)
         return self._decoded[name]
 
     def __contains__(self, name: object) -> bool:
@@ -125,11 +131,11 @@ class Context:
 
     @cached_property
     def payload(self) -> dict[str, Any]:
-        return dict(decode(self._delivery.payload))
+        return dict(load(self._delivery.payload, self._backend.fetch))
 
     @cached_property
     def metadata(self) -> dict[str, Any]:
-        return dict(decode(self._delivery.metadata))
+        return dict(load(self._delivery.metadata, self._backend.fetch))
 
     @property
     def context(self) -> Mapping[str, Any]:
@@ -137,14 +143,14 @@ class Context:
         # Not a cached_property, whose lock costs more than most reads of it.
         if self._values is None:
             values = self._delivery.context
-            self._values = LazyValues({} if values is None else values)
+            self._values = LazyValues({} if values is None else values, self._backend.fetch)
         return self._values
 
     @cached_property
     def last_progress(self) -> Any:
         """What an earlier attempt last gave to `progress`, or None."""
         self._resumes, text = True, self._delivery.last_progress
-        return None if text is None else decode(text)
+        return None if text is None else load(text, self._backend.fetch)
 
     def progress(self, value: object) -> None:
         """Records how far the job has got. It does not wait, and needs no `await`."""
@@ -192,7 +198,8 @@ class Context:
         progress = (self._progress or self._delivery.last_progress) if self._resumes else None
         call = (job.task, dict(job.options).get("queue"), decode(job.payload), decode(job.args or "[]"))
         place = decode(progress or "null")
-        digest = sha256(orjson.dumps((call, place), option=orjson.OPT_SORT_KEYS)).hexdigest()[:32]
+        options = orjson.OPT_SORT_KEYS | orjson.OPT_PASSTHROUGH_DATACLASS
+        digest = sha256(orjson.dumps((call, place), _digested, options)).hexdigest()[:32]
         number = next(self._calls.setdefault(digest, count()))  # Atomic, for a handler's own threads.
         return f"{self.job_id}:{self._delivery.uncounted_retries}.{digest}.{number}"
 
@@ -204,6 +211,10 @@ class Context:
                 self._backend.unconfirmed = tuple(
                     each for each in self._backend.unconfirmed if each is not answer
                 )
+
+
+def _digested(tag: object) -> orjson.Fragment:
+    return write_tag(sha256(tag).digest() if type(tag) is bytes else tag, _digested)
 
 
 def uncancellable_future() -> Future[Any]:

@@ -5,28 +5,37 @@ import contextlib
 import math
 import sys
 import threading
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextvars import copy_context
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from ...workflow.errors import OutcomeUnknown, Unavailable
 from ...workflow.size_limits import Limits
 from ...workflow.state.outcome import Outcome
 from ...workflow.values.codec import Json
+from ...workflow.values.loading import NotLoaded, blobs_of
+from ...workflow.values.tags import LargeValue
 from ..contract.delivery import Delivery, Link
 from ..contract.requests import NewJob
 from ..tasks.task import Task
 from ..telemetry.tracing import AttemptSpan, current
+from ..values.blob_cache import BlobCache
+from ..values.transfer import OFF_LOOP_BYTES, BlobAccess, each_of, in_own_thread, large_jobs, store_jobs
 from . import forking
 from .context import uncancellable_future
+
+T = TypeVar("T")
 
 
 class LinkBridge:
     """Carries handlers' calls, from any thread, to the link on its loop. Create it on the loop."""
 
-    def __init__(self, link: Link, limits: Limits) -> None:
+    def __init__(self, link: Link, limits: Limits, blobs: Callable[[], BlobAccess]) -> None:
         self.link = link
+        self.blobs = blobs
+        self._cache = BlobCache(self._read)
         self.limits = limits
         self.loop = asyncio.get_running_loop()
         self.loop_thread = threading.get_ident()
@@ -37,35 +46,54 @@ class LinkBridge:
             self.variables.run(sniffio.current_async_library_cvar.set, None)
         self.calls: set[asyncio.Task[None]] = set()
         self._guard = threading.Lock()
-        self._unanswered: set[Future[list[str]]] = set()
+        self._unanswered: set[Future[Any]] = set()
         self._closed = False
 
     def enqueue(self, tenant: str, jobs: list[NewJob]) -> Future[list[str]]:
-        answer: Future[list[str]] = uncancellable_future()
+        return self._call(partial(self._enqueue, tenant, jobs), "the job was not enqueued")
+
+    def fetch(self, tenant: str, names: Sequence[str]) -> Future[list[bytes]]:
+        return self._call(partial(each_of, names, partial(self.get, tenant)), "the value was not loaded")
+
+    async def get(self, tenant: str, name: str) -> bytes:
+        return await self._cache.get(tenant, name)
+
+    def _call(self, call: Callable[[], Coroutine[Any, Any, T]], refusal: str) -> Future[T]:
+        answer: Future[T] = uncancellable_future()
         with self._guard:
             if self._closed:
-                raise Unavailable("the job was not enqueued, because the worker has stopped")
+                raise Unavailable(f"{refusal}, because the worker has stopped")
             self._unanswered.add(answer)
-            self.loop.call_soon_threadsafe(self._begin, tenant, jobs, answer, context=self.variables.copy())
+            self.loop.call_soon_threadsafe(self._begin, call, answer, context=self.variables.copy())
         return answer
 
     def close(self) -> None:
         with self._guard:
             self._closed = True
+        self._cache.close()
         for call in self.calls:
             call.cancel()
         while self._unanswered:
             unknown = OutcomeUnknown("the worker stopped before the job was known to be enqueued")
             self._unanswered.pop().set_exception(unknown)
 
-    def _begin(self, tenant: str, jobs: list[NewJob], answer: Future[list[str]]) -> None:
-        if not self._closed:
-            keep(self.calls, self._enqueue(tenant, jobs, answer))
+    async def _read(self, tenant: str, name: str) -> tuple[bytes, int]:
+        data = await self.blobs().get(tenant, name)
+        return data, len(data)
 
-    async def _enqueue(self, tenant: str, jobs: list[NewJob], answer: Future[list[str]]) -> None:
+    async def _enqueue(self, tenant: str, jobs: list[NewJob]) -> list[str]:
+        if large := large_jobs(jobs):
+            await store_jobs(large, self.blobs(), tenant)
+        return await self.link.enqueue(tenant, jobs)
+
+    def _begin(self, call: Callable[[], Coroutine[Any, Any, T]], answer: Future[T]) -> None:
+        if not self._closed:
+            keep(self.calls, self._answer(call, answer))
+
+    async def _answer(self, call: Callable[[], Coroutine[Any, Any, T]], answer: Future[T]) -> None:
         with contextlib.suppress(InvalidStateError):  # `close` has answered it already.
             try:
-                answer.set_result(await self.link.enqueue(tenant, jobs))
+                answer.set_result(await call())
             except Exception as error:
                 answer.set_exception(error)
         self._unanswered.discard(answer)
@@ -78,6 +106,12 @@ def keep(tasks: set[asyncio.Task[None]], work: Coroutine[Any, Any, None]) -> Non
     task.add_done_callback(tasks.discard)
 
 
+def _or_raise(blob: bytes | Exception) -> bytes:
+    if isinstance(blob, Exception):
+        raise blob
+    return blob
+
+
 class Execution:
     """One attempt in a worker. It is also the `ContextBackend` of a handler on the loop or in a thread."""
 
@@ -88,6 +122,9 @@ class Execution:
     runner: asyncio.Task[None] | None = None
     """The asyncio task that runs the handler, or that waits for its process."""
     in_thread = False
+    moving_values = False
+    """Its runner is loading or storing large values, and is not in the handler."""
+    _loaded: dict[str, bytes | Exception] | None = None
     span: AttemptSpan | None = None
     verdict: Outcome | None = None
     """Set at a timeout, and reported when the handler has ended or has been waited for long enough."""
@@ -107,6 +144,39 @@ class Execution:
 
     def on_loop(self) -> bool:
         return threading.get_ident() == self.bridge.loop_thread
+
+    def fetch(self, names: Sequence[str]) -> Sequence[bytes] | None:
+        loaded = self._loaded or {}
+        if all(name in loaded for name in names):
+            return [_or_raise(loaded[name]) for name in names]
+        if self.delivery is forking.inherited:
+            raise Unavailable("this Context's attempt was forked, so it cannot load a large value")
+        return None if self.on_loop() else self.bridge.fetch(self.delivery.tenant, names).result()
+
+    async def preload(self, references: list[LargeValue]) -> None:
+        """For `fetch` on the loop. An error is kept until the handler reads that value, as it may not."""
+        loaded = self._loaded = self._loaded or {}
+
+        async def load(name: str) -> None:
+            try:
+                loaded[name] = await self.bridge.get(self.delivery.tenant, name)
+            except Exception as error:
+                loaded[name] = error
+
+        self.moving_values = True
+        await each_of([name for name in blobs_of(references) if name not in loaded], load)
+        self.moving_values = False
+
+    async def bind_large(self, need: NotLoaded) -> tuple[list[Any], dict[str, Any]]:
+        """The arguments of a handler on the loop, when a first try met a large value."""
+        bind = partial(self.task.arguments_for, self.delivery, self)
+        while sum(each.size for each in need.references) <= OFF_LOOP_BYTES:
+            await self.preload(need.references)
+            try:
+                return bind()
+            except NotLoaded as more:
+                need = more
+        return await in_own_thread(bind)
 
     def enqueue(self, jobs: list[NewJob]) -> Future[list[str]]:
         if self.delivery is forking.inherited:

@@ -8,6 +8,7 @@ from datetime import timedelta
 from types import CoroutineType
 from typing import Any
 
+from ...workflow.blobs.names import BlobError
 from ...workflow.errors import EncodingError, InvalidInput, NonRetryable, Retry
 from ...workflow.options import Duration, seconds
 from ...workflow.size_limits import Limits
@@ -70,11 +71,17 @@ def returned(delivery: Delivery, value: object, limits: Limits) -> Outcome:
     if delivery is forking.inherited:
         forking.leave(None)
     try:
-        result = "null" if value is None else encode(value, "the result", limits)
+        result = "null" if value is None else encode(value, "the result", limits, True)
     except Exception as error:
         cause = str(error) if isinstance(error, EncodingError) else f"the result: {summary(error)}"
         return ended(delivery, "refused", cause, limits)
     return Outcome(delivery.job_id, delivery.token, "completed", result)
+
+
+def not_stored(delivery: Delivery, error: Exception, limits: Limits) -> Outcome:
+    """The handler returned a large result, which could not be written."""
+    ending: Ending = "refused" if isinstance(error, InvalidInput) else "failed"
+    return ended(delivery, ending, f"the result could not be stored: {summary(error)}", limits)
 
 
 def ended(delivery: Delivery, ending: Ending, cause: str, limits: Limits) -> Outcome:
@@ -88,7 +95,7 @@ def ended(delivery: Delivery, ending: Ending, cause: str, limits: Limits) -> Out
 def raised(delivery: Delivery, error: BaseException, limits: Limits) -> Outcome:
     if delivery is forking.inherited:
         forking.leave(error)
-    if isinstance(error, BindingError):
+    if isinstance(error, BindingError | BlobError):
         return ended(delivery, "refused", str(error), limits)
     outcome = Outcome(delivery.job_id, delivery.token, "failed")
     outcome.error = error_text(summary(error), limits)

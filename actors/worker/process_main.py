@@ -7,6 +7,7 @@ import queue
 import signal
 import socket
 import threading
+from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
@@ -14,6 +15,7 @@ from typing import Any
 import orjson
 
 from ...workflow import errors
+from ...workflow.blobs.names import BlobError
 from ...workflow.size_limits import Limits
 from ...workflow.state.outcome import Outcome
 from ...workflow.values.codec import Json
@@ -22,9 +24,10 @@ from ..contract.requests import NewJob
 from ..tasks.task import Task
 from ..telemetry.logs import configure_logging
 from ..telemetry.tracing import current, resume
+from ..values.transfer import is_large, store_blocking
 from . import forking
 from .context import uncancellable_future
-from .outcomes import call_blocking, finish_blocking, raised
+from .outcomes import call_blocking, finish_blocking, not_stored, raised
 from .process_import import load_task
 
 
@@ -44,7 +47,7 @@ class _Parent:
             self.send(attempt, "outcome", outcome)
             self.attempt = None
 
-    def send(self, attempt: "_ChildAttempt", *message: Any) -> bool:
+    def send(self, attempt: "_ChildAttempt", *message: Any, blob: bytes = b"") -> bool:
         """False if the attempt is over: a thread that it left behind must not disturb the next one."""
         if self._pid != os.getpid():
             return False
@@ -52,12 +55,14 @@ class _Parent:
             if attempt is not self.attempt:
                 return False
             self._channel.sendall(orjson.dumps(message, option=orjson.OPT_APPEND_NEWLINE))
+            if blob:
+                self._channel.sendall(blob)
             return True
 
-    def ask(self, attempt: "_ChildAttempt", kind: str, *details: Any) -> Future[Any]:
+    def ask(self, attempt: "_ChildAttempt", kind: str, *details: Any, blob: bytes = b"") -> Future[Any]:
         number = next(self._numbers)
         answer = self._questions[number] = uncancellable_future()
-        if not self.send(attempt, kind, number, *details):
+        if not self.send(attempt, kind, number, *details, blob=blob):
             del self._questions[number]
             raise errors.Unavailable(
                 "this Context's attempt is over or was forked, so it cannot reach the engine"
@@ -66,7 +71,7 @@ class _Parent:
 
     def _listen(self) -> None:
         try:
-            for line in self._channel.makefile("rb"):
+            for line in (stream := self._channel.makefile("rb")):
                 match orjson.loads(line):
                     case ["run", *order]:
                         self.orders.put(order)
@@ -74,6 +79,8 @@ class _Parent:
                         self.orders.put(None)
                     case ["answer", number, value]:
                         self._questions.pop(number).set_result(value)
+                    case ["blob", number, size]:
+                        self._questions.pop(number).set_result(stream.read(size))
                     case ["error", number, kind, message, reason]:
                         self._questions.pop(number).set_exception(_rebuild_error(kind, message, reason))
         finally:
@@ -101,7 +108,23 @@ class _ChildAttempt:
     def enqueue(self, jobs: list[NewJob]) -> Future[list[str]]:
         for job in jobs:
             job.trace = current()
+            job.payload = store_blocking(job.payload, self.put)
+            job.args = job.args and store_blocking(job.args, self.put, keep_outline=True)
         return self._parent.ask(self, "enqueue", jobs)
+
+    def fetch(self, names: Sequence[str]) -> list[bytes]:
+        return [self._parent.ask(self, "get", name).result() for name in names]
+
+    def put(self, data: bytes) -> str:
+        return str(self._parent.ask(self, "put", len(data), blob=data).result())
+
+    def with_result_stored(self, delivery: Delivery, outcome: Outcome) -> Outcome:
+        self._parent.send(self, "storing")
+        try:
+            outcome.result = store_blocking(outcome.result or "null", self.put)
+        except Exception as error:
+            return not_stored(delivery, error, self.limits)
+        return outcome
 
     def get(self, name: str, /) -> Json | None:
         if name not in self._known:
@@ -117,6 +140,8 @@ class _ChildAttempt:
 def _rebuild_error(kind: str, message: str, reason: str | None) -> Exception:
     if kind == "Conflict" and reason is not None:
         return errors.Conflict(message, reason)
+    if kind == "BlobError":
+        return BlobError(message)
     error: Exception = getattr(errors, kind, errors.CallboardError)(message)
     return error
 
@@ -167,4 +192,6 @@ def main(descriptor: int, folder: str) -> None:
         except Exception as error:
             outcome = raised(delivery, error, attempt.limits)
         _reset(folder)
+        if is_large(outcome.result):
+            outcome = attempt.with_result_stored(delivery, outcome)
         parent.end(attempt, outcome)

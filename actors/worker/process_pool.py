@@ -1,12 +1,14 @@
 """Reusable child processes for handlers that compute, or that must be stoppable by force.
 
 Parent and child exchange lines of JSON over a socket pair; `process_main` is the child's side.
+A blob follows the line that gives its size, raw.
 """
 
 import asyncio
 import dataclasses
 import functools
 import json
+import math
 import os
 import signal
 import socket
@@ -15,11 +17,13 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from io import BytesIO
 from typing import Any
 
 import orjson
 
 from ...workflow.errors import CallboardError
+from ...workflow.size_limits import MIB
 from ...workflow.state.outcome import Outcome
 from ..contract.requests import NewJob
 from ..tasks.binding import BindingError
@@ -82,6 +86,19 @@ class Child:
             return list(orjson.loads(await self.reader.readuntil()))
         except (asyncio.IncompleteReadError, ConnectionError):
             return None
+
+    async def send_blob(self, number: int, data: bytes) -> None:
+        self.send("blob", number, len(data))
+        with suppress(ConnectionError):  # The next `receive` finds that it has gone.
+            for start in range(0, len(data), MIB):
+                self.writer.write(memoryview(data)[start : start + MIB])
+                await self.writer.drain()
+
+    async def receive_blob(self, size: int) -> bytes:
+        whole = BytesIO()
+        while left := size - whole.tell():
+            whole.write(await self.reader.readexactly(min(left, MIB)))
+        return whole.getvalue()
 
     def kill(self) -> None:
         if not self.gone:
@@ -205,6 +222,19 @@ class ProcessPool:
                     child.send("answer", number, context.copy())
                 case ["enqueue", number, jobs]:
                     await _enqueue_for(child, attempt, number, jobs)
+                case ["get", number, name]:
+                    try:
+                        await child.send_blob(number, await attempt.bridge.get(delivery.tenant, name))
+                    except Exception as error:
+                        _send_error(child, number, error)
+                case ["put", number, size]:
+                    try:
+                        data = await child.receive_blob(size)
+                        child.send("answer", number, await attempt.bridge.blobs().put(delivery.tenant, data))
+                    except Exception as error:
+                        _send_error(child, number, error)
+                case ["storing"]:
+                    attempt.deadline = math.inf  # The handler has returned in time.
                 case ["outcome", fields]:
                     return Outcome(**fields)
                 case _:
@@ -216,9 +246,13 @@ async def _enqueue_for(child: Child, attempt: Execution, number: int, jobs: list
     try:
         child.send("answer", number, await asyncio.wrap_future(attempt.enqueue(requests)))
     except Exception as error:
-        message = str(error) if isinstance(error, CallboardError) else summary(error)
-        text = message.encode(errors="backslashreplace").decode()
-        child.send("error", number, type(error).__name__, text, getattr(error, "__dict__", {}).get("reason"))
+        _send_error(child, number, error)
+
+
+def _send_error(child: Child, number: int, error: Exception) -> None:
+    message = str(error) if isinstance(error, CallboardError) else summary(error)
+    text = message.encode(errors="backslashreplace").decode()
+    child.send("error", number, type(error).__name__, text, getattr(error, "__dict__", {}).get("reason"))
 
 
 async def spawn(cleanup: ExitStack, folder: str, program: str = _BOOTSTRAP) -> Child:

@@ -5,7 +5,7 @@ import logging
 import math
 import os
 import re
-from collections.abc import Coroutine, Mapping
+from collections.abc import Callable, Coroutine, Mapping
 from contextvars import Context as Variables
 from dataclasses import replace
 from socket import gethostname
@@ -13,20 +13,25 @@ from typing import Any, NamedTuple
 
 import anyio
 
+from ...workflow.errors import Unavailable
 from ...workflow.size_limits import Limits
 from ...workflow.state.outcome import Outcome
+from ...workflow.values import tags
+from ...workflow.values.loading import NotLoaded
 from ..contract.delivery import Delivery, Key, Link
 from ..contract.requests import WorkerProfile
 from ..queues.deadlocks import Waits
 from ..runtime.clock import Alarm, Clock
+from ..tasks.context_reads import EVERYTHING
 from ..tasks.task import Task
 from ..telemetry.logs import log, log_outcome, logger
 from ..telemetry.tracing import AttemptSpan, tracer
+from ..values.transfer import BlobAccess, store
 from .django_connections import fresh_connections_for_task
 from .execution import Execution, LinkBridge
 from .executor_calls import watch_executor_calls
 from .forking import CURRENT_DELIVERY
-from .outcomes import call_blocking, ended, finish_blocking, raised, returned
+from .outcomes import call_blocking, ended, finish_blocking, not_stored, raised, returned
 from .process_import import refuse_during_import
 from .process_pool import ProcessPool, usable_cpus
 from .spawned_tasks import guard_spawned_tasks
@@ -63,6 +68,10 @@ def profile_of(
     return replace(profile, process_tasks=names, processes=usable_cpus()) if names else profile
 
 
+def _no_blobs() -> BlobAccess:
+    raise Unavailable("this worker has nowhere to keep large values")
+
+
 class Worker:
     """Create it on the loop. Handlers start with the context variables that were set at that moment."""
 
@@ -74,6 +83,7 @@ class Worker:
         concurrency: int,
         clock: Clock,
         limits: Limits,
+        blobs: Callable[[], BlobAccess] = _no_blobs,
     ) -> None:
         refuse_during_import()
         self._tasks = tasks
@@ -81,7 +91,7 @@ class Worker:
         self._clock = clock
         self._now = clock.monotonic
         self._limits = limits
-        self._bridge = LinkBridge(link, limits)
+        self._bridge = LinkBridge(link, limits, blobs)
         self._loop = self._bridge.loop
         guard_spawned_tasks(self._loop)
         self._executor_calls = watch_executor_calls(self._loop)
@@ -211,8 +221,15 @@ class Worker:
                 CURRENT_DELIVERY.set(delivery)
                 if attempt.span is not None:
                     attempt.span.make_current()
-                args, keywords = attempt.task.arguments_for(delivery, attempt)
+                if (reads := attempt.task.context_reads) and (large := reads.references(delivery)):
+                    await attempt.preload(large)
+                try:
+                    args, keywords = attempt.task.arguments_for(delivery, attempt)
+                except NotLoaded as need:
+                    args, keywords = await attempt.bind_large(need)
                 begun = attempt.task.function(*args, **keywords)
+            elif attempt.task.context_reads and (large := EVERYTHING.references(delivery)):
+                await attempt.preload(large)
             outcome = returned(delivery, await begun, self._limits)
             if attempt.unconfirmed:
                 await asyncio.gather(*map(asyncio.wrap_future, attempt.unconfirmed))
@@ -291,6 +308,20 @@ class Worker:
                 0 if self._draining else _SIGNAL_SECONDS, lambda: self._fail_unless_draining(attempt, outcome)
             )
             return
+        elif outcome.result is not None and len(outcome.result) > tags.LARGE_BYTES:
+            attempt.deadline, attempt.moving_values = math.inf, True
+            work = self._store_result(attempt, outcome)
+            attempt.runner = self._loop.create_task(work, context=self._fresh_variables())
+            return
+        self._report(attempt, outcome)
+
+    async def _store_result(self, attempt: Execution, outcome: Outcome) -> None:
+        delivery = attempt.delivery
+        try:
+            outcome.result = await store(outcome.result or "null", self._bridge.blobs(), delivery.tenant)
+        except Exception as error:
+            outcome = not_stored(delivery, error, self._limits)
+        attempt.runner = None
         self._report(attempt, outcome)
 
     def _fail_unless_draining(self, attempt: Execution, outcome: Outcome) -> None:

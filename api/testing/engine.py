@@ -246,7 +246,7 @@ class TestEngine(Engine):
             if execution.in_thread:
                 parked = thread_is_parked(thread)
             elif execution.runner is not None and not execution.runner.done():
-                parked = future_is_parked(execution.runner, self._patience)
+                parked = not execution.moving_values and future_is_parked(execution.runner, self._patience)
             else:
                 del self._threads_of[execution]
                 continue

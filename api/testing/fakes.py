@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Final
 
 from ..actors.contract.delivery import Delivery
+from ..actors.tasks.context_reads import EVERYTHING
 from ..actors.tasks.decorators import MAY_BE_SUPPLIED, POSITIONAL, STARRED
 from ..actors.tasks.task import Task
 from ..actors.worker.context import Context, ContextBackend
@@ -50,6 +51,7 @@ class FakeableTask(Task[..., Any]):
 
     def _become(self, task: Task[..., Any]) -> None:
         self.function, self.is_async = task.function, task.is_async
+        self.context_reads = task.context_reads if task is self._real else EVERYTHING
         # In another process a call could not be recorded, nor would a test's patches reach it.
         self.executor = "thread" if task.executor == "process" else task.executor
 

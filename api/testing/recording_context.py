@@ -1,6 +1,6 @@
 """A Context for tests that call a handler directly."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -10,7 +10,8 @@ from ..actors.contract.delivery import Delivery
 from ..actors.contract.requests import NewJob
 from ..actors.worker.context import Context, uncancellable_future
 from ..workflow.size_limits import DEFAULT_LIMITS
-from ..workflow.values.codec import Json, decode, encode, encode_object
+from ..workflow.values.codec import Json, encode, encode_object
+from ..workflow.values.loading import load
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,8 +41,11 @@ class _Recorder:
     def on_loop(self) -> bool:
         return False
 
+    def fetch(self, names: Sequence[str]) -> None:
+        """Nothing here is stored apart."""
+
     def progress(self, value: Json) -> None:
-        self.progress_reports.append(decode(value))
+        self.progress_reports.append(load(value, self.fetch))
 
     def enqueue(self, jobs: list[NewJob]) -> Future[list[str]]:
         answer = uncancellable_future()
@@ -55,13 +59,13 @@ class _Recorder:
         recorded = EnqueuedJob(
             id=f"enqueued-{len(self.enqueued) + 1}",
             task=job.task,
-            payload=decode(job.payload),
-            args=decode(job.args or "[]"),
+            payload=load(job.payload, self.fetch),
+            args=load(job.args or "[]", self.fetch),
             options=dict(job.options),
             delay=job.delay,
             run_at=None if job.run_at is None else datetime.fromtimestamp(job.run_at, UTC),
             idempotency_key=job.idempotency_key,
-            metadata=decode(job.metadata),
+            metadata=load(job.metadata, self.fetch),
         )
         self.enqueued.append(recorded)
         return recorded.id
@@ -107,10 +111,13 @@ def make_context(
         last_attempt=last_attempt,
         timeout=0,
         idempotency_key=job_id if idempotency_key is None else idempotency_key,
-        payload=encode_object({} if payload is None else payload, "the payload", DEFAULT_LIMITS),
+        payload=encode_object({} if payload is None else payload, "the payload", apart=True),
         args=None,
         leading=None,
-        context={name: encode(value, f"context value {name!r}") for name, value in (context or {}).items()},
+        context={
+            name: encode(value, f"context value {name!r}", apart=True)
+            for name, value in (context or {}).items()
+        },
         run_id=run_id,
         step=step,
         last_progress=encode(last_progress, "the last progress"),

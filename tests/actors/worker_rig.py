@@ -8,8 +8,10 @@ from contextlib import asynccontextmanager
 from callboard.actors.contract.delivery import Delivery
 from callboard.actors.tasks.task import Task
 from callboard.actors.worker.worker import Worker
+from callboard.workflow.blobs.names import blob_name, missing
 from callboard.workflow.size_limits import DEFAULT_LIMITS
 from callboard.workflow.values.codec import decode, encode
+from callboard.workflow.values.loading import load
 
 
 class HandAlarm:
@@ -60,7 +62,26 @@ class Rig:
         self._reports = defaultdict(asyncio.Future)
         self._progress = defaultdict(asyncio.Future)
         by_name = {task.name: task for task in tasks}
-        self.worker = Worker(by_name, self, concurrency=concurrency, clock=self.clock, limits=DEFAULT_LIMITS)
+        self.blobs = {}
+        self.blobs_read = []
+        self.worker = Worker(
+            by_name,
+            self,
+            concurrency=concurrency,
+            clock=self.clock,
+            limits=DEFAULT_LIMITS,
+            blobs=lambda: self,
+        )
+
+    async def put(self, tenant, data):
+        self.blobs[name := blob_name(tenant, data)] = data
+        return name
+
+    async def get(self, tenant, name):
+        self.blobs_read.append(name)
+        if name not in self.blobs:
+            raise missing(name)
+        return self.blobs[name]
 
     def report(self, outcome):
         self.heard.append(outcome.ending)
@@ -117,7 +138,7 @@ class Rig:
     async def result(self, task=None, **fields):
         outcome = await self.attempt(task, **fields)
         assert outcome.ending == "completed", outcome
-        return decode(outcome.result)
+        return load(outcome.result, lambda names: [self.blobs[name] for name in names])
 
 
 @asynccontextmanager

@@ -1,10 +1,10 @@
+# mypy: disable-error-code="attr-defined"
 """QueueFlow's worker protocol: lease, heartbeat, complete and fail."""
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import AsyncIterator
 from contextlib import suppress
-from itertools import chain
 from typing import Any, Final
 
 import orjson
@@ -16,14 +16,18 @@ from ...actors.contract.requests import WorkerProfile, members_bytes
 from ...actors.contract.service import Heartbeat, Standing
 from ...actors.contract.views import JobView
 from ...actors.service.parcels import context_too_large
+from ...actors.values.transfer import is_large, store
+from ...actors.values.views import has_tags, whole_as_json, whole_json
+from ...workflow.blobs.names import BlobError
 from ...workflow.definition.definition import EMPTY_OBJECT
-from ...workflow.errors import Conflict, EncodingError, NotFound
+from ...workflow.errors import CallboardError, Conflict, EncodingError, NotFound
 from ...workflow.formats.parse import Integer, WireModel
 from ...workflow.options import check_queue_name
 from ...workflow.size_limits import MIB
 from ...workflow.state.outcome import Ending, Outcome
 from ...workflow.state.states import PENDING, RETRYING, RUNNING, JobState
-from ...workflow.values.codec import encode, error_text, join_object
+from ...workflow.values.codec import Json, decode, encode, error_text, join_object, recode, shown, shown_text
+from ...workflow.values.tags import MARK, references_in
 from ..http.call import ApiCall, validate
 from ..http.queries import clamp
 from ..http.replies import JSON_TYPE, dumps
@@ -109,15 +113,15 @@ async def _lease(call: ApiCall, body: LeaseJobs, queue: str) -> object:
     if leased and call.client_gone:
         await work.report([Outcome(each.job_id, each.token, "released") for each, _ in leased])
         leased = []
-    pieces = chain([b'{"jobs":['], _entries(leased, call.full), [b"]}"])
+    pieces = _entries(call, leased)
     if size <= _SENT_IN_ONE_PIECE:
-        return web.Response(body=b"".join(pieces), content_type=JSON_TYPE)
+        return web.Response(body=b"".join([piece async for piece in pieces]), content_type=JSON_TYPE)
     # Each job carries its whole context, so only one at a time is written out.
     reply = web.StreamResponse(headers={"Content-Type": JSON_TYPE})
     call.api.browsers.add_headers(call.request, reply)
     with suppress(ConnectionError):
         await reply.prepare(call.request)
-        for piece in pieces:
+        async for piece in pieces:
             await reply.write(piece)
     return reply
 
@@ -127,29 +131,61 @@ async def _sendable(call: ApiCall, deliveries: list[Delivery]) -> tuple[list[tup
     most = call.limits.remote_context_bytes
     leased, refused, total = [], [], 0
     for delivery in deliveries:
-        size = 0 if delivery.context is None else members_bytes(delivery.context.copy())
+        context = {} if delivery.context is None else delivery.context.copy()
+        size = members_bytes(context) + sum(map(_size_apart, context.values()))
         if size > most:
             refused.append(context_too_large(delivery, size, most))
         else:
             leased.append((delivery, await call.host.service(delivery.tenant).get_job(delivery.job_id)))
-            total += size + len(delivery.payload) + len(delivery.leading or "")
+            total += size + sum(
+                len(text) + _size_apart(text)
+                for text in (delivery.payload, delivery.leading or "", delivery.args or "")
+            )
     if refused:
         await call.host.work.report(refused)
     return leased, total
 
 
-def _entries(leased: list[tuple[Delivery, JobView]], full: bool) -> Iterator[bytes]:
-    for number, (delivery, job) in enumerate(leased):
+def _size_apart(text: Json) -> int:
+    return sum(each.size for each in references_in(decode(text))) if MARK in text else 0
+
+
+def context_size(context: Json) -> int:
+    """With its large values loaded."""
+    return len(context) + _size_apart(context)
+
+
+async def whole_context(call: ApiCall, context: Json, tenant: str) -> Json:
+    """A context for a reply, with its large values loaded."""
+    if MARK not in context:
+        return shown_text(context)
+    return recode(await whole_json(shown(context), call.host.blobs, tenant))
+
+
+async def _entries(call: ApiCall, leased: list[tuple[Delivery, JobView]]) -> AsyncIterator[bytes]:
+    """These workers cannot load a blob, so they get whole values. A job whose value is lost fails."""
+    yield b'{"jobs":['
+    separator = b""
+    for delivery, view in leased:
         context = EMPTY_OBJECT if delivery.context is None else join_object(delivery.context.copy())
+        try:
+            job = await whole_as_json(view, call.host.blobs, delivery.tenant) if has_tags(view) else view
+            context = await whole_context(call, context, delivery.tenant)
+        except CallboardError as error:
+            ending: Ending = "refused" if isinstance(error, BlobError) else "released"
+            await call.host.work.report(
+                [Outcome(view.id, delivery.token, ending, error=error_text(str(error)))]
+            )
+            continue
         entry: dict[str, object] = (
             {"job": job, "context": orjson.Fragment(context)}
-            if full
+            if call.full
             else {"job": queueflow_views.job(job, context)}
         )
         entry["lease_token"] = lease_token(job.id, delivery.token)
-        if number:
-            yield b","
-        yield dumps(entry)
+        yield separator + dumps(entry)
+        separator = b","
+    yield b"]}"
 
 
 def _refuse_if_lost(job_id: str, standing: Standing, lost: tuple[str, ...]) -> None:
@@ -201,15 +237,26 @@ class CompleteJob(WireModel):
     result: Any = Field(None, description="Any JSON. Null, or none, is stored as an empty object.")
 
 
+def _completion(call: ApiCall) -> tuple[int, Json]:
+    body = call.body(CompleteJob)
+    result = (
+        EMPTY_OBJECT if body.result is None else encode(body.result, "the result", call.limits, apart=True)
+    )
+    return _delivery_token(call.id, body.lease_token), result
+
+
 @routes.on("POST", "/jobs/{id}/complete", body=CompleteJob, errors=(409,), on_bad_body=_refuse_result)
 async def complete_job(call: ApiCall) -> None:
     """Store a job's result. On a job that has ended, this changes nothing.
 
     A body that is refused, as for a result that cannot be stored exactly, fails the job without a retry.
     """
-    body = call.body(CompleteJob)
-    result = EMPTY_OBJECT if body.result is None else encode(body.result, "the result", call.limits)
-    await _report(call, Outcome(call.id, _delivery_token(call.id, body.lease_token), "completed", result))
+    token, result = await call.checked(_completion)
+    if is_large(result):
+        # Without a tenant the lease is not held, so the report is only for the answer that it gets.
+        tenant = await call.host.work.tenant_of(call.id, token)
+        result = EMPTY_OBJECT if tenant is None else await store(result, call.host.blobs, tenant)
+    await _report(call, Outcome(call.id, token, "completed", result))
 
 
 class FailJob(WireModel):
@@ -244,7 +291,7 @@ async def fail_job(call: ApiCall) -> None:
 
     A body that is refused fails the attempt too.
     """
-    body = _failure_in(call)
+    body = await call.checked(_failure_in)
     outcome = Outcome(
         call.id,
         _delivery_token(call.id, body.lease_token),

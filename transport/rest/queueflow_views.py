@@ -11,7 +11,7 @@ from ...actors.contract import views
 from ...workflow.definition.definition import EMPTY_OBJECT, Definition, StepSpec
 from ...workflow.options import JobOptions
 from ...workflow.state.states import COMPLETED, RETRYING
-from ...workflow.values.codec import Json, join_object
+from ...workflow.values.codec import Json, join_object, shown_text
 
 Shown: TypeAlias = dict[str, Any]
 
@@ -21,6 +21,10 @@ ARGS_KEY: Final = "_args"
 
 def _present(**members: object) -> Shown:
     return {key: value for key, value in members.items() if value is not None}
+
+
+def _fragment(text: Json) -> Fragment:
+    return Fragment(shown_text(text))
 
 
 def _config(options: JobOptions) -> Shown:
@@ -106,16 +110,16 @@ def _declared_step(step: StepSpec, definition: Definition) -> Shown:
     return _present(
         name=step.name,
         task_name=step.task,
-        payload=Fragment(step.payload),
+        payload=_fragment(step.payload),
         depends_on=[definition.steps[index].name for index in step.predecessors],
-        metadata=Fragment(step.metadata),
+        metadata=_fragment(step.metadata),
         on_failure=step.on_failure,
         on_success="continue",
         config=_config_if_set(options),
         queue=options.get("queue"),
         when=step.when and _condition(step.when.to_wire()),
         fan_out=fan_out,
-        workflow=child and _declared(child, Fragment(join_object(child.context)), Fragment(child.metadata)),
+        workflow=child and _declared(child, _fragment(join_object(child.context)), _fragment(child.metadata)),
     )
 
 

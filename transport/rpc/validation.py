@@ -18,18 +18,23 @@ from ...workflow.definition.definition import EMPTY_OBJECT, Definition
 from ...workflow.definition.task_spec import Limit, TaskDeclaration
 from ...workflow.errors import EncodingError, InvalidInput
 from ...workflow.formats.parse import WireModel
+from ...workflow.json_pieces import IN_PIECES, PIECE_BYTES
 from ...workflow.messages import show, show_path
 from ...workflow.options import check_integer, check_name, check_options, check_queue_name, seconds
 from ...workflow.rules.releases import DeclaredSchedule
 from ...workflow.size_limits import Limits
 from ...workflow.state.outcome import Outcome
-from ...workflow.values.codec import Json, decode, encode, error_text, parse
+from ...workflow.values import tags
+from ...workflow.values.codec import Json, decode, encode, error_text, parse, recode
 from ...workflow.values.json_checks import deeper_than
+from ...workflow.values.tags import MARK, LargeValue
 from .protocol import LONGEST_LEASE, MOST_JOBS, SENT_AS, Operation, SentRun, SentSchedule
 
 _LARGEST: Final = 2**63 - 1
 _LARGEST_COUNT: Final = 2**31 - 1
 _LONGEST_POLL: Final = 30
+_TAG_LEVELS: Final = 2
+"""A reference is an object with an array in it, wherever in a value it stands."""
 
 
 @dataclass(slots=True)
@@ -55,14 +60,16 @@ class Checker:
 
     def text(self, text: Json, what: str, opening: str = "") -> Json:
         limits, data = self.limits, text.encode()
+        most = min(max(limits.inline_bytes, 4 * tags.LARGE_BYTES), limits.value_bytes)
         try:
             # The fast path: text that encodes back to itself, as our client's does, was read exactly.
-            exact = len(data) <= limits.value_bytes and orjson.dumps(decode(data)) == data
-        except (orjson.JSONDecodeError, orjson.JSONEncodeError):
+            in_one_call = len(data) <= PIECE_BYTES or MARK in text or not IN_PIECES.get()
+            exact = len(data) <= most and in_one_call and recode(decode(text)) == text
+        except (ValueError, TypeError, RecursionError, EncodingError):
             exact = False
-        if not exact or deeper_than(data, limits.value_depth):
+        if not exact or deeper_than(data, limits.value_depth + _TAG_LEVELS * (MARK in text)):
             text = encode(parse(data, what, limits), what, limits)
-        if not text.startswith(opening):
+        if not text.startswith(opening) or (opening and text[1] == MARK and not _may_be_object(text, what)):
             raise EncodingError(f"{what} must be a JSON {'object' if opening == '{' else 'array'}")
         return text
 
@@ -167,6 +174,11 @@ class Checker:
             if beat.progress is not None:
                 beat.progress = self.text(beat.progress, "the progress")
         return beats
+
+
+def _may_be_object(tag: Json, what: str) -> bool:
+    """Only a payload can be stored apart as a whole. Its handler checks what the blob holds."""
+    return what == "the payload" and type(value := decode(tag)) is LargeValue and not value.is_bytes
 
 
 def _limit(limit: Limit) -> Limit:

@@ -8,7 +8,9 @@ from typing import Any, Final, Literal, TypeAlias, get_args
 from ..errors import CallboardError, InvalidInput
 from ..messages import show, suggest
 from ..options import check_choice
-from ..values.codec import Json, decode, without_none
+from ..values.codec import Json, decode, recode, without_none
+from ..values.loading import Read, reader
+from ..values.tags import MARK, Coded, LargeValue
 
 Op: TypeAlias = Literal["eq", "ne", "gt", "gte", "lt", "lte", "exists", "contains", "in"]
 Path: TypeAlias = tuple[str, ...]
@@ -29,7 +31,13 @@ _TYPE_NAMES: Final = {
     str: "a string",
     list: "an array",
     dict: "an object",
+    bytes: "bytes",
+    Coded: "a codec's value",
+    LargeValue: "bytes",  # One that stands for JSON is read before it is described.
 }
+_NOTHING_LOADED: Final = reader({})
+_LONGEST_SPELLING: Final = 32
+"""Of two equal values, one's text is at most this many times as long as the other's, as 1e20 is in digits."""
 
 
 class PredicateError(CallboardError):
@@ -56,9 +64,11 @@ def write_path(path: Path) -> str | list[str]:
     return ".".join(path) if all(segment and "." not in segment for segment in path) else list(path)
 
 
-def follow(value: Any, segments: Sequence[str]) -> Any:
-    """The part of a decoded value that the segments lead to, or MISSING."""
+def follow(value: Any, segments: Sequence[str], read: Read = _NOTHING_LOADED) -> Any:
+    """The part of a decoded value that the segments lead to, or MISSING. That part itself is not loaded."""
     for segment in segments:
+        if type(value) is LargeValue:
+            value = read(value)
         if isinstance(value, dict):
             value = value.get(segment, MISSING)
         elif isinstance(value, list) and segment.isascii() and segment.isdigit() and len(segment) < 20:
@@ -73,15 +83,15 @@ def json_type(value: object) -> str:
     return _TYPE_NAMES[type(value)]
 
 
-def _equal(left: Any, right: Any) -> bool:
-    """Python's equality, except that true is not 1 at any depth."""
-    if left != right:
-        return False
-    if isinstance(left, list):
-        return all(map(_equal, left, right))
-    if isinstance(left, dict):
-        return all(_equal(member, right[key]) for key, member in left.items())
-    return isinstance(left, bool) == isinstance(right, bool)
+def _equal(left: Any, right: Any, read: Read) -> bool:
+    """Python's equality, except that true is not 1 at any depth. Only `left` may have references."""
+    if type(left) is LargeValue and left.size <= _LONGEST_SPELLING * len(recode(right)):
+        left = read(left)
+    if type(left) is list and type(right) is list:
+        return len(left) == len(right) and all(_equal(*pair, read) for pair in zip(left, right, strict=True))
+    if type(left) is dict and type(right) is dict:
+        return left.keys() == right.keys() and all(_equal(left[key], right[key], read) for key in left)
+    return bool(left == right) and isinstance(left, bool) == isinstance(right, bool)
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,17 +100,18 @@ class _Test:
     op: Op
     value: Any
 
-    def of(self, found: Any) -> bool:
+    def of(self, found: Any, read: Read) -> bool:
         op, value = self.op, self.value
         if op == "exists":
             return found is not None
         if op in ("eq", "ne"):
-            return _equal(found, value) == (op == "eq")
+            return _equal(found, value, read) == (op == "eq")
         if op == "in":
-            return any(_equal(found, member) for member in value)
+            return any(_equal(found, member, read) for member in value)
+        found = read(found)
         if op == "contains":
             if isinstance(found, list):
-                return any(_equal(member, value) for member in found)
+                return any(_equal(member, value, read) for member in found)
             if isinstance(found, str | dict) and isinstance(value, str):
                 return value in found
         elif json_type(found) == json_type(value):
@@ -146,7 +157,11 @@ class Predicate:
         return f"Predicate({self.to_wire()!r})"
 
     def holds(
-        self, lookup: Lookup, may_be_absent: Callable[[str], bool], decoded: dict[str, Any] | None = None
+        self,
+        lookup: Lookup,
+        may_be_absent: Callable[[str], bool],
+        decoded: dict[str, Any] | None = None,
+        read: Read = _NOTHING_LOADED,
     ) -> bool:
         """Raises PredicateError rather than call a broken test false.
 
@@ -156,18 +171,19 @@ class Predicate:
         test, decoded = self._test, {} if decoded is None else decoded
         if test is None:
             for part in self._parts:
-                if part.holds(lookup, may_be_absent, decoded) == (self._form == "any"):
+                if part.holds(lookup, may_be_absent, decoded, read) == (self._form == "any"):
                     return self._form != "all"
             return self._form == "all"
         path, name = test.path, test.path[0]
         if name not in decoded:
             text = lookup(name)
             decoded[name] = MISSING if text is None else decode(text)
-        if (found := follow(decoded, path)) is not MISSING:
-            return test.of(found)
+        if (found := follow(decoded, path, read)) is not MISSING:
+            return test.of(found, read)
         if test.op == "exists" or may_be_absent(name):
             return test.op == "ne"
-        raise PredicateError(f"`when` reads {show(write_path(path))}, but {_where_it_ends(decoded, path)}")
+        end = _where_it_ends(decoded, path, read)
+        raise PredicateError(f"`when` reads {show(write_path(path))}, but {end}")
 
     def paths(self) -> list[Path]:
         return [self._test.path] if self._test else [path for part in self._parts for path in part.paths()]
@@ -179,13 +195,13 @@ class Predicate:
         return {self._form: parts[0] if self._form == "not" else parts}
 
 
-def _where_it_ends(decoded: dict[str, Any], path: Path) -> str:
-    value = decoded[path[0]]
+def _where_it_ends(decoded: dict[str, Any], path: Path, read: Read) -> str:
+    value = read(decoded[path[0]])
     if value is MISSING:
         return f"the context has no {show(path[0])}; test with 'exists' first if it is optional"
     reached = 1
     while (inner := follow(value, path[reached : reached + 1])) is not MISSING:
-        value, reached = inner, reached + 1
+        value, reached = read(inner), reached + 1
     hint = suggest(path[reached], value) if isinstance(value, dict) else ""
     return f"{show(write_path(path[:reached]))} is {json_type(value)} with no {show(path[reached])}{hint}"
 
@@ -199,6 +215,8 @@ def _compile_test(tree: Mapping[str, Any], place: str) -> _Test:
         op = check_choice(tree["op"], f"{place}.op", _OPS)
     if (op == "exists") != (value is None):
         raise InvalidInput(f"{place}: {op!r} {'takes no' if op == 'exists' else 'needs a'} value")
+    if MARK in recode(value):
+        raise InvalidInput(f"{place} can compare only JSON values, not bytes or a codec's")
     if op == "in" and not isinstance(value, list):
         raise InvalidInput(f"{place}: 'in' needs an array, not {json_type(value)}")
     if op in _ORDERINGS and isinstance(value, list | dict):

@@ -1,7 +1,8 @@
 """The rules for going forward: when a step runs, what its ending does, and how a run stops."""
 
-from typing import Final
+from typing import Any, Final
 
+from ..blobs.names import BlobError
 from ..definition.predicate import PredicateError
 from ..state.context import PARENT, ContextView
 from ..state.run import Run
@@ -19,9 +20,10 @@ from ..state.states import (
 )
 from ..state.step import CANCEL, CLOSED, CONDITION, DEADLINE, FAILURE, HALT, WHEN, StepRun
 from ..values.codec import Json, byte_length, error_text, recode
+from ..values.loading import NotLoaded
 from . import compensation, fan_out
 from .cache_key import cache_key
-from .turn import HoldJobs, LookUp, StopJob, TellChildren, Turn, Wake
+from .turn import HoldJobs, Load, LookUp, StopJob, TellChildren, Turn, Wake
 
 _STOP_ERRORS: Final = {
     HALT: "workflow halted by an upstream failure",
@@ -94,13 +96,36 @@ def _consider(turn: Turn, step: StepRun) -> None:
             view = ContextView(run.context, run.context.position)
             reads_parent = run.parent is not None and any(path[0] == PARENT for path in spec.when.paths())
             decoded = view.decoded_parent() if reads_parent else None
-            holds = spec.when.holds(view.get, lambda name: _may_be_absent(run, name), decoded)
+            read = run.context.reader_for(step.spec.index)
+            holds = spec.when.holds(view.get, lambda name: _may_be_absent(run, name), decoded, read)
+        except NotLoaded as need:
+            return turn.effects.append(Load(step.spec.index, need.names))
+        except BlobError as error:
+            return fail(turn, step, f"`when` cannot be tested: {error}")
         except PredicateError as error:
             return fail(turn, step, str(error))
         if not holds:
             return end_step(turn, step, SKIPPED, WHEN, "condition not met")
 
     spec.traits.start(turn, step)
+
+
+def values_loaded(turn: Turn, index: int, retries: int, blobs: dict[str, Any]) -> None:
+    """The answer to a `Load`. `retries` is the run's count when it asked: a retry asks again."""
+    run = turn.run
+    step = run.steps[index]
+    if retries != run.retries:
+        return run.context.forget_loaded(index)
+    run.context.keep_loaded(index, blobs)
+    asked = len(turn.effects)
+    if step.state == PENDING:
+        _consider(turn, step)
+    elif step.state == RUNNING:
+        step.fan.yielded = False
+        advance_items(turn, step)
+    if not any(type(effect) is Load for effect in turn.effects[asked:]):
+        run.context.forget_loaded(index)
+    advance(turn)
 
 
 def _may_be_absent(run: Run, name: str) -> bool:
@@ -145,6 +170,7 @@ def advance_items(turn: Turn, step: StepRun) -> None:
     cut_short = doomed or is_stopping(turn.run, step)
     if not cut_short:
         fan_out.start_more(turn, step)
+        doomed = cut_short = fan.unreadable is not None
     if fan.active or (fan.yielded and not cut_short):
         return
     if not doomed and fan.completed + len(fan.errors) < len(fan.states):

@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import Any
 from zlib import crc32
 
-from ..definition.definition import StepSpec
+from ..blobs.names import BlobError
 from ..definition.predicate import MISSING, follow, json_type
 from ..messages import past_limit
 from ..state.context import PARENT, ContextView
@@ -14,7 +14,8 @@ from ..state.states import PAUSED, PENDING, READY
 from ..state.step import HALT, StepRun
 from ..values.codec import Json, decode, join_object, recode
 from ..values.json_checks import deeper_than
-from .turn import Effect, Expand, Order, StartChild, StopJob, StopMore, TellChild, TellChildren, Turn
+from ..values.loading import NotLoaded
+from .turn import Effect, Expand, Load, Order, StartChild, StopJob, StopMore, TellChild, TellChildren, Turn
 
 MOST_UNCLAIMED = 4000
 """A fan-out makes no more jobs while this many of them wait for a worker."""
@@ -24,9 +25,12 @@ _CHILD_ALLOWANCE = 4
 
 
 def expand(turn: Turn, step: StepRun) -> str | None:
-    """Reads a fan-out's array and records its items, or returns the reason why it cannot."""
+    """Reads a fan-out's array and records its items, or returns the reason why it cannot.
+
+    Raises NotLoaded or BlobError, before it has changed anything.
+    """
     run, spec = turn.run, step.spec
-    elements = _source(run, spec, run.context.position)
+    elements = _source(run, step, run.context.position)
     if elements is MISSING:
         return f"there is nothing to fan out over: the context has no {spec.items_from!r}"
     if not isinstance(elements, list):
@@ -43,18 +47,38 @@ def expand(turn: Turn, step: StepRun) -> str | None:
         limit = past_limit("value_depth", most, "levels")
         return f"an item of {spec.items_from!r} is nested too deeply to give to a child workflow: {limit}"
     # Results from before a retry are only good for the array that they came from.
-    same = step.items is not None and recode(_source(run, spec, step.items.position)) == recode(elements)
+    same = step.items is not None and recode(_source(run, step, step.items.position)) == recode(elements)
     run.step_expanded(turn.now, spec.index, None if same else len(elements))
     step.fan.elements = elements
     return None
 
 
-def _source(run: Run, spec: StepSpec, position: int) -> Any:
-    view = ContextView(run.context, position)
-    if spec.items_path[0] == PARENT and (decoded := view.decoded_parent()):
-        return follow(decoded, spec.items_path)
-    value = view.get(spec.items_path[0])
-    return MISSING if value is None else follow(decode(value), spec.items_path[1:])
+def _source(run: Run, step: StepRun, position: int) -> Any:
+    """Elements that are stored apart stay references."""
+    view, path = ContextView(run.context, position), step.spec.items_path
+    read = run.context.reader_for(step.spec.index)
+    if path[0] == PARENT and (decoded := view.decoded_parent()):
+        return read(follow(decoded, path, read))
+    value = view.get(path[0])
+    return MISSING if value is None else read(follow(decode(value), path[1:], read))
+
+
+def _has_elements(turn: Turn, step: StepRun) -> bool:
+    """Reads the array again, as after a restart. False if that must wait for a blob, or cannot be done."""
+    items = step.fan
+    try:
+        items.elements = _source(turn.run, step, items.position)
+    except NotLoaded as need:
+        items.yielded = True
+        turn.effects.append(Load(step.spec.index, need.names))
+    except BlobError as error:
+        items.unreadable = unreadable(step, error)
+        stop_active(turn, step, items.unreadable)
+    return items.elements is not None
+
+
+def unreadable(step: StepRun, error: BlobError) -> str:
+    return f"cannot fan out over {step.spec.items_from!r}: {error}"
 
 
 def start_more(turn: Turn, step: StepRun) -> None:
@@ -70,6 +94,8 @@ def start_more(turn: Turn, step: StepRun) -> None:
         if states[item] == PENDING:
             if world.allowance <= 0:
                 return start_more_later(turn, step)
+            if items.elements is None and spec.traits.fans_out and not _has_elements(turn, step):
+                return
             if spec.child is None:
                 _start_job(turn, step, item)
             else:
@@ -83,11 +109,9 @@ def start_more_later(turn: Turn, step: StepRun) -> None:
         turn.effects.append(Expand(step.spec.index))
 
 
-def _element(run: Run, step: StepRun, item: int) -> Json:
-    items = step.fan
-    if items.elements is None:
-        items.elements = _source(run, step.spec, items.position)
-    return recode(items.elements[item])
+def _element(step: StepRun, item: int) -> Json:
+    assert step.fan.elements is not None
+    return recode(step.fan.elements[item])
 
 
 @lru_cache(maxsize=32)
@@ -109,7 +133,7 @@ def _item_key(item: int, element: Json) -> str:
 
 def _start_job(turn: Turn, step: StepRun, item: int) -> None:
     spec = step.spec
-    element = _element(turn.run, step, item)
+    element = _element(step, item)
     job = turn.add_job(step, spec.task, spec.options, element)
     before, between = _template(spec.payload, spec.item_key, "_index")
     job.payload = f"{before}{element}{between}{item}}}"
@@ -138,7 +162,7 @@ def _start_child(turn: Turn, step: StepRun, item: int) -> None:
         own = spec.child.context | _members(spec.payload)
         key_scope = turn.handler_key(step)
         if spec.traits.fans_out:
-            element = _element(run, step, item)
+            element = _element(step, item)
             own |= {spec.item_key: element, "_index": str(item)}
             key_scope += _item_key(item, element)
         turn.world.allowance -= (
@@ -212,6 +236,7 @@ def doomed(turn: Turn, step: StepRun) -> bool:
         (len(items.errors) > step.spec.tolerate and step.spec.on_failure == "halt")
         or items.result_bytes > turn.world.limits.gathered_bytes
         or has_stuck_child(step)
+        or items.unreadable is not None
     )
 
 
@@ -222,6 +247,8 @@ def has_stuck_child(step: StepRun) -> bool:
 def failure(turn: Turn, step: StepRun) -> str | None:
     """Why the step has failed, now that no item is active."""
     items, most = step.fan, turn.world.limits.gathered_bytes
+    if items.unreadable is not None:
+        return items.unreadable
     if items.result_bytes > most:
         return f"the results add up to more than the limit of {most:,} bytes (Limits.gathered_bytes)"
     if len(items.errors) <= step.spec.tolerate and not (items.errors and has_stuck_child(step)):

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
 from ..values.codec import Json, decode, join_object
+from ..values.loading import Read, reader
+from ..values.tags import MARK
 
 PARENT = "_parent"
 
@@ -24,7 +26,7 @@ class Values(Protocol):
 class RunContext:
     """Append-only, so that a view is only a position in it and stays true after a retry."""
 
-    __slots__ = ("_entries", "_names", "decoded", "digest", "own", "parent", "position")
+    __slots__ = ("_entries", "_loaded", "_names", "_tagged", "decoded", "digest", "own", "parent", "position")
 
     def __init__(self, own: dict[str, Json], parent: "ContextView | None") -> None:
         self.own = own
@@ -34,6 +36,9 @@ class RunContext:
         """The position last decoded for a child's rules, and the values."""
         self.digest: tuple[int, str] | None = None
         """The position last digested for a child's cache key, and the digest."""
+        self._loaded: dict[int, dict[str, Any]] | None = None
+        """By step, the large values that its rule has asked for so far."""
+        self._tagged: tuple[int, dict[str, None]] | None = None
         self._entries: dict[str, _Entry] = {}
         self._names: list[str] = []
         """The name put at each position, so that an early view costs nothing for what came later."""
@@ -72,6 +77,25 @@ class RunContext:
             entry = entry[2]
         return 0 if entry is None or entry[1] is None else entry[0]
 
+    def reader_for(self, index: int) -> Read:
+        """A rule that meets a large value asks for it with a `Load`, and is run again when it has come."""
+        return reader(self._loaded.get(index, {}) if self._loaded else {})
+
+    def keep_loaded(self, index: int, blobs: dict[str, Any]) -> None:
+        self._loaded = self._loaded or {}
+        self._loaded.setdefault(index, {}).update(blobs)
+
+    def forget_loaded(self, index: int) -> None:
+        if self._loaded:
+            self._loaded.pop(index, None)
+
+    def tagged_names(self) -> list[str]:
+        """The names that have had a value with a tag. Each value is looked at once, so chains stay linear."""
+        seen, names = self._tagged or (0, {name: None for name, text in self.own.items() if MARK in text})
+        names.update((name, None) for name, result in self.changes(seen) if result and MARK in result)
+        self._tagged = self.position, names
+        return list(names)
+
     def own_value(self, name: str) -> Json | None:
         if name == PARENT and self.parent is not None:
             return join_object(self.parent.copy())
@@ -106,6 +130,11 @@ class ContextView:
         if self.admits is None:
             return results
         return {name: result for name, result in results.items() if self.admits(name)}
+
+    def tagged(self) -> list[Json]:
+        """The values that may hold references, with those of its parents."""
+        texts = [text for name in self.context.tagged_names() if (text := self.get(name))]
+        return texts if self.context.parent is None else texts + self.context.parent.tagged()
 
     def decoded_parent(self) -> dict[str, Any]:
         """`{"_parent": the decoded parent context}`, or `{}`. It is shared, so callers must not change it.

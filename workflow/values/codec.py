@@ -1,22 +1,24 @@
 """Encodes and parses JSON. A value that would not come back exactly is refused, with the cause."""
 
+from functools import partial
 from typing import Any, Final, TypeAlias
 
 import orjson
 
 from ..errors import EncodingError
+from ..json_pieces import IN_PIECES, has_many_parts, load_in_pieces, read_in_pieces
 from ..messages import past_limit, show_path
 from ..size_limits import DEFAULT_LIMITS, Limits
+from . import tags
 from .json_checks import deeper_than, first_problem, line_and_column, may_be_inexact
 from .normalize import TooDeep, Unencodable, to_plain
+from .tags import MARK
 
 Json: TypeAlias = str
 """JSON text that `encode` made. A value is encoded once and travels as this."""
 
-decode = orjson.loads
-"""Reads text that `encode` made. Text from outside goes through `parse`."""
-
 _dumps = orjson.dumps
+_loads = orjson.loads
 
 # orjson would drop a dataclass's `_` fields and round a time zone's offset, so it is given neither.
 _PLAIN_ONLY: Final = (
@@ -25,28 +27,81 @@ _PLAIN_ONLY: Final = (
 _BUILT_IN: Final = frozenset({dict, list, str, int, float, bool, type(None)})
 _DEEPEST_WRITABLE: Final = 254
 _DEEPEST_READABLE: Final = 1024
+_QUOTED_KEY: Final = tags.QUOTED_KEY.encode()
 _CUT: Final = "... [cut]"
 
 
-def encode(value: object, what: str, limits: Limits = DEFAULT_LIMITS) -> Json:
-    """Raises EncodingError, whose message starts with `what` (such as "the result")."""
+class Unstored(str):
+    """Takes the place of a value's text until its large bytes are stored, which spares them base64.
+
+    It has the value's length, its opening bracket and a mark, so code that tests for those need not know it.
+    """
+
+    data: Any
+    size: int
+
+    def __len__(self) -> int:
+        return self.size
+
+
+def is_large_bytes(value: object) -> bool:
+    """Whether it would be over the threshold as base64."""
+    return type(value) is bytes and len(value) > tags.LARGE_BYTES * 3 // 4
+
+
+def decode(text: Json | bytes) -> Any:
+    """Reads text that `encode` made, and loads nothing. Text from outside goes through `parse`."""
+    if type(text) is str:
+        return tags.read(text) if MARK in text else _loads(text)
+    return text.data if isinstance(text, Unstored) else _loads(text)
+
+
+def loads(data: bytes) -> Any:
+    """Reads text that has no tags, and may be very large."""
+    return load_in_pieces(data) if IN_PIECES.get() else _loads(data)
+
+
+def encode(value: object, what: str, limits: Limits = DEFAULT_LIMITS, apart: bool = False) -> Json:
+    """Raises EncodingError, whose message starts with `what` (such as "the result").
+
+    `apart` promises that the caller will store the text's large parts, if it is over the threshold.
+    """
+    most = limits.value_bytes if apart else limits.inline_bytes
     try:
-        data = _dumps(value, None, _PLAIN_ONLY) if type(value) in _BUILT_IN else None
+        at_once = type(value) in _BUILT_IN and not (IN_PIECES.get() and has_many_parts(value))
+        data = _dumps(value, None, _PLAIN_ONLY) if at_once else None
         if data is not None:
             size = len(data)
-            if size > limits.value_bytes:
-                raise _too_large(what, size, limits)
+            if size > most:
+                raise _too_large(what, size, limits, most)
             # Reading it back is the cheapest proof that no NaN became null and no Fragment was spliced in.
-            if decode(data) == value and (
+            if (type(value) is str or _loads(data) == value) and (
                 size <= 2 * limits.value_depth or not deeper_than(data, limits.value_depth)
             ):
                 return data.decode()
     except (orjson.JSONEncodeError, orjson.JSONDecodeError):
         pass
-    data = _dumps(_plain(value, what, limits))
-    if len(data) > limits.value_bytes:
-        raise _too_large(what, len(data), limits)
-    return data.decode()
+    return _written(_plain(value, what, limits), what, limits, apart)
+
+
+def _written(plain: Any, what: str, limits: Limits, apart: bool) -> Json:
+    left_out: list[int] = []
+
+    def write_tag(tag: Any) -> orjson.Fragment:
+        if not (apart and is_large_bytes(tag)):
+            return tags.write_tag(tag, write_tag)
+        left_out.append(len(tag))
+        return orjson.Fragment(b"{\t}")
+
+    data, most = tags.write(plain, write_tag), limits.value_bytes if apart else limits.inline_bytes
+    size = len(data) + sum(left_out) - len(b"{\t}") * len(left_out)
+    if size > most:
+        raise _too_large(what, size, limits, most)
+    if not left_out:
+        return data.decode()
+    text = Unstored(data[:2].decode(errors="ignore") + MARK)
+    text.data, text.size = plain, max(size, tags.LARGE_BYTES + 1)
+    return text
 
 
 def _plain(value: object, what: str, limits: Limits, extra_depth: int = 0) -> Any:
@@ -70,8 +125,8 @@ def _too_deep(limits: Limits) -> str:
     return f"is nested too deeply: {past_limit('value_depth', limits.value_depth, 'levels')}"
 
 
-def _too_large(what: str, size: int, limits: Limits) -> EncodingError:
-    limit = past_limit("value_bytes", limits.value_bytes, "bytes")
+def _too_large(what: str, size: int, limits: Limits, most: int) -> EncodingError:
+    limit = past_limit("value_bytes" if most == limits.value_bytes else "inline_bytes", most, "bytes")
     return EncodingError(f"{what} is {size:,} bytes as JSON: {limit}")
 
 
@@ -81,24 +136,26 @@ def _not_an_object(value: object, what: str) -> EncodingError:
     )
 
 
-def encode_object(value: object, what: str, limits: Limits = DEFAULT_LIMITS) -> Json:
+def encode_object(value: object, what: str, limits: Limits = DEFAULT_LIMITS, apart: bool = False) -> Json:
     """As `encode`, for a value that must be a JSON object. None gives an empty one."""
     if value is None:
         return "{}"
-    text = encode(value, what, limits)
-    if text[0] != "{":
+    text = encode(value, what, limits, apart)
+    if text[0] != "{" or text[1] == MARK:
         raise _not_an_object(value, what)
     return text
 
 
-def encode_members(value: object, what: str, limits: Limits = DEFAULT_LIMITS) -> dict[str, Json]:
+def encode_members(
+    value: object, what: str, limits: Limits = DEFAULT_LIMITS, apart: bool = False
+) -> dict[str, Json]:
     """As `encode_object`, with each member encoded, and held to the limits, on its own."""
     if value is None:
         return {}
     if type(value) is dict:
         try:
             members = {
-                name: encode(member, what, limits)
+                name: encode(member, what, limits, apart)
                 for name, member in value.items()
                 if type(name) is str and name.isascii()
             }
@@ -110,50 +167,72 @@ def encode_members(value: object, what: str, limits: Limits = DEFAULT_LIMITS) ->
     if not isinstance(plain, dict):
         raise _not_an_object(value, what)
     return {
-        name: encode(member, f"{what}, at {show_path([name])},", limits) for name, member in plain.items()
+        name: encode(member, f"{what}, at {show_path([name])},", limits, apart)
+        for name, member in plain.items()
     }
 
 
 def parse(text: str | bytes, what: str, limits: Limits = DEFAULT_LIMITS, extra_depth: int = 0) -> Any:
     """Reads JSON from outside, refusing what would not come through exactly. Checks no size.
 
-    `extra_depth` allows for the levels of an envelope around the values.
+    `extra_depth` allows for the levels of an envelope around the values. Tagged objects are decoded.
     """
     data = text.encode(errors="surrogatepass") if isinstance(text, str) else text
     levels = min(limits.value_depth + extra_depth, _DEEPEST_READABLE - 1)
+    read = partial(_read_exactly, data, what, limits, levels)
+    value = read_in_pieces(data, read) if IN_PIECES.get() else read(data, 0)
+    if _QUOTED_KEY not in data:
+        return value
     try:
-        value = decode(data)
+        return tags.from_public(value)
+    except EncodingError as error:
+        raise EncodingError(f"{what} cannot be read: {error}") from None
+    except RecursionError:
+        raise EncodingError(f"{what} {_too_deep(limits)}") from None
+
+
+def shown(text: Json) -> Any:
+    """Decodes a value into plain JSON data, for a view or a reply. It loads nothing."""
+    return tags.to_public(decode(text)) if tags.QUOTED_KEY in text else _loads(text)
+
+
+def shown_text(text: Json) -> str:
+    return _dumps(shown(text)).decode() if tags.QUOTED_KEY in text else text
+
+
+def _read_exactly(whole: bytes, what: str, limits: Limits, levels: int, data: bytes, shift: int) -> Any:
+    """`data` is `whole` or a piece of it, where an offset lacks `shift`."""
+    verdict = "cannot be read"
+    try:
+        value = _loads(data)
     except orjson.JSONDecodeError as error:
-        raise _unreadable(data, error, what, limits, levels) from None
-    if deeper_than(data, levels) or may_be_inexact(data, value):
-        problem = first_problem(data, levels, f"it {_too_deep(limits)}")
-        if problem is not None:
-            raise _refused(data, problem, what)
-    return value
-
-
-def _refused(data: bytes, problem: tuple[int, str], what: str) -> EncodingError:
-    return EncodingError(f"{what} cannot be read at {line_and_column(data, problem[0])}: {problem[1]}")
+        verdict, (offset, cause) = _unreadable(data, error, limits, levels)
+    else:
+        doubtful = deeper_than(data, levels) or may_be_inexact(data, value)
+        if not doubtful or (problem := first_problem(data, levels, f"it {_too_deep(limits)}")) is None:
+            return value
+        offset, cause = problem
+    raise EncodingError(f"{what} {verdict} at {line_and_column(whole, offset + shift)}: {cause}")
 
 
 def _unreadable(
-    data: bytes, error: orjson.JSONDecodeError, what: str, limits: Limits, levels: int
-) -> EncodingError:
+    data: bytes, error: orjson.JSONDecodeError, limits: Limits, levels: int
+) -> tuple[str, tuple[int, str]]:
     try:
         valid = data.decode()[: error.pos].encode()
     except UnicodeDecodeError as undecodable:
-        return _refused(data, (undecodable.start, "it is not valid UTF-8"), what)
+        return "cannot be read", (undecodable.start, "it is not valid UTF-8")
     if deeper_than(valid, levels) and (problem := first_problem(valid, levels, f"it {_too_deep(limits)}")):
-        return _refused(data, problem, what)
+        return "cannot be read", problem
     cause = error.msg if data.strip() else "it is empty"
     if found := data[len(valid) : len(valid) + 16].split():
         cause += f" (found {found[0].decode(errors='ignore')!r})"
-    return EncodingError(f"{what} is not valid JSON at {line_and_column(data, len(valid))}: {cause}")
+    return "is not valid JSON", (len(valid), cause)
 
 
 def recode(value: object) -> Json:
     """Encodes, unchecked, a part of a value that `decode` or `parse` gave."""
-    return _dumps(value).decode()
+    return _dumps(value, tags.write_tag, orjson.OPT_PASSTHROUGH_DATACLASS).decode()
 
 
 def byte_length(text: str | None) -> int:

@@ -11,10 +11,12 @@ from typing import Final
 import orjson
 
 from ..messages import show
+from ..size_limits import MIB
 from .normalize import LARGEST_INT, SMALLEST_INT
 
 _NOT_BRACKETS: Final = bytes(set(range(256)) - set(b"[]{}"))
 _NOT_STRUCTURE: Final = bytes(set(range(256)) - set(b'[]{}"'))
+_INSIDE_CHARACTERS: Final = bytes(range(0x80, 0xC0))
 _BRACKET_STEPS: Final = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 
 # Digits become 0 and whatever can come before a number becomes a minus sign.
@@ -44,7 +46,8 @@ def deeper_than(data: bytes, levels: int) -> bool:
 
 def _has_extreme_number(data: bytes) -> bool:
     shapes = b"-" + data.translate(_NUMBER_SHAPES)
-    return _LONG_INTEGER in shapes or _TINY_EXPONENT in shapes or _LONG_FRACTION in shapes
+    # Calls, because another thread can have the GIL after each.
+    return max(shapes.find(_LONG_INTEGER), shapes.find(_TINY_EXPONENT), shapes.find(_LONG_FRACTION)) >= 0
 
 
 def may_be_inexact(data: bytes, value: object) -> bool:
@@ -99,5 +102,8 @@ def first_problem(data: bytes, levels: int, too_deep: str) -> tuple[int, str] | 
 
 def line_and_column(data: bytes, offset: int) -> str:
     line = data.count(b"\n", 0, offset) + 1
-    column = len(data[data.rfind(b"\n", 0, offset) + 1 : offset].decode(errors="replace")) + 1
+    starts = range(data.rfind(b"\n", 0, offset) + 1, offset, MIB)
+    column = (
+        sum(len(data[at : min(at + MIB, offset)].translate(None, _INSIDE_CHARACTERS)) for at in starts) + 1
+    )
     return f"line {line}, column {column}"

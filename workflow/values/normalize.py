@@ -19,12 +19,15 @@ import orjson
 
 from ..messages import show
 from .annotations import holds_secrets
+from .custom_types import BY_TYPE, Codec
+from .tags import Coded, LargeValue
 
 SMALLEST_INT: Final = -(2**63)
 LARGEST_INT: Final = 2**64 - 1
+_ANY_DEPTH: Final = 254
 
 _ADVICE: Final[tuple[tuple[tuple[type, ...], str], ...]] = (
-    ((bytes, bytearray, memoryview), "; decode it, or encode it as base64"),
+    ((LargeValue,), "; it stands for a value in a list, which get() would load"),
     ((set, frozenset), "; use a list, for example sorted(...)"),
 )
 
@@ -76,6 +79,12 @@ def to_plain(value: Any, levels: int) -> Any:
 
 
 def _convert(value: Any, levels: int) -> Any:
+    if (codec := BY_TYPE.get(type(value))) is not None:
+        return _coded(codec.name, _apply(codec, value), levels)
+    if isinstance(value, bytes | bytearray | memoryview):
+        return bytes(value)
+    if type(value) is Coded:
+        return _coded(value.name, value.value, levels)
     if _is_model(value):
         return to_plain(_dump_model(value, levels), levels)
     if isinstance(value, Enum):
@@ -108,6 +117,19 @@ def _convert(value: Any, levels: int) -> Any:
     return to_plain(_from_numpy(value), levels)
 
 
+def _apply(codec: Codec, value: Any) -> Any:
+    try:
+        return codec.encode(value)
+    except Exception as error:
+        raise Unencodable(f"codec {codec.name!r} could not encode it: {error!r}") from error
+
+
+def _coded(name: str, encoded: Any, levels: int) -> Coded:
+    if levels <= 0:
+        raise TooDeep
+    return Coded(name, to_plain(encoded, levels - 1))
+
+
 def _from_numpy(value: Any) -> bool | int | float:
     """Converts a numpy scalar, and refuses any other value. If numpy is not imported, it cannot be one."""
     if (numpy := sys.modules.get("numpy")) is not None:
@@ -120,7 +142,7 @@ def _from_numpy(value: Any) -> bool | int | float:
                 raise Unencodable(f"{show(value)} does not fit in a 64-bit float")
             return float(value)
         if isinstance(value, numpy.ndarray):
-            raise Unencodable("an array of numpy's has no JSON form; use .tolist()")
+            raise Unencodable("an array of numpy's has no JSON form; use .tolist(), or app.codec()")
     advice = next((text for kinds, text in _ADVICE if isinstance(value, kinds)), "")
     raise Unencodable(f"a value of type {type(value).__name__} has no JSON form{advice}")
 
@@ -193,7 +215,8 @@ def _dump_model(model: Any, levels: int) -> Any:
             model, mode="json", by_alias=by_alias, round_trip=True, warnings=False, fallback=_from_numpy
         )
     except Exception as error:
-        to_plain(_fields(model), levels)
+        if _has_tags(plain := to_plain(_fields(model), levels)):
+            return _checked_fields(model, plain)
         if holds_secrets(kind):
             raise Unencodable(f"{kind.__name__} could not be serialized") from None
         raise Unencodable(f"{kind.__name__} could not be serialized: {error}") from error
@@ -207,6 +230,26 @@ def _dump_model(model: Any, levels: int) -> Any:
     if rebuilt != model:
         _require_same(model, rebuilt, levels, holds_secrets(kind))
     return data
+
+
+def _has_tags(plain: Any) -> bool:
+    if type(plain) in (list, dict):
+        return any(map(_has_tags, plain.values() if type(plain) is dict else plain))
+    return type(plain) in (bytes, Coded)
+
+
+def _checked_fields(model: Any, plain: Any) -> Any:
+    """For a model that pydantic cannot write as JSON, because it has binary data or a codec's type."""
+    kind, given = type(model), _fields(model)
+    try:
+        rebuilt = _fields(kind.__pydantic_validator__.validate_python(given, by_alias=True, by_name=True))
+    except Exception as error:
+        cause = None if holds_secrets(kind) else error
+        raise Unencodable(f"{kind.__name__} would not validate again: {_first_problem(error)}") from cause
+    for name, member in given.items():
+        if rebuilt.get(name) is not member and to_plain(rebuilt.get(name), _ANY_DEPTH) != plain[name]:
+            raise Unencodable(f"the field {name!r} of {kind.__name__} would be read back changed")
+    return plain
 
 
 def _first_problem(error: Exception) -> str:

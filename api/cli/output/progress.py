@@ -40,7 +40,7 @@ async def wait_reasons(engine: Operations, run: RunView) -> list[str]:
             parent_id=run.id, status="running", limit=_CHILDREN_EXPLAINED, oldest_first=True
         )
         for child in children.items:
-            theirs = await wait_reasons(engine, await engine.run(child.id).get())
+            theirs = await wait_reasons(engine, await engine.run(child.id).get(load=False))
             reasons += [f"in child run {child.id}, {reason}" for reason in theirs]
     return reasons
 
@@ -53,13 +53,13 @@ async def samples(run: RunHandle, interval: float) -> AsyncIterator[RunView]:
     """Yields the run every `interval` seconds, and once more when it ends."""
     while True:
         began = time.monotonic()
-        view = await run.get()
+        view = await run.get(load=False)
         yield view
         if view.done:
             return
         # Reading a huge run is slow, so it is held to a tenth of the engine's time.
         with anyio.move_on_after(max(interval, 10 * (time.monotonic() - began))):
-            await run.wait()
+            await run.wait(load=False)
 
 
 async def _list(engine: Operations, run: RunHandle) -> None:

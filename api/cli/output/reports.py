@@ -88,18 +88,22 @@ async def _failed_jobs(engine: Operations, run: RunView) -> list[JobView]:
 async def _failed_jobs_of(engine: Operations, run: RunView, step: StepView) -> list[JobView]:
     undo_failed = step.state == "compensation_failed"
     if undo_failed and step.compensation_job_id:
-        return [await engine.job(step.compensation_job_id).get()]
+        return [await engine.job(step.compensation_job_id).get(load=False)]
     if step.reason != "failure" and not undo_failed:
-        return [await engine.job(step.job_id).get()] if step_state(step) == "retrying" and step.job_id else []
+        return (
+            [await engine.job(step.job_id).get(load=False)]
+            if step_state(step) == "retrying" and step.job_id
+            else []
+        )
     if child_id := step.child_id:
         if step.fan_out is not None:  # Its `child_id` is only the first of its children.
             children = every(engine.list_runs, parent_id=run.id, status="failed")
             child_id = await anext((it.id async for it in children if it.parent_step == step.name), child_id)
-        return await _failed_jobs(engine, await engine.run(child_id).get())
+        return await _failed_jobs(engine, await engine.run(child_id).get(load=False))
     if step.fan_out is not None:
         jobs = every(engine.list_jobs, run_id=run.id, state="failed")
         return await anext(([it] async for it in jobs if it.step == step.name), [])
-    return [] if step.job_id is None else [await engine.job(step.job_id).get()]
+    return [] if step.job_id is None else [await engine.job(step.job_id).get(load=False)]
 
 
 def _show_traceback(job: JobView) -> None:

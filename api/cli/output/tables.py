@@ -118,6 +118,9 @@ def show_block(title: str, text: str) -> None:
 
 
 def value_text(value: Any) -> str | None:
+    from ...actors.values.views import as_json
+
+    value = as_json(value)
     return None if value in (None, {}, []) else json.dumps(value, ensure_ascii=False)
 
 

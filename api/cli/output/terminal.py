@@ -51,7 +51,9 @@ def show_json(value: Any, indent: int | None = 2) -> None:
 
     from pydantic_core import to_jsonable_python
 
-    click.echo(json.dumps(to_jsonable_python(value), indent=indent))
+    from ...actors.values.views import with_json_values
+
+    click.echo(json.dumps(to_jsonable_python(with_json_values(value)), indent=indent))
 
 
 @contextmanager

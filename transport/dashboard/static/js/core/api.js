@@ -5,6 +5,7 @@ import { forgetToken, keepToken, session } from "./session.js";
 
 const BASE = new URL("../api/v1/", location.href);
 const PATIENCE_MS = 30_000;
+const HAS_VALUES = /^(jobs|workflows)\/[^/]+(\/context)?$/;
 const LONG_NUMBER = /(?:^|[:,[])-?\d{16}/;
 
 export class ApiError extends Error {
@@ -62,8 +63,17 @@ function explain(reply, text) {
   return words[0].toUpperCase() + words.slice(1);
 }
 
-export const get = (where, query) => call("GET", where, query);
+/** Large values come as references, which `getBlob` loads when they are asked for. */
+export const get = (where, query) =>
+  call("GET", where, HAS_VALUES.test(where) ? { load: false, ...query } : query);
 export const remove = (where) => call("DELETE", where);
+
+export async function getBlob(link) {
+  const url = new URL(path`blobs/${link.split(":")[1]}`, BASE);
+  const reply = await fetch(url, { headers: { Authorization: `Bearer ${session.token}` } });
+  if (!reply.ok) throw new ApiError(reply.status, explain(reply, await reply.text()));
+  return reply.blob();
+}
 
 /** A body that is a string is JSON already. */
 export const post = (where, body) =>

@@ -1,7 +1,9 @@
 // A JSON value, indented and coloured. A large one is cut short, and can be copied or saved whole.
 
+import { getBlob } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { number } from "../core/format.js";
+import { notify } from "./notices.js";
 import { copyTool, tool } from "./pieces.js";
 
 const MOST_LINES = 400;
@@ -13,12 +15,14 @@ function tokens(root) {
   let lines = 0;
   const more = (amount, what) => h("span.faint", `… ${number(amount)} more${what}`);
 
-  function write(value, indent) {
+  function write(value, indent, escaped) {
     if (typeof value === "string") {
       out.push(h("span.string", JSON.stringify(value.slice(0, MOST_CHARACTERS))));
       if (value.length > MOST_CHARACTERS) out.push(more(value.length - MOST_CHARACTERS, " characters"));
     } else if (value === null || typeof value !== "object" || JSON.isRawJSON(value)) {
       out.push(h("span.literal", JSON.stringify(value)));
+    } else if (value.$callboard === "large" && !escaped) {
+      out.push(largeValue(value));
     } else {
       const keys = Array.isArray(value) ? null : Object.keys(value);
       const size = (keys ?? value).length;
@@ -32,7 +36,7 @@ function tokens(root) {
         index += 1, lines += 1
       ) {
         out.push(`${index ? "," : ""}\n${indent}  ${keys ? `${JSON.stringify(keys[index])}: ` : ""}`);
-        write(value[keys ? keys[index] : index], `${indent}  `);
+        write(value[keys ? keys[index] : index], `${indent}  `, value.$callboard === "object" && !escaped);
       }
       if (index < size) out.push(index ? `,\n${indent}  ` : "", more(size - index, ""));
       out.push(`${index ? `\n${indent}` : ""}${keys ? "}" : "]"}`);
@@ -42,9 +46,19 @@ function tokens(root) {
   return out;
 }
 
-function save(name, text) {
-  const href = URL.createObjectURL(new Blob([text], { type: "application/json" }));
-  Object.assign(document.createElement("a"), { href, download: `${name}.json` }).click();
+function largeValue({ blob, type, size }) {
+  const load = () =>
+    getBlob(blob).then(
+      (content) => save(type === "json" ? "value.json" : "value.bin", content),
+      (error) => notify(error.message, { failed: true }),
+    );
+  const what = `${number(size)} bytes${type === "json" ? " of JSON" : ""}, stored apart `;
+  return h("span.faint", what, tool("Save this value", "download", load));
+}
+
+function save(download, content) {
+  const href = URL.createObjectURL(new Blob([content], { type: "application/octet-stream" }));
+  Object.assign(document.createElement("a"), { href, download }).click();
   setTimeout(URL.revokeObjectURL, 60_000, href);
 }
 
@@ -57,7 +71,7 @@ export function valueBlock(title, value) {
   const [name, text] = [title.toLowerCase(), () => JSON.stringify(value, null, 2)];
   return block(
     title,
-    [copyTool(name, text), tool(`Save the ${name}`, "download", () => save(name, text()))],
+    [copyTool(name, text), tool(`Save the ${name}`, "download", () => save(`${name}.json`, text()))],
     tokens(value),
   );
 }

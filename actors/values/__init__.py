@@ -1,0 +1,1 @@
+"""Stores and loads large values, for workers, callers and the leader's rules."""
