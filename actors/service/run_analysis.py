@@ -13,6 +13,7 @@ from ...workflow.state.states import CACHE_HIT, CANCELLED, COMPENSATING, COMPLET
 from ...workflow.state.step import FAILURE
 from ..contract.service import Service
 from ..contract.views import Event, RunView, StepView
+from ..runtime.off_loop import over_steps
 
 HISTORY_PAGE: Final = 5000
 
@@ -52,19 +53,30 @@ async def read_history(service: Service, run_id: str, after: int = 0) -> list[Ev
 
 async def read_analysis(service: Service, run_id: str, now: datetime) -> RunAnalysis:
     definition, run = await service.get_definition(run_id), await service.get_run(run_id)
-    path = _critical_path(definition, run, now)
+    path = await over_steps(len(run.steps), _critical_path, definition, run, now)
     history: list[Event] = []
     # A history can be long, so it is read only if the steps' start and end times are not enough.
     if run.retry_count or _rolls_back(run) or not all(map(_times_suffice, path)):
         history = await read_history(service, run_id)
     child_waits = {}  # By step: how long the child run that decided its end spent waiting.
-    children = _last_children(history)
+    children = await over_steps(len(history), _last_children, history)
     for step in path:
         if step.name in children:
             with suppress(NotFound):  # Retention has just deleted it.
                 child = await read_analysis(service, children[step.name], now)
                 child_waits[step.name] = sum(child.critical_waiting.values())
+    size = len(run.steps) + len(history)
+    return await over_steps(size, _analysis, definition, run, path, history, child_waits, now)
 
+
+def _analysis(
+    definition: Definition,
+    run: RunView,
+    path: list[StepView],
+    history: list[Event],
+    child_waits: dict[str, float],
+    now: datetime,
+) -> RunAnalysis:
     durations, waits = {}, {}
     for name, step in run.steps.items():
         end = step.ended_at or now

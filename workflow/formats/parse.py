@@ -27,7 +27,7 @@ from ..definition.predicate import Op
 from ..definition.step_checks import Draft, draft_step
 from ..definition.step_kind import Kind
 from ..errors import EncodingError, InvalidInput, WorkflowError
-from ..json_pieces import IN_PIECES, PIECE_VALUES, free_in_pieces, has_many_parts
+from ..json_pieces import IN_PIECES, PIECE_VALUES, free_in_pieces, has_many_parts, load_in_pieces
 from ..kinds import KINDS
 from ..messages import show
 from ..options import Backoff
@@ -272,7 +272,10 @@ def from_wire(data: object, limits: Limits = DEFAULT_LIMITS) -> Definition:
 
 def from_graph(graph_text: Json) -> Definition:
     """Reads back a stored `graph_text`. It was checked when submitted, so today's limits do not apply."""
-    definition = _read(decode(graph_text), _UNLIMITED)
+    box = [load_in_pieces(graph_text.encode()) if IN_PIECES.get() else decode(graph_text)]
+    definition = _read(box[0], _UNLIMITED)
+    if IN_PIECES.get():
+        free_in_pieces(box)
     return replace(definition, graph_text=graph_text, digest=digest_of(graph_text))
 
 
