@@ -3,6 +3,8 @@
 import asyncio
 from collections import deque
 from collections.abc import Sized
+from heapq import heappop, heappush
+from itertools import count
 from typing import Final, TypeAlias
 
 from ...workflow.size_limits import MIB
@@ -26,8 +28,9 @@ class Backpressure:
         """`jobs` and `runs` are those of the open batch."""
         self._jobs, self._runs = jobs, runs
         self._bytes = 0
-        self.waiting: dict[str, deque[Waiter]] = {}
-        """A line for each tenant, so that one's flood of writes keeps only its own waiting."""
+        self.waiting: dict[str, list[tuple[int, Waiter]]] = {}
+        """A line for each tenant, as a heap, so that one's flood of writes keeps only its own waiting."""
+        self.tickets = count()
         self._admitted_in: dict[str, int] = {}
         """For the tenants that have had to wait, the last batch that took one of their writes."""
         self._batches = 0
@@ -44,10 +47,9 @@ class Backpressure:
     def full(self) -> bool:
         return self._bytes >= BATCH_BYTES or len(self._jobs) + len(self._runs) >= BATCH_RECORDS
 
-    def join(self, tenant: str, waiter: Waiter, again: bool) -> None:
-        """A caller who must wait again goes to the front of its tenant's line."""
-        line = self.waiting.setdefault(tenant, deque())
-        (line.appendleft if again else line.append)(waiter)
+    def join(self, tenant: str, ticket: int, waiter: Waiter) -> None:
+        """A caller who must wait again keeps its ticket, and so its place."""
+        heappush(self.waiting.setdefault(tenant, []), (ticket, waiter))
 
     def admitted(self, tenant: str) -> None:
         self._admitted_in[tenant] = self._batches
@@ -66,7 +68,7 @@ class Backpressure:
             if not tenants:
                 break
             line = self.waiting[tenants[0]]
-            release(line.popleft())
+            release(heappop(line)[1])
             if line:
                 tenants.rotate(-1)
             else:
@@ -74,5 +76,5 @@ class Backpressure:
 
     def release_all(self) -> None:
         while self.waiting:
-            for waiter in self.waiting.popitem()[1]:
+            for _, waiter in self.waiting.popitem()[1]:
                 release(waiter)

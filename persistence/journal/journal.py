@@ -138,13 +138,13 @@ class Journal:
 
     async def admit(self, tenant: str = "") -> None:
         """Waits for room in the open batch. Refuses if the store is down. Workers give no tenant."""
-        again = False
+        ticket, waited = next(self.backpressure.tickets), False
         while self.problem is None and self.backpressure.full:
-            self.backpressure.join(tenant, waiter := self._new_waiter(), again)
-            again = True
+            self.backpressure.join(tenant, ticket, waiter := self._new_waiter())
+            waited = True
             self.wake()
             await waiter
-        if again:
+        if waited:
             self.backpressure.admitted(tenant)
         if self.problem is not None:
             raise Unavailable(f"nothing was stored: {self.problem}")

@@ -43,9 +43,15 @@ _FIRST_PIECES_PER_RUN = 4
 _MOST_KNOWN_DIGESTS = 10_000
 
 
+async def _compile(graph: str) -> Definition:
+    return from_graph(graph)
+
+
 class Reader:
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
+        self.compile: Callable[[str], Awaitable[Definition]] = _compile
+        """A leader replaces it with one that takes large graphs off its loop."""
         self._definitions: WeakValueDictionary[str, Definition] = WeakValueDictionary()
         self.stored_digests: set[str] = set()
         """Definitions known to be stored, which a new run need not store again. Deleting one removes it."""
@@ -158,7 +164,7 @@ class Reader:
         found = {digest: known for digest in digests if (known := self._definitions.get(digest))}
         for digest, row in (await self.find(DEFINITIONS, list(digests - found.keys()))).items():
             with reading(f"definition {digest}"):
-                found[digest] = self._definitions.setdefault(digest, from_graph(row.graph))
+                found[digest] = self._definitions.setdefault(digest, await self.compile(row.graph))
         if missing := digests - found.keys():
             raise damaged(f"definition {min(missing)} is missing")
         return found
