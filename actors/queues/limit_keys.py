@@ -1,7 +1,6 @@
 """Works out which buckets a job needs. Now and then a key is inside a large value, which must be loaded."""
 
 from collections.abc import Callable
-from functools import partial
 from hashlib import sha256
 from typing import Any, Final, TypeAlias
 
@@ -22,8 +21,7 @@ _MOST_REMEMBERED: Final = 50_000
 
 
 class LimitKeys:
-    def __init__(self, values: RuleReader) -> None:
-        self._values = values
+    def __init__(self) -> None:
         self._loaded = LRUCache[str, tuple[TaskDeclaration, Keys]](_MOST_REMEMBERED)
         """By job. One that has been forgotten is loaded again."""
 
@@ -35,26 +33,23 @@ class LimitKeys:
             declared, keys = self._loaded.get(job.id, (None, []))
             return list(keys) if declared == task else None
 
-    def load(self, job: Job, task: TaskDeclaration, then: Callable[[], None]) -> None:
-        self._try(job, task, then, {}, {})
+    def load(self, values: RuleReader, job: Job, task: TaskDeclaration, then: Callable[[], None]) -> None:
+        """Calls `then`, in a later turn, once they are known."""
+        blobs: dict[str, Any] = {}
 
-    def _try(
-        self,
-        job: Job,
-        task: TaskDeclaration,
-        then: Callable[[], None],
-        old: dict[str, Any],
-        new: dict[str, Any],
-    ) -> None:
-        blobs = old | new
-        try:
-            keys = _keys(job, task, reader(blobs))
-        except NotLoaded as need:
-            return self._values.load(job.tenant, need.names, partial(self._try, job, task, then, blobs))
-        except BlobError:  # Its handler will meet the same error, which fails the job.
-            keys = [(limit.name, "") for limit in task.limits]
-        self._loaded[job.id] = task, keys
-        then()
+        def with_more(loaded: dict[str, Any]) -> None:
+            blobs.update(loaded)
+            try:
+                keys = _keys(job, task, reader(blobs))
+            except NotLoaded as need:
+                return values.load(job.tenant, need.names, with_more)
+            except BlobError:  # Its handler will meet the same error, which fails the job.
+                keys = [(limit.name, "") for limit in task.limits]
+            self._loaded[job.id] = task, keys
+            blobs.clear()  # This function refers to itself, so only the collector would free them.
+            then()
+
+        with_more({})
 
 
 def _keys(job: Job, task: TaskDeclaration, read: Read) -> Keys:
