@@ -31,7 +31,7 @@ def plain(a: int, ctx: Context):
     calls.inc(10)
     logging.getLogger("shop").warning("Plain speaking")
     ctx.progress("half")
-    return {"pid": os.getpid(), "a": a, "context": dict(ctx.context), "job": ctx.enqueue("later").id}
+    return {"pid": os.getpid(), "a": a, "context": dict(ctx.context), "job": ctx.enqueue_blocking("later")}
 
 @app.task
 def large(size: int):

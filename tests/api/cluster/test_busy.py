@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+from pathlib import Path
 
 import pytest
 from callboard import Engine
@@ -65,7 +66,7 @@ async def test_its_line_alone_keeps_it_and_the_lines_end_frees_it(nodes, postgre
 async def test_a_server_is_preferred_as_leader(store, serve):
     async with Engine(store) as first, Engine(store) as second:
         node = await asyncio.to_thread(serve, "--db", store, *CREDENTIALS)
-        if "postgres" not in str(store)[:10]:  # A SQLite leader leads until it closes.
+        if isinstance(store, Path):  # A SQLite leader leads until it closes.
             await until(lambda: second._election._follower.has_heir)
             await first.close()
         job = await second.enqueue("work")
