@@ -153,7 +153,10 @@ class Backlog:
             if job.id not in due:
                 self._stale -= 1
             elif job.held or (bar is not None and bar(job)):
-                job.set_aside = True
+                if overflow.takes_held(job):
+                    del due[job.id]
+                else:
+                    job.set_aside = True
             elif job.task in limited or job.losses >= SUSPECT_AFTER_LOSSES:
                 admitted = self._admit(entry, now)
             else:

@@ -1,13 +1,14 @@
 """The jobs that a leader has in memory, and their queues."""
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from itertools import groupby
 from operator import attrgetter
 
 from ...workflow.state.job import Job
 from ...workflow.state.outcome import Outcome
 from ..contract.requests import NewJob
+from .overflow import Overflow
 from .queue import Queue, QueueServices, planned_by_wrong_clock
 
 log = logging.getLogger("callboard.engine")
@@ -24,6 +25,8 @@ class LiveJobs(dict[str, Job]):
         self._services, self._left = services, left
         self.to_stop: dict[str, str] = {}
         """Paged out jobs for the pager to cancel, each with its error."""
+        self.to_resume: dict[str, None] = {}
+        """Paged out jobs whose runs have resumed."""
         self.retries_from: str | None = None
         """After a wrong clock, the id from which the pager has yet to look at retries."""
         self._world, self._journal = services.world, services.journal
@@ -63,10 +66,12 @@ class LiveJobs(dict[str, Job]):
         """Takes in a waiting job that was only on disk. It stays until it has changed."""
         self[job.id] = job
         queue = self.queue(job.options.queue)
+        overflow = queue.backlog(job.tenant).overflow
         if job.place is None:
+            overflow.due -= 1
             queue.tell(Queue.add, job, True)
         else:
-            queue.backlog(job.tenant).overflow.stretch_of(job.place).leaving[job.id] = job
+            overflow.stretch_of(job.place).leaving[job.id] = job
 
     def enqueue(self, tenant: str, new: NewJob, now: float) -> Job:
         id = self._world.ids.next(now)
@@ -93,8 +98,11 @@ class LiveJobs(dict[str, Job]):
         else:
             self.queue_of(job).tell(Queue.stop, job, error, let_finish)
 
-    def hold(self, job_ids: Iterable[str], held: bool) -> None:
+    def hold(self, job_ids: Sequence[str], held: bool) -> None:
         """A job that is paged out learns from its run, when it is read back."""
+        if not held and self._services.memory.any_held:
+            self.to_resume.update((id, None) for id in job_ids if id not in self)
+            self._services.memory.busy.set()
         for queue, jobs in groupby(filter(None, map(self.get, job_ids)), attrgetter("options.queue")):
             self.queues[queue].tell(Queue.hold, list(jobs), held)
 
@@ -123,9 +131,10 @@ class LiveJobs(dict[str, Job]):
                 continue
             if job.ended_at is not None:
                 self.pop(job.id, None)
-            elif job.place is not None and self.get(job.id) is job:
-                stretch = self.queue_of(job).backlogs[job.tenant].overflow.stretch_of(job.place)
-                if stretch.leaving.pop(job.id, None):
-                    del self[job.id]
-                    if job.run_id is not None:
-                        self._left(job)
+            elif job.place is not None and self.get(job.id) is job and self._overflow_of(job).forget(job):
+                del self[job.id]
+                if job.run_id is not None:
+                    self._left(job)
+
+    def _overflow_of(self, job: Job) -> Overflow:
+        return self.queue_of(job).backlogs[job.tenant].overflow

@@ -22,7 +22,7 @@ from ..runtime.timers import Timers
 from ..runtime.turns import Turns
 from .limiter import Bucket, BucketKey, Limiter
 from .rank import rank
-from .stretch import Kind, Marker, Name, Stretch, name_in, prefix_in, prefix_of, weight
+from .stretch import Kind, Marker, Name, Stretch, name_in, prefix_in, weight
 
 WAITING_BYTES: Final = 60 * MIB
 """Jobs wait in memory until they weigh this much. A new leader reads them all before it serves."""
@@ -69,6 +69,8 @@ class Memory:
         """With the place up to which jobs have come due."""
         self.unread = False
         """Some waiting jobs have neither a place nor been read, so nothing may be claimed yet."""
+        self.any_held = False
+        """Some paused run's job may be in a stretch of held jobs."""
         self.busy = asyncio.Event()
         """Set while the pager has work."""
         self.keys_seen: Counter[Name] = Counter()
@@ -93,7 +95,7 @@ class Memory:
         """Has the pager count the delayed jobs on disk that have come due, which changes no row."""
         now = self.clock.now()
         for stretch in self.stretches:
-            if stretch.name.kind != Kind.DUE and stretch.horizon is not None:
+            if stretch.delayed and stretch.horizon is not None:
                 until = stretch.beyond(now)
                 if max(stretch.horizon, stretch.counted_to) < until:
                     self.uncounted[stretch] = until
@@ -109,6 +111,7 @@ class Overflow:
         self._on_ready = on_ready
         self.stretches: dict[str, Stretch] = {}
         """By prefix."""
+        self._named: dict[Name, Stretch] = {}
         self.markers: dict[str, list[Marker]] = {}
         """By task, a heap of the stretches whose first job on disk is due."""
         self.reading: set[str] = set()
@@ -116,12 +119,13 @@ class Overflow:
         self._priorities: set[int | None] = set()
         self.due = self.delayed = 0
         """How many are beyond a horizon."""
-        self._placed: list[Any] = [tenant, queue, 0, 0]
-        """A setting, for the next leader: how many have a place in a due stretch, and in a delayed one."""
+        self._placed: list[Any] = [tenant, queue, 0]
+        """A setting that tells the next leader how many have a place in a stretch of delayed jobs."""
         self._stored_in = 0
 
-    def restore(self, due: int, delayed: int) -> None:
-        self.due, self.delayed = self._placed[2:] = due, delayed
+    def restore(self, waiting: int, delayed: int) -> None:
+        """Jobs with no place count as due and on disk, until each is read."""
+        self.due, self.delayed, self._placed[2] = waiting - delayed, delayed, delayed
 
     def found(self, first_place: str) -> None:
         self.move_horizon(self.stretch_of(first_place), first_place)
@@ -130,7 +134,8 @@ class Overflow:
         return self.stretches.get(prefix_in(place)) or self._open(name_in(place))
 
     def _open(self, name: Name) -> Stretch:
-        stretch = self.stretches[prefix_of(name)] = Stretch(name)
+        stretch = Stretch(name)
+        self.stretches[stretch.prefix] = self._named[name] = stretch
         self._memory.stretches[stretch] = self
         self._priorities.add(name.priority)
         return stretch
@@ -138,7 +143,7 @@ class Overflow:
     def oldest_due_at(self) -> float | None:
         now = self._memory.clock.now()
         firsts = ((each, each.time_in(each.horizon)) for each in self.stretches.values() if each.horizon)
-        return min((time for each, time in firsts if each.name.kind == Kind.DUE or time <= now), default=None)
+        return min((time for each, time in firsts if not each.delayed or time <= now), default=None)
 
     # Leaving
 
@@ -148,7 +153,7 @@ class Overflow:
             return False
         memory = self._memory
         name = self._by_busy_key(job, self._name(job, delay > 0))
-        stretch = self.stretches.get(prefix_of(name))
+        stretch = self._named.get(name)
         place = stretch and stretch.horizon and stretch.place_of(job)
         if not (stretch and stretch.horizon and place and place > stretch.horizon):
             favoured = delay < NEAR if delay else lane_length < SHORT_LANE
@@ -156,7 +161,7 @@ class Overflow:
             if memory.free > 0 or alone or (favoured and not memory.spent):
                 return False
         stretch = stretch or self._open(name)
-        self._place(job, stretch, place or stretch.place_of(job))
+        self._place_in_order(job, stretch, place or stretch.place_of(job))
         return True
 
     def _name(self, job: Job, delayed: bool) -> Name:
@@ -177,7 +182,7 @@ class Overflow:
             seen.clear()
         seen[keyed] += 1
         busy = seen[keyed] > BUSY_KEY and len(self.stretches) < _MOST_BUSY_KEYS
-        return keyed if busy or prefix_of(keyed) in self.stretches else name
+        return keyed if busy or keyed in self._named else name
 
     def takes_blocked(self, job: Job, keys: tuple[BucketKey, ...], full: Bucket) -> bool:
         """Places a job that waits behind others for the same buckets, so that claims need not hold it."""
@@ -190,8 +195,19 @@ class Overflow:
             return False
         self.release(job)
         name = self._name(job, delayed=False)._replace(keys=keys, keying=keying)
-        stretch = self.stretches.get(prefix_of(name)) or self._open(name)
+        stretch = self._named.get(name) or self._open(name)
         self._shut(stretch, full)
+        self._place_in_order(job, stretch, stretch.place_of(job))
+        return True
+
+    def takes_held(self, job: Job) -> bool:
+        """Places the job of a paused run that a claim has met, if memory is short."""
+        if (job.place is None and self._memory.free > 0) or not _may_leave(job):
+            return False
+        self.release(job)
+        name = Name(self._tenant, self._queue, "", 0, Kind.HELD)
+        stretch = self._named.get(name) or self._open(name)
+        self._memory.any_held = True
         self._place(job, stretch, stretch.place_of(job))
         return True
 
@@ -201,6 +217,9 @@ class Overflow:
         self._note_placed(stretch, 1)
         stretch.leaving[job.id] = job
         self._count(stretch, place, 1)
+
+    def _place_in_order(self, job: Job, stretch: Stretch, place: str) -> None:
+        self._place(job, stretch, place)
         if stretch.horizon is None or place < stretch.horizon:
             self.move_horizon(stretch, place)
 
@@ -211,11 +230,13 @@ class Overflow:
             self.delayed += change
 
     def _note_placed(self, stretch: Stretch, change: int) -> None:
-        self._placed[2 if stretch.name.kind == Kind.DUE else 3] += change
+        if not stretch.delayed:
+            return
+        self._placed[2] += change
         # The list is encoded when the batch is sealed, so it need join each batch only once.
         if self._stored_in != self._memory.journal.number:
             self._stored_in = self._memory.journal.number
-            self._memory.settings.put("placed", (self._tenant, self._queue), self._placed)
+            self._memory.settings.put("delayed", (self._tenant, self._queue), self._placed)
 
     # Coming back
 
@@ -228,6 +249,15 @@ class Overflow:
     def _load(self, stretch: Stretch, change: int) -> None:
         stretch.loaded += change
         self._memory.loaded += change
+
+    def forget(self, job: Job) -> bool:
+        """Whether memory may drop a job with a place, now that the tables have it."""
+        assert job.place is not None
+        stretch = self.stretch_of(job.place)
+        if stretch.leaving.pop(job.id, None) is None:
+            return False
+        self._review(stretch)
+        return True
 
     def release(self, job: Job) -> None:
         """The job, which is in memory, no longer waits where it did."""
@@ -258,7 +288,7 @@ class Overflow:
             memory.timers.cancel(stretch.timer)
         stretch.marker = stretch.timer = None
         if horizon is not None and not stretch.shut:
-            if name.kind != Kind.DUE and (due_at := stretch.time_in(horizon)) > memory.clock.now():
+            if stretch.delayed and (due_at := stretch.time_in(horizon)) > memory.clock.now():
                 stretch.timer = memory.timers.at(due_at, self._mark, stretch)
             else:
                 markers = self.markers.setdefault(name.task, [])
@@ -275,8 +305,8 @@ class Overflow:
         if stretch.marker is not None:
             if stretch not in self._memory.wanted and stretch.loaded < self._memory.page:
                 self._want(stretch)
-        elif stretch.horizon is None and not stretch.loaded and stretch in self._memory.stretches:
-            del self.stretches[stretch.prefix], self._memory.stretches[stretch]
+        elif not (stretch.horizon or stretch.loaded or stretch.leaving) and stretch in self._memory.stretches:
+            del self.stretches[stretch.prefix], self._named[stretch.name], self._memory.stretches[stretch]
             if not self.stretches:
                 self._priorities.clear()
 

@@ -20,11 +20,11 @@ from ...persistence.schema import JOBS
 from ...persistence.store import Query, Test
 from ...workflow.errors import StoreError, Unavailable
 from ...workflow.state.job import Job
-from ...workflow.state.states import RETRYING, RUNNING
+from ...workflow.state.states import PENDING, RETRYING, RUNNING
 from .live_jobs import LiveJobs
 from .overflow import NEAR, Memory
 from .queue import Queue, planned_by_wrong_clock
-from .stretch import NAME_ENDS, Kind, Stretch, after, id_in, name_in, weight_in
+from .stretch import NAME_ENDS, Kind, Stretch, after, id_in, is_held, name_in, prefix_in, weight_in
 
 log = logging.getLogger("callboard.engine")
 
@@ -62,6 +62,8 @@ class Pager:
     def __post_init__(self) -> None:
         self._journal, self._turns = self._memory.journal, self._memory.turns
         self._unread_from = ""
+        self._held_from: list[str] = []
+        """Held jobs from these places on are yet to be checked: the last leader may have resumed some."""
         self._counted = asyncio.Event()
 
     @property
@@ -75,23 +77,36 @@ class Pager:
         """
         jobs, memory = self._jobs, self._memory
         with reading("a setting"):
-            for tenant, queue, due, delayed in settings.get("placed", ()):
-                jobs.queue(queue).backlog(tenant).overflow.restore(due, delayed)
+            delayed = {(tenant, queue): number for tenant, queue, number in settings.get("delayed", ())}
+        for tenant in self._journal.counts.tenants():
+            counts = self._journal.counts.of(tenant).jobs
+            for queue in dict.fromkeys(queue for state, queue in counts if state in (PENDING, RETRYING)):
+                waiting = counts.get((PENDING, queue), 0) + counts.get((RETRYING, queue), 0)
+                jobs.queue(queue).backlog(tenant).overflow.restore(waiting, delayed.get((tenant, queue), 0))
         start = ""
         while firsts := await self._places([("place", ">", start)], PAGE_ROWS, NAME_ENDS):
             with reading("a job's place"):
                 for place in firsts:
                     name = name_in(place)
-                    jobs.queue(name.queue).backlog(name.tenant).overflow.found(place)
+                    if name.kind == Kind.HELD:
+                        self._held_from.append(place)
+                        memory.any_held = True
+                        memory.busy.set()
+                    else:
+                        jobs.queue(name.queue).backlog(name.tenant).overflow.found(place)
             start = f"{firsts[-1].partition(NAME_ENDS)[0]}{NAME_ENDS}~"
         others = []
         async for page in self._reader.unplaced_jobs():
             for job in page:
                 if job.run_id is not None or job.state == RUNNING:
                     others.append(job)
-                elif not memory.unread:
+                elif memory.unread:
+                    continue
+                else:
                     jobs.restore(job)
                     self._unread_from = job.id
+                if job.state != RUNNING:
+                    jobs.queue(job.options.queue).backlog(job.tenant).overflow.due -= 1
             self._turns.drain()
             # An older format has no places. The rest of its jobs must wait until the journal can store some.
             if memory.spent:
@@ -116,7 +131,8 @@ class Pager:
                 self._counted.set()
                 self._counted = asyncio.Event()
                 jobs = self._jobs
-                if not (memory.needed or memory.wanted or jobs.to_stop or jobs.retries_from is not None):
+                by_id = jobs.to_stop or jobs.to_resume or self._held_from or jobs.retries_from is not None
+                if not (memory.needed or memory.wanted or by_id):
                     memory.busy.clear()
 
     async def _do_a_little_of_each(self) -> None:
@@ -125,13 +141,11 @@ class Pager:
         if memory.needed or memory.wanted:
             await self._refill()
         if jobs.to_stop:
-            ids = list(islice(jobs.to_stop, PAGE_ROWS))
-            await self._journal.admit()
-            async with self.fetched(ids, strict=False) as found:
-                for job in found:
-                    self._stop_if_asked(job)
-                for id in ids:
-                    jobs.to_stop.pop(id, None)
+            await self._act_on_some(jobs.to_stop, self._stop_if_asked)
+        if jobs.to_resume:
+            await self._act_on_some(jobs.to_resume, self._resume)
+        elif self._held_from:
+            await self._check_held()
         if memory.uncounted:
             await self._count(*next(iter(memory.uncounted.items())))
         if memory.unread:
@@ -197,6 +211,22 @@ class Pager:
     def stop(self, job: Job, error: str) -> None:
         self.adopt(job)
         self._jobs.queue_of(job).tell(Queue.stop, job, error, False)
+
+    async def _act_on_some(self, asked: dict[str, Any], act: Callable[[Job], None]) -> None:
+        ids = list(islice(asked, PAGE_ROWS))
+        await self._journal.admit()
+        async with self.fetched(ids, strict=False) as found:
+            for job in found:
+                act(job)
+            for id in ids:
+                asked.pop(id, None)
+
+    def _resume(self, job: Job) -> None:
+        if job.id not in self._jobs:
+            self._attach(job)
+        if is_held(job) and not job.held:
+            self.adopt(job)
+            self._jobs.queue_of(job).tell(Queue.hold, [job], False)
 
     def _stop_if_asked(self, job: Job) -> None:
         if (error := self._jobs.to_stop.pop(job.id, None)) is not None:
@@ -296,6 +326,14 @@ class Pager:
             memory.uncounted[stretch] = until
 
     # Walks that are seldom needed
+
+    async def _check_held(self) -> None:
+        start = self._held_from[-1]
+        places = await self._places(
+            [("place", ">=", start), ("place", "<", prefix_in(start) + "~")], PAGE_ROWS
+        )
+        self._jobs.to_resume.update(dict.fromkeys(map(id_in, places)))
+        self._held_from[-1:] = [after(places[-1])] if places else []
 
     async def _read_unplaced(self) -> None:
         where: list[Test] = [("ended_at", "null", None), ("place", "null", None)]

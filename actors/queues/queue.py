@@ -28,7 +28,7 @@ from .limiter import Limiter
 from .overflow import Memory
 from .shares import Shares
 from .stragglers import Stragglers
-from .stretch import Kind, weight
+from .stretch import Kind, is_held, weight
 from .worker_registry import Claimant, WorkerRegistry
 
 
@@ -84,6 +84,7 @@ class Queue(Actor["Queue"]):
         self._services = services
         self._now = 0.0
         self.name = name
+        services.activity.label(name)  # The first queues get labels of their own.
         self.backlogs: dict[str, Backlog] = {}
 
     def receive(self, mail: Mail) -> None:
@@ -227,6 +228,9 @@ class Queue(Actor["Queue"]):
             if job.set_aside and not held and job.state in LIVE_JOB:
                 job.set_aside = False
                 self.backlogs[job.tenant].add(job)
+            elif not held and is_held(job):
+                self._stop_waiting(job)
+                self._wait(self.backlogs[job.tenant], job, 0)
 
     def set_paused(self, tenant: str, paused: bool) -> None:
         self.backlog(tenant).paused = paused

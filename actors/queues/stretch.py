@@ -7,7 +7,6 @@ share a stretch, the priority comes before the time. This is part of the stored 
 import json
 import struct
 from enum import IntEnum
-from functools import lru_cache
 from math import inf
 from typing import Final, NamedTuple, TypeAlias
 
@@ -42,6 +41,8 @@ class Kind(IntEnum):
     """Sorted by due time, which is their rank too. So they need no rewriting when they come due."""
     UNRANKED = 2
     """Sorted by due time, which is not their rank. So those that are due must all be read before a claim."""
+    HELD = 3
+    """Their runs are paused. No claim reads them: they come back by id, when a run resumes."""
 
 
 class Name(NamedTuple):
@@ -59,11 +60,6 @@ class Name(NamedTuple):
     """`Limiter.keying` when `keys` were worked out."""
 
 
-@lru_cache(maxsize=4096)
-def prefix_of(name: Name) -> str:
-    return json.dumps(name if name.keys else name[:5], separators=(",", ":")) + NAME_ENDS
-
-
 def prefix_in(place: str) -> str:
     return place[: place.index(NAME_ENDS) + 1]
 
@@ -71,6 +67,11 @@ def prefix_in(place: str) -> str:
 def name_in(place: str) -> Name:
     name = Name(*json.loads(prefix_in(place)[:-1]))
     return name._replace(keys=tuple((limit, key) for limit, key in name.keys))
+
+
+def is_held(job: Job) -> bool:
+    """Whether its place is among held jobs."""
+    return job.place is not None and prefix_in(job.place).endswith(f",{Kind.HELD:d}]{NAME_ENDS}")
 
 
 def id_in(place: str) -> str:
@@ -89,6 +90,7 @@ def after(place: str) -> str:
 class Stretch:
     __slots__ = (
         "counted_to",
+        "delayed",
         "end",
         "horizon",
         "leaving",
@@ -102,7 +104,8 @@ class Stretch:
 
     def __init__(self, name: Name) -> None:
         self.name = name
-        self.prefix = prefix_of(name)
+        self.delayed = name.kind in (Kind.DELAYED, Kind.UNRANKED)
+        self.prefix = json.dumps(name if name.keys else name[:5], separators=(",", ":")) + NAME_ENDS
         self.end = self.prefix + "~"
         self.horizon: str | None = None
         """Every job with a lower place is in its backlog. None if they all are."""
@@ -110,7 +113,7 @@ class Stretch:
         """Jobs beyond the horizon that memory still has, because the tables may not."""
         self.loaded = 0
         """The weight of those in the backlog."""
-        self.counted_to = self.end if name.kind == Kind.DUE else self.prefix
+        self.counted_to = self.prefix if self.delayed else self.end
         """Jobs with a lower place are counted as due in a queue's depth, and the rest as delayed."""
         self.marker: Marker | None = None
         self.timer: Timer | None = None
@@ -127,7 +130,7 @@ class Stretch:
     def place_of(self, job: Job) -> str:
         urgency, time, tie = rank(job)
         first = f"{urgency + _ABOVE_PRIORITIES:09x}" if self._ranks_by_priority else ""
-        when = time if self.name.kind == Kind.DUE else job.due_at
+        when = job.due_at if self.delayed else time
         return f"{self.prefix}{first}{_sortable(when)}{tie}.{weight(job):x}"
 
     def beyond(self, time: float) -> str:

@@ -23,10 +23,14 @@ BUCKETS: Final = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 6
 INTERVALS: Final = (5, 30, 720)
 """Seconds to a point of the history, which therefore covers ten minutes, an hour or a day."""
 POINTS: Final = 120
+MOST_QUEUES: Final = 200
+OTHER_QUEUES: Final = "(other)"
+"""The label under which the totals of any further queues are kept together."""
 
 # From 0.1 ms to a month, each a fifth above the last.
 _FINE_BUCKETS: Final = tuple(1e-4 * 1.2**power for power in range(133))
 _MOST_UNSORTED: Final = 2048
+_MOST_UNSORTED_QUEUES: Final = 512
 
 
 @dataclass(slots=True)
@@ -77,6 +81,7 @@ class Activity:
         self._since = self._opened_at = self._clock.now()
         self._alarm = AlarmClock(self._clock, self._record)
         self.stop = self._alarm.stop
+        self._labels: dict[str, str] = {}
         self._unsorted: defaultdict[tuple[str, str], _Unsorted] = defaultdict(_Unsorted)
         self._open: defaultdict[str, _Slot] = defaultdict(_Slot)
         self._histories: dict[str, dict[int, deque[_Slot]]] = {}
@@ -85,21 +90,26 @@ class Activity:
         self.run_totals: Counter[tuple[str, str]] = Counter()
         """Endings of runs, by tenant and state."""
 
+    def label(self, queue: str) -> str:
+        """It never changes, so no count moves to another label."""
+        return self._labels.setdefault(queue, queue if len(self._labels) < MOST_QUEUES else OTHER_QUEUES)
+
     # Counting
 
     def attempt_ended(self, job: Job, due_at: float, now: float) -> None:
         """`due_at` is when this attempt was due. A retry may already have changed `job.due_at`."""
-        unsorted, claimed_at = self._unsorted[job.tenant, job.options.queue], job.claimed_at
+        label = self._labels.get(job.options.queue) or self.label(job.options.queue)
+        unsorted, claimed_at = self._unsorted[job.tenant, label], job.claimed_at
         unsorted.states.append(job.state)
         # A job may be given a time in the past, and the clock may step back.
         began = due_at if due_at > job.created_at else job.created_at
         unsorted.waits.append(claimed_at - began if claimed_at > began else 0.0)
         unsorted.durations.append(now - claimed_at if now > claimed_at else 0.0)
-        if len(unsorted.states) >= _MOST_UNSORTED:
+        if len(unsorted.states) >= _MOST_UNSORTED or len(self._unsorted) >= _MOST_UNSORTED_QUEUES:
             self._sort()
 
     def job_cancelled(self, job: Job) -> None:
-        self._queue_totals[job.tenant, job.options.queue].jobs[CANCELLED] += 1
+        self._queue_totals[job.tenant, self.label(job.options.queue)].jobs[CANCELLED] += 1
 
     def run_ended(self, run: Run) -> None:
         self.run_totals[run.tenant, run.state] += 1
@@ -147,7 +157,7 @@ class Activity:
     # Reading
 
     def queue_totals(self) -> dict[tuple[str, str], QueueTotals]:
-        """By tenant and queue. The caller must not change them."""
+        """By tenant and label. The caller must not change them."""
         self._sort()
         return dict(self._queue_totals)
 

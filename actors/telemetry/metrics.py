@@ -2,13 +2,9 @@
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
-from typing import Final
 
 from ..leader.hub import Hub
 from .activity import QueueTotals
-
-MOST_QUEUES: Final = 200
-OTHER_QUEUES: Final = "(other)"
 
 
 @dataclass(slots=True)
@@ -34,20 +30,21 @@ def read(hub: Hub) -> Reading:
     """Call it on the loop. The result is a copy, which any thread may read."""
     now, totals = hub.clock.now(), hub.activity.queue_totals()
     queues: defaultdict[str, QueueReading] = defaultdict(QueueReading)
-    # A leader keeps its queues in the order that it met them, so no count ever moves to another label.
-    for number, (name, queue) in enumerate(hub.jobs.queues.items()):
-        reading = queues[name if number < MOST_QUEUES else OTHER_QUEUES]
-        for tenant, backlog in queue.backlogs.items():
-            reading.pending += len(backlog.due)
-            reading.scheduled += len(backlog.delayed)
+    for name, queue in hub.jobs.queues.items():
+        reading = queues[hub.activity.label(name)]
+        for backlog in queue.backlogs.values():
+            due, delayed = backlog.depth
+            reading.pending += due
+            reading.scheduled += delayed
             reading.running += backlog.running
             reading.paused |= backlog.paused
-            if (due_at := backlog.oldest_due_at()) is not None:
+            if due and (due_at := backlog.oldest_due_at()) is not None:
                 reading.oldest_age = max(reading.oldest_age, now - due_at)
-            if (counted := totals.get((tenant, name))) is not None:
-                reading.totals.jobs.update(counted.jobs)
-                reading.totals.waits.merge(counted.waits)
-                reading.totals.durations.merge(counted.durations)
+    for (_, label), counted in totals.items():
+        summed = queues[label].totals
+        summed.jobs.update(counted.jobs)
+        summed.waits.merge(counted.waits)
+        summed.durations.merge(counted.durations)
     runs: Counter[str] = Counter()
     for (_, state), count in hub.activity.run_totals.items():
         runs[state] += count

@@ -4,7 +4,7 @@ from urllib.parse import urlsplit
 
 import anyio
 from callboard import App, Engine, NonRetryable, Workflow, blocking, metrics
-from callboard.actors.telemetry.metrics import MOST_QUEUES
+from callboard.actors.telemetry.activity import MOST_QUEUES
 from callboard.metrics import EngineCollector
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
