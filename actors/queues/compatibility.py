@@ -122,6 +122,8 @@ class Compatibility:
         if job.task not in self.disputed:
             return {}
         payload = decode(job.payload)
+        if not isinstance(payload, dict):  # It is stored apart as a whole, so its keys are not known here.
+            return {}
         by_position = ([] if job.leading is None else [decode(job.leading)]) + decode(job.args or "[]")
         # Looking inside the values costs time, and matters only to a model or a dataclass.
         deep = any(each.fields for task in self.disputed[job.task] for each in task.parameters or ())

@@ -3,24 +3,30 @@
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from hashlib import sha256
-from typing import Any, Final, TypeAlias
+from typing import Final, TypeAlias
 
 from ...persistence.journal.journal import Journal
 from ...persistence.schema import RATE_STARTS, RateStartRow
-from ...workflow.definition.predicate import MISSING, follow
 from ...workflow.definition.task_spec import Limit, TaskDeclaration
 from ...workflow.rules.turn import World
 from ...workflow.state.job import SUSPECT_AFTER_LOSSES, Job
-from ...workflow.values.codec import decode, recode
+from ...workflow.state.states import RUNNING
+from ...workflow.values.codec import recode
 from ..runtime.clock import Clock
 from ..runtime.timers import CLOCK_WAS_WRONG, Timer, Timers
+from ..values.rule_reader import RuleReader
+from .limit_keys import LimitKeys
 
 BucketKey: TypeAlias = tuple[str, str]
 """A limit's name, and a digest of the value of its key."""
 
 # Jobs that keep losing their workers run one at a time. No user's limit has a blank name.
 _SUSPECTS: Final = Limit("", concurrent=1)
+# A job whose key is inside a large value waits at a full bucket of this name until that is loaded.
+_UNREAD: Final = " "
+_RESTORING: Final = ((_UNREAD, ""),)
 
 
 @dataclass(eq=False, slots=True)
@@ -45,9 +51,13 @@ class Limiter:
     _world: World
     _journal: Journal
     _timers: Timers
+    values: RuleReader = field(init=False)
 
     def __post_init__(self) -> None:
         self._buckets: dict[BucketKey, Bucket] = {}
+        self._keys = LimitKeys()
+        self._restoring = 0
+        """Running jobs whose keys a new leader is still loading. Until then it admits no job to a limit."""
         self._keyings: dict[str, tuple[TaskDeclaration, str]] = {}
         self.occupied: dict[str, list[Bucket]] = {}
         """The buckets of each running job. A new leader rebuilds this from the jobs, so it is not stored."""
@@ -98,8 +108,20 @@ class Limiter:
         for name, key, at in sorted((row.start for row in starts), key=lambda start: start[2]):
             self._bucket(name, key).starts.append(at)
         for job in running:
-            self._occupy(job, self.keys(job))
+            task = self._world.catalog.limited.get(job.task)
+            if task is None or self._keys.known(job, task) is not None:
+                self._occupy(job, self._keys_of(job, task))
+            else:
+                self._restoring += 1
+                self.occupy(_RESTORING)
+                self._keys.load(self.values, job, task, partial(self._restored, job, task))
         self.review_all()
+
+    def _restored(self, job: Job, task: TaskDeclaration) -> None:
+        if job.state == RUNNING and job.id not in self.occupied:
+            self._occupy(job, self._keys_of(job, task))
+        self._restoring -= 1
+        self.vacate(_RESTORING)
 
     def review_all(self) -> None:
         """Wakes even full buckets, because a new declaration may have taken a task out of their limit."""
@@ -116,7 +138,17 @@ class Limiter:
 
     def keys(self, job: Job) -> tuple[BucketKey, ...]:
         task = self._world.catalog.limited.get(job.task)
-        keys = [(limit.name, _key(job, task, limit)) for limit in task.limits] if task else []
+        return _RESTORING if self._restoring and task else self._keys_of(job, task)
+
+    def _keys_of(self, job: Job, task: TaskDeclaration | None) -> tuple[BucketKey, ...]:
+        keys = self._keys.known(job, task) if task else []
+        if keys is None:
+            assert task is not None
+            unread = ((_UNREAD, job.id),)
+            if unread[0] not in self._buckets:
+                self.occupy(unread)
+                self._keys.load(self.values, job, task, partial(self.vacate, unread))
+            return unread
         if job.losses >= SUSPECT_AFTER_LOSSES:
             keys.append((_SUSPECTS.name, ""))
         return tuple(keys)
@@ -183,25 +215,3 @@ def _keying(task: TaskDeclaration) -> str:
     limits = [(limit.name, limit.key) for limit in task.limits]
     positional = [parameter.name for parameter in task.parameters or () if parameter.positional]
     return sha256(recode((limits, positional)).encode()).hexdigest()[:12]
-
-
-def _key(job: Job, task: TaskDeclaration, limit: Limit) -> str:
-    """Jobs that lack the value share one bucket, which errs on the side of the limit."""
-    if limit.key is None:
-        return ""
-    name, *path = limit.key.split(".")
-    value = follow(_as_parameter(job, task, name), path)
-    return "" if value is MISSING else sha256(recode(value).encode()).hexdigest()[:32]
-
-
-def _as_parameter(job: Job, task: TaskDeclaration, name: str) -> Any:
-    """The value that the handler's parameter of this name would receive."""
-    given = ([] if job.leading is None else [decode(job.leading)]) + decode(job.args or "[]")
-    for parameter, value in zip(task.parameters or (), given, strict=False):
-        if parameter.positional and parameter.name == name:
-            return value
-    payload = decode(job.payload)
-    if name in payload:
-        return payload[name]
-    text = None if job.context is None else job.context.get(name)
-    return MISSING if text is None else decode(text)
