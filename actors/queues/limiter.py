@@ -140,6 +140,11 @@ class Limiter:
         task = self._world.catalog.limited.get(job.task)
         return _RESTORING if self._restoring and task else self._keys_of(job, task)
 
+    def known_keys(self, job: Job) -> tuple[BucketKey, ...]:
+        """As `keys`, but empty rather than load anything."""
+        task = self._world.catalog.limited.get(job.task)
+        return tuple(self._keys.known(job, task) or ()) if task else ()
+
     def _keys_of(self, job: Job, task: TaskDeclaration | None) -> tuple[BucketKey, ...]:
         keys = self._keys.known(job, task) if task else []
         if keys is None:

@@ -175,9 +175,9 @@ class Overflow:
 
     def _by_busy_key(self, job: Job, name: Name) -> Name:
         limiter, seen = self._memory.limiter, self._memory.keys_seen
-        if not (keying := limiter.keying(job.task)):
+        if not ((keying := limiter.keying(job.task)) and (keys := limiter.known_keys(job))):
             return name
-        keyed = name._replace(keys=limiter.keys(job), keying=keying)
+        keyed = name._replace(keys=keys, keying=keying)
         if len(seen) >= _MOST_KEYS_COUNTED:
             seen.clear()
         seen[keyed] += 1
@@ -191,7 +191,7 @@ class Overflow:
             stays = self._memory.free > 0
         else:
             stays = self.stretch_of(job.place).name[5:] == (keys, keying)
-        if stays or not keying or not _may_leave(job):
+        if stays or not keying or not _may_leave(job) or keys != self._memory.limiter.known_keys(job):
             return False
         self.release(job)
         name = self._name(job, delayed=False)._replace(keys=keys, keying=keying)
