@@ -38,6 +38,12 @@ class Client(Operations):
             raise Unavailable(self._why_closed)
         return self._service
 
+    @property
+    def host(self) -> Host:
+        if self._service is None or self._host is None:
+            raise Unavailable(self._why_closed)
+        return self._host
+
     async def start(self) -> None:
         if self._connection is not None:
             raise InvalidInput("this client is already open")

@@ -167,10 +167,10 @@ class Keeper(Blobs):
                 async with aclosing(checked):
                     async for chunk in checked:
                         yield chunk
-            except BlobError:
+            except BlobError as fault:
                 self._suspects[row.key] = None
-                if await place.size(row.key) is None:
-                    error = missing(row.id, "its bytes are not where the store put them")
+                gone = await place.size(row.key) is None
+                error = missing(row.id, "its bytes are not where the store put them") if gone else fault
                 log.error("In %s, at %s, %s", row.place, row.key, error)
                 raise error from None
         self._suspects.pop(row.key, None)

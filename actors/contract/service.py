@@ -15,6 +15,7 @@ from ...workflow.state.outcome import Outcome
 from ...workflow.values.codec import Json
 from ..service.parcels import Excerpt, Parcel
 from . import requests, views
+from .blobs import Blobs
 from .delivery import Delivery
 from .operation import Traits, claims, reads, writes
 
@@ -253,6 +254,10 @@ class WorkService(Protocol):
     async def heartbeat(self, beats: Sequence[Heartbeat], extend: float) -> list[Standing]:
         """Each lease that is held now ends `extend` seconds from now."""
 
+    @reads
+    async def tenant_of(self, job_id: str, token: int) -> str | None:
+        """Whose blobs a delivery's result belongs among. None for a job that is not in memory."""
+
     @writes
     async def vouch(self, worker_id: str, extend: float) -> None:
         """Its process is alive, however busy: it keeps its jobs for `extend` seconds, until they time out."""
@@ -267,6 +272,9 @@ class Host(Protocol):
 
     @property
     def work(self) -> WorkService: ...
+
+    @property
+    def blobs(self) -> Blobs: ...
 
     def service(
         self, tenant: str = DEFAULT_TENANT, call_id: str | None = None, repeated: bool = False

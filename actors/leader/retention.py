@@ -1,6 +1,6 @@
-"""Decides when to delete rows: expired ones always, and finished work after the retention period.
+"""Decides when to delete: expired rows and unused blobs always, and finished work after a period.
 
-It sleeps until something can be due. `Pruner` knows how each kind of thing is deleted safely.
+It sleeps until something can be due. `Pruner` and `Sweeper` know how each kind of thing is deleted safely.
 """
 
 import asyncio
@@ -9,6 +9,8 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from math import inf
 from typing import Final
+
+import anyio
 
 from ...persistence.journal.dirty_set import Covered
 from ...persistence.journal.journal import Journal
@@ -63,7 +65,7 @@ class Retention:
     _reader: Reader
     _timers: Timers
     _pruner: Pruner
-    _blobs: Sweeper | None = None
+    _blobs: Sweeper
 
     def __post_init__(self) -> None:
         self.idle = True
@@ -113,7 +115,8 @@ class Retention:
     def note(self, covered: Covered) -> None:
         """Plans a sweep for changes that have just left memory, and so can now be deleted."""
         self._pruner.rows_written += len(covered)
-        if self._period is not None or any(table in covered.rows for table in _EXPIRING):
+        expiring = any(table in covered.rows for table in _EXPIRING)
+        if self._period is not None or expiring or self._blobs.has_work:
             self._sweep_by(self._clock.now() + self._gap)
 
     def _sweep_by(self, time: float) -> None:
@@ -131,6 +134,22 @@ class Retention:
         self._due.set()
 
     async def run(self) -> None:
+        await self._persist("look for large values", self._blobs.begin)
+        async with anyio.create_task_group() as tasks:
+            if self._blobs.must_move:
+                tasks.start_soon(self._persist, "move large values", self._blobs.move_all_in)
+            await self._sweep_when_due()
+
+    async def _persist(self, what: str, work: Callable[[], Awaitable[None]]) -> None:
+        while not self._journal.stopped:
+            try:
+                return await work()
+            except (Unavailable, StoreError) as error:
+                if not self._journal.stopped:
+                    log.warning("Cannot %s now, and will try again: %s", what, error)
+                    await anyio.sleep(self._gap)
+
+    async def _sweep_when_due(self) -> None:
         clock = self._clock
         while True:
             await self._due.wait()
@@ -158,6 +177,7 @@ class Retention:
             times.append(period + await self._finished(RUNS, now - period, self._pruner.runs))
             times.append(period + await self._finished(JOBS, now - period, self._pruner.jobs))
             times.append(await self._leftovers(now, period))
+        times.append(await self._blobs.sweep(period is not None))
         return min(times)
 
     async def _expire(self, table: Table, column: str, time: float) -> float:

@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Final
 
+from obstore import open_writer_async
 from obstore.exceptions import BaseError
 from obstore.store import S3Store
 
@@ -41,13 +42,12 @@ class Bucket:
             with self._explained():
                 await self._store.put_async(key, data, use_multipart=False)
             return
+        writer = open_writer_async(self._store, key, buffer_size=_PART_BYTES, max_concurrency=_PARTS_AT_ONCE)
+        async for chunk in chunks:
+            with self._explained():
+                await writer.write(bytes(chunk))
         with self._explained():
-            await self._store.put_async(
-                key,
-                (bytes(each) async for each in chunks),
-                chunk_size=_PART_BYTES,
-                max_concurrency=_PARTS_AT_ONCE,
-            )
+            await writer.close()  # The object appears only now.
 
     async def read(self, key: str, size: int) -> AsyncGenerator[Chunk, None]:
         # A request for each part, because the client's time limit would cut off a slow reader of the whole.

@@ -14,7 +14,8 @@ from ...workflow.blobs.check import CHUNK_BYTES, Chunk
 from ...workflow.blobs.names import BlobError, damaged, is_name, missing, split_name
 from ...workflow.errors import CallboardError, OutcomeUnknown, StoreError, Unavailable
 from ..http.routing import API
-from ..rpc.endpoint import NETWORK_ERRORS, Endpoint, short_body
+from ..rpc.connection import Connection
+from ..rpc.endpoint import NETWORK_ERRORS, short_body
 from ..rpc.protocol import Role
 
 T = TypeVar("T")
@@ -29,8 +30,9 @@ _MOST_AT_ONCE: Final = 32
 class RemoteBlobs(Blobs):
     """Makes one try for each call."""
 
-    def __init__(self, endpoint: Endpoint, session: aiohttp.ClientSession) -> None:
-        self._endpoint, self._session = endpoint, session
+    def __init__(self, connection: Connection) -> None:
+        self._endpoint = endpoint = connection.endpoint
+        self._session, self._downloads = connection.session, connection.downloads
         self._url = endpoint.url + API + BLOB_PATHS[endpoint.role]
         self._sending, self._asking = asyncio.Semaphore(_MOST_AT_ONCE), asyncio.Semaphore(_MOST_AT_ONCE)
 
@@ -45,6 +47,7 @@ class RemoteBlobs(Blobs):
             reply = await self._session.request(
                 method, self._url + path, params=query, allow_redirects=False, **details
             )
+            self._downloads.add(reply)
             if reply.status == 200:
                 return reply
             async with reply:

@@ -7,6 +7,7 @@ from typing import Any, cast
 from ...actors.contract.delivery import Delivery
 from ...actors.contract.service import DEFAULT_TENANT, Service, WorkService
 from ...workflow.errors import Unavailable
+from ..blobs.client import RemoteBlobs
 from ..worker.context_cache import ContextCache
 from ..worker.courier import Courier
 from .connection import Connection
@@ -54,6 +55,7 @@ class RemoteHost:
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
         self.work = cast(WorkService, _RemoteWork(connection))
+        self.blobs = RemoteBlobs(connection)
 
     def service(
         self, tenant: str = DEFAULT_TENANT, call_id: str | None = None, repeated: bool = False

@@ -11,9 +11,11 @@ from dataclasses import dataclass
 from math import inf
 from typing import Any, Final, cast
 
+from ...actors.contract.blobs import Blobs
 from ...actors.contract.service import DEFAULT_TENANT, Host, Service, WorkService
 from ...actors.service.base import CALL_REMEMBERED_FOR
 from ...workflow.errors import AccessDenied, OutcomeUnknown, Unavailable
+from ..blobs.client import RepeatingBlobs
 from .protocol import SERVICE, WORK, Operation, Regrouped, with_methods
 
 log = logging.getLogger("callboard.client")
@@ -71,6 +73,7 @@ class RepeatingHost:
         self._backoff = Backoff()
         self._closed = False
         self.work = cast(WorkService, _RepeatingWork(self))
+        self.blobs: Blobs = RepeatingBlobs(self._repeat_transfer)
 
     def service(
         self, tenant: str = DEFAULT_TENANT, call_id: str | None = None, repeated: bool = False
@@ -91,6 +94,18 @@ class RepeatingHost:
         """From now on a call that fails is not repeated."""
         self._closed = True
         self.wake()
+
+    async def _repeat_transfer(self, transfer: Callable[[Blobs], Awaitable[Any]]) -> Any:
+        gives_up_at = inf
+        while True:
+            try:
+                return await transfer(self._current().blobs)
+            except Unavailable as error:
+                now = time.monotonic()
+                gives_up_at = min(gives_up_at, now + self._patience)
+                if now >= gives_up_at or self._closed:
+                    raise Unavailable(str(error)) from None
+                await self._backoff.pause(error, gives_up_at)
 
     async def _repeat(
         self,

@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field, create_model
 
 from ...workflow.formats.parse import WireModel
 from ...workflow.values.codec import Json
+from ..blobs import routes as blobs
 from ..http.call import ApiCall, validate
 from ..http.openapi import version
 from ..http.routing import Routes
@@ -115,6 +116,6 @@ async def call_host(call: ApiCall) -> object:
     return await _answer(call, _PEERS, _PeerRequest)
 
 
-routes: Final = (*_for_tenants, *_for_workers)
-PEER_ROUTES: Final = tuple(_for_peers)
+routes: Final = (*_for_tenants, *_for_workers, *blobs.routes)
+PEER_ROUTES: Final = (*_for_peers, *blobs.PEER_ROUTES)
 """These let the worker token act for every tenant, so only the listener for peers serves them."""
