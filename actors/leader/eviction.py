@@ -37,7 +37,8 @@ class Eviction:
     def tidy_later(self) -> None:
         if self._alarm.is_set:
             return
-        if self._runs.read_runs or self._prefetcher.jobs or self._journal.holds_anything:
+        runs = self._runs
+        if runs.read_runs or runs.has_unused or self._prefetcher.jobs or self._journal.holds_anything:
             self._alarm.set(self._tidy_after)
 
     def _tidy(self) -> None:
@@ -45,5 +46,6 @@ class Eviction:
             self._runs.forget_read_runs()
         self._runs.read_runs_wanted = False
         self._prefetcher.forget()
+        self._runs.evict_unused()
         self._journal.tidy()
         self._after_tidy()

@@ -1,6 +1,7 @@
 """Builds a leader's components and hands each the others that it needs. None of them knows of the hub."""
 
 import asyncio
+from functools import partial
 from random import Random
 from typing import Final
 
@@ -14,12 +15,18 @@ from ...workflow.rules.turn import World
 from ...workflow.size_limits import Limits
 from ..blobs.keeper import Keeper
 from ..blobs.sweeper import Sweeper
+from ..parking.child_orders import ChildOrders
+from ..parking.claim_bar import ClaimBar
+from ..parking.loader import Loader
+from ..parking.waker import Waker
 from ..queues.compatibility import Compatibility
 from ..queues.dead_letters import DeadLetters
 from ..queues.dispatcher import Dispatcher
 from ..queues.leases import Leases
 from ..queues.limiter import Limiter
 from ..queues.live_jobs import LiveJobs
+from ..queues.overflow import Memory
+from ..queues.pager import Pager
 from ..queues.queue import QueueServices
 from ..queues.stragglers import Stragglers
 from ..queues.worker_registry import WorkerRegistry
@@ -53,7 +60,7 @@ class Hub:
         self.journal = journal = Journal(
             store,
             epoch,
-            before_seal=lambda: self.turns.finish_batch(self.dispatcher.dispatch),
+            before_seal=self._before_seal,
             after_commit=self._after_commit,
             evict=lambda covered, batch: self.eviction.evict(covered, batch),
         )
@@ -69,7 +76,7 @@ class Hub:
         self.changes = changes = Watchers(journal)
         """Callers who wait for any change in one, and workers that wait to hear of a cancelled job."""
         self.calls: dict[str, asyncio.Event] = {}
-        """The services' calls with an id, and reads of finished runs, that are under way."""
+        """The services' calls with an id, and reads of runs on disk, that are under way."""
         self.settings = settings = Settings(clock, journal, world.catalog)
         self.activity = activity = Activity(clock, lambda: self.jobs.backlog_sizes())
 
@@ -79,19 +86,27 @@ class Hub:
         self.leases = leases = Leases(clock, journal, turns, lambda outcome: self.jobs.report(outcome))
         self.stragglers = Stragglers(clock, journal, turns, limiter, workers)
         shared = (runtime, clock, world, journal, timers, activity, endings, changes)
+        memory = Memory(clock, journal, timers, turns, settings, limiter)
         for_queues = QueueServices(
-            *shared, random, settings, workers, self.compatibility, limiter, leases, self.stragglers
+            *shared, random, settings, workers, self.compatibility, limiter, leases, self.stragglers, memory
         )
-        self.jobs: LiveJobs = LiveJobs(for_queues)
+        self.jobs: LiveJobs = LiveJobs(for_queues, lambda job: self.runs.job_left(job))
         jobs = self.jobs
-        self.runs = runs = for_queues.runs = LiveRuns(RunServices(*shared, turns, reader, jobs))
+        for_runs = RunServices(*shared, turns, reader, jobs)
+        self.runs = runs = for_queues.runs = LiveRuns(for_runs, lambda at: self.waker.left_memory(at))
+        self.loader = loader = Loader(journal, reader, runs)
+        self.waker: Waker = Waker(clock, journal, reader, timers, loader)
+        self.pager = Pager(memory, reader, jobs, loader.holding, runs.attach)
+        self.child_orders = ChildOrders(clock, turns, runs, loader)
+        for_runs.send_orders = self.child_orders.send
+        for_runs.bar = ClaimBar(jobs, runs, partial(setattr, for_queues, "bar"))
         self.dispatcher: Dispatcher = Dispatcher(
             clock, journal, turns, workers, self.compatibility, limiter, leases, jobs
         )
         self.dead_letters = DeadLetters(clock, world, journal, reader, jobs)
         world.as_run, journal.on_stall = workers.as_run, self.dispatcher.fail_claims
 
-        self.scheduler = Scheduler(runtime, clock, world, journal, timers, jobs, runs)
+        self.scheduler = Scheduler(runtime, clock, world, journal, reader, timers, jobs, runs)
         self.releases = Releases(clock, journal, turns, settings, limiter, leases, self.scheduler)
         self.pruner = Pruner(clock, journal, reader, jobs, runs)
         self.blobs = Keeper(clock, journal, reader, limits, epoch)
@@ -103,7 +118,12 @@ class Hub:
 
     # Events that several components must hear of
 
+    def _before_seal(self) -> None:
+        self.child_orders.finish_batch()
+        self.turns.finish_batch(self.dispatcher.dispatch)
+
     def _after_commit(self) -> None:
+        self.child_orders.committed()
         self.activity.committed()
         self.turns.committed()
         self.eviction.tidy_later()
@@ -126,19 +146,16 @@ class Hub:
     @property
     def idle(self) -> bool:
         """Nothing more happens here until a handler reports, a timer fires or a caller calls."""
-        return (
-            self.journal.idle
-            and self.reader.idle
-            and self.retention.idle
-            and self.turns.idle
-            and self.blobs.idle
-        )
+        parts = (self.journal, self.reader, self.retention, self.turns, self.loader, self.pager, self.blobs)
+        return all(part.idle for part in parts)
 
     def stop(self) -> None:
         self.journal.stop("the engine is closed")
         for part in (self.timers, self.activity, self.leases, self.stragglers, self.releases, self.eviction):
             part.stop()
         self.blobs.stop()
+        self.loader.stop()
+        self.waker.stop()
         self.endings.release_all()
         self.changes.release_all()
         self.dispatcher.release_claims()

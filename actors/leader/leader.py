@@ -66,8 +66,11 @@ async def lead(store: Store, epoch: int, options: LeaderOptions) -> AsyncIterato
         await hub.journal.recover()
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(hub.reader.answer_questions)
+            hub.loader.open(tasks)
             await recover(hub, epoch, options)
             tasks.start_soon(hub.journal.run)
+            tasks.start_soon(hub.pager.run)
+            hub.waker.load_unparked()
             if not options.passive:
                 tasks.start_soon(hub.retention.run)
                 await hub.retention.begin()

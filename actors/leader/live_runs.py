@@ -1,43 +1,58 @@
-"""The runs that a leader has in memory, and their supervisors."""
+"""The runs that a leader has in memory, and when each leaves."""
 
-import asyncio
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Final
 
-from cachetools import FIFOCache
+from cachetools import LRUCache
 
 from ...workflow.errors import NotFound
-from ...workflow.rules import machine
-from ...workflow.state.packing import is_parked, pack
+from ...workflow.rules import machine, parking
+from ...workflow.state.job import Job
 from ...workflow.state.run import Run
-from ...workflow.state.states import COMPLETED
+from ...workflow.state.states import PAUSED
 from ..contract.requests import NewRun
 from ..telemetry.tracing import new_trace
 from .supervisor import RunServices, Supervisor
 
-_FREED_AT_ONCE: Final = 2000
+NEAR: Final = 5.0
+"""A parked run stays in memory if a timer of its is due within this many seconds."""
 _READ_RUNS_KEPT: Final = 64
 
 
 class LiveRuns(dict[str, Supervisor]):
-    """By id: every unfinished run, and finished ones until they are evicted. Only its methods change it."""
+    """By id: every run with work in memory, and finished or parked ones until they are evicted.
 
-    def __init__(self, services: RunServices) -> None:
+    A run's ancestors are here whenever it is. Only these methods change the dict.
+    """
+
+    def __init__(self, services: RunServices, left_parked: Callable[[float], None]) -> None:
+        """`left_parked` is given the `wake_at` of each parked run that leaves."""
         self._services = services
+        self._left_parked = left_parked
         services.runs = self
         self.being_deleted: frozenset[str] = frozenset()
+        self.recovering = True
+        """No rule may run yet, because the jobs are not all in memory."""
+        self._holds: Counter[str] = Counter()
+        self._evictable = 0
+        """The tables have every finished or parked run that last changed in this batch or before."""
+        self._unused: dict[str, None] = {}
+        self._long_unused: dict[str, None] = {}
+        """Runs that may leave though no checkpoint will name them. They stay a while, to be used again."""
         self.read_runs_wanted = False
         self.forget_read_runs()
 
     def forget_read_runs(self) -> None:
-        """Replaces the cache of finished runs. Clearing it would let a read in flight add a stale run."""
-        self.read_runs = FIFOCache[str, Run](_READ_RUNS_KEPT)
+        """Replaces the cache of copies. Clearing it would let a read in flight add a deleted run."""
+        self.read_runs = LRUCache[str, Run](_READ_RUNS_KEPT)
 
     def supervise(self, run: Run) -> Supervisor:
         supervisor = self[run.id] = Supervisor(self._services, run)
-        if run.parent is not None and (root := self.get(run.parent.root_id)) is not None:
-            root.family = root.family or {}
-            root.family[run.id] = supervisor
+        if run.parent is not None:
+            supervisor.parent = self[run.parent.run_id]
+            supervisor.parent.children += 1
         return supervisor
 
     def submit(self, tenant: str, new: NewRun) -> Run:
@@ -55,52 +70,111 @@ class LiveRuns(dict[str, Supervisor]):
         self.supervise(run).tell(machine.start, False)
         return run
 
-    def adopt(self, family: list[Run]) -> None:
-        """Supervises runs that were read from the store. A parent must come before its children."""
-        self.forget_read_runs()
-        if family and family[0].id in self.being_deleted:
-            raise NotFound(f"workflow not found: {family[0].id}")
-        for run in family:
-            if run.id not in self and not _never_needed_again(run):
-                self.supervise(run)
+    def adopt(self, runs: Sequence[Run]) -> None:
+        """Supervises runs that were read from the store, whose parents are in memory."""
+        for run in runs:
+            if (run.parent.root_id if run.parent else run.id) in self.being_deleted:
+                raise NotFound(f"workflow not found: {run.id}")
+        for run in runs:
+            self.read_runs.pop(run.id, None)
+            self._unused[run.id] = None
+            self.supervise(run).was_loaded()
+        if not self.recovering:
+            self._recover(runs)
+
+    def _recover(self, runs: Sequence[Run]) -> None:
+        """Overdue timers fire first, so that whatever the runs were loaded for cannot get ahead of them."""
+        services = self._services
+        for run in runs:
+            self[run.id].nudge()
+        services.turns.drain()
+        if services.timers.running:
+            now = services.clock.now()
+            due = [(at, run.id, index) for run in runs for at, index in parking.timers(run) if at <= now]
+            for at, id, index in sorted(due):
+                self[id].wake(index, at)
+            services.turns.drain()
+        services.turns.soon()
+
+    # Steps' jobs, as they come and go
+
+    def attach(self, job: Job) -> None:
+        """Gives a job that was read from the store what it takes from its run, which must be in memory."""
+        if job.run_id is not None and job.step is not None:
+            run = self[job.run_id].run
+            job.context = run.view(run.definition.by_name[job.step], job.position, job.compensation)
+            job.held = run.state == PAUSED
+
+    def job_left(self, job: Job) -> None:
+        """Call it when a job that has not ended leaves memory, since its run may then follow."""
+        if (supervisor := self.get(job.run_id or "")) is not None:
+            self._reconsider(supervisor)
+
+    # Leaving
+
+    @contextmanager
+    def held(self, ids: Sequence[str]) -> Iterator[None]:
+        """Within the block none of these runs leaves, whether it is here already or comes later."""
+        holds = self._holds
+        holds.update(ids)
+        try:
+            yield
+        finally:
+            for id in ids:
+                holds[id] -= 1
+                if not holds[id]:
+                    holds.pop(id)
+                    if id in self:
+                        self._unused[id] = None
+            if self._unused:
+                self._services.turns.soon()
+
+    @property
+    def has_unused(self) -> bool:
+        return bool(self._unused or self._long_unused)
 
     def evict(self, runs: Iterable[Run], batch: int) -> None:
-        """Forgets finished runs and packs parked ones, except those that changed after `batch`."""
+        """`runs` are those that the checkpoint in `batch` brought into the tables."""
+        self._evictable = batch
         for run in runs:
-            if run.batch > batch:
-                continue
-            if run.live:
-                if is_parked(run):
-                    pack(run)
-                continue
-            root = self.get(run.parent.root_id) if run.parent else None
-            if root is None:
-                if (supervisor := self.get(run.id)) is not None:
-                    self._forget(supervisor, batch)
-            elif _never_needed_again(run) and root.family and (child := root.family.pop(run.id, None)):
-                self._forget(child, batch)
+            if run.ended_at is not None or run.wake_at is not None:
+                self._evict(run.id)
+        self.evict_unused()
 
-    def _forget(self, supervisor: Supervisor, batch: int) -> None:
-        """A family goes all at once, so that a retry or a deletion never finds half of it in memory."""
-        family = supervisor.family or {}
-        for member in (supervisor, *family.values()):
-            run = member.run
-            if run.ended_at is not None and run.batch <= batch:
-                self.pop(run.id, None)
-            elif member is supervisor:
+    def evict_unused(self) -> None:
+        ids, self._long_unused, self._unused = self._long_unused, self._unused, {}
+        for id in ids:
+            if id not in self._long_unused:
+                self._evict(id)
+
+    def _evict(self, id: str) -> None:
+        supervisor = self.get(id)
+        if supervisor is None or supervisor.children or id in self._holds:
+            return
+        run = supervisor.run
+        if run.batch > self._evictable or run.orders:
+            return
+        if supervisor.has_mail:
+            return self._unused.setdefault(id)
+        if run.ended_at is None:
+            if run.wake_at is None or run.wake_at <= self._services.clock.now() + NEAR:
                 return
-        if len(family) > _FREED_AT_ONCE:
-            _free_gradually(family)
+            if supervisor.has_job_in_memory():
+                return
+            supervisor.cancel_timers()
+            self._left_parked(run.wake_at)
+        del self[id]
+        if (parent := supervisor.parent) is not None:
+            parent.children -= 1
+            if parent.children:
+                return
+            if parent.run.ended_at is not None:
+                self._evict(parent.run.id)
+            else:
+                self._reconsider(parent)
 
-
-def _free_gradually(family: dict[str, Supervisor]) -> None:
-    """Dropping the last reference to a huge family at once would stall the loop while Python frees it."""
-    for _ in range(min(len(family), _FREED_AT_ONCE)):
-        family.popitem()
-    if family:
-        asyncio.get_running_loop().call_soon(_free_gradually, family)
-
-
-def _never_needed_again(run: Run) -> bool:
-    """Any other child stays with its top-level run, which may yet retry it or roll it back."""
-    return run.parent is not None and run.state == COMPLETED and not run.definition.can_undo
+    def _reconsider(self, supervisor: Supervisor) -> None:
+        supervisor.run.may_park = True
+        supervisor.nudge()
+        self._unused[supervisor.run.id] = None
+        self._services.turns.soon()

@@ -1,23 +1,25 @@
-"""Rebuilds a new leader's memory from the tables, once the journal has been folded into them."""
+"""Rebuilds a new leader's memory from the tables, once the journal has been folded into them.
+
+It loads the work that was in memory. Parked runs stay on disk until they are wanted.
+"""
 
 import asyncio
 from typing import Final
 
-from ...persistence.corruption import check_live_work, reading
+from ...persistence.corruption import reading
 from ...persistence.schema import JOBS, RATE_STARTS, RUNS, SCHEDULES, SETTINGS
 from ...persistence.store import Deposed, Query, Store
-from ...workflow.errors import Conflict, InvalidInput
-from ...workflow.rules import machine
+from ...workflow.errors import Conflict, InvalidInput, StoreError
 from ...workflow.state.job import Job
 from ...workflow.state.outcome import Outcome
-from ...workflow.state.packing import is_parked, pack
-from ...workflow.state.run import Run
-from ...workflow.state.states import PAUSED, PENDING, RUNNING
+from ...workflow.state.states import RUNNING
 from ..runtime.timers import CLOCK_WAS_WRONG
 from .hub import Hub
+from .live_work_check import check_live_work
 from .options import LeaderOptions
 
 _JOBS_PER_TURN: Final = 5000
+_RUNS_PER_TURN: Final = 1000
 
 
 async def recover(hub: Hub, epoch: int, options: LeaderOptions) -> None:
@@ -47,7 +49,6 @@ async def _recover(hub: Hub, epoch: int, options: LeaderOptions) -> None:
         for newest, created_at in await reader.select(last):
             made_at.append(created_at)
             hub.world.ids.continue_after(newest)
-    jobs = await reader.live_jobs()
     schedules = await reader.records(Query(SCHEDULES))
     with reading("a schedule"):
         hub.scheduler.restore(schedules)
@@ -59,28 +60,23 @@ async def _recover(hub: Hub, epoch: int, options: LeaderOptions) -> None:
     for (tenant, name), paused in hub.settings.queues.items():
         hub.jobs.queue(name).backlog(tenant).paused = paused
     _declare(hub, options)
-    pages: list[list[Run]] = []
-    async for page in reader.live_families():
-        hub.runs.adopt(page)
-        pages.append(_recover_parked(hub, page))
-    # A run that was aborted may have ended before its jobs.
-    if ended := {job.run_id for job in jobs if job.run_id} - hub.runs.keys():
-        rows = await reader.select(Query(RUNS, [("id", "in", sorted(ended))], columns=["id", "root_id"]))
-        hub.runs.adopt(await reader.families(sorted({root_id or id for id, root_id in rows})))
+    jobs = await hub.pager.recover(by_kind)
+    await _load_runs_of(hub, jobs)
+    await hub.waker.recover(options.passive)
+    await check_live_work(reader, {id: each.run for id, each in hub.runs.items()}, jobs)
     await _check_not_overtaken(hub.journal.store, epoch)  # Before any rule acts on what was read.
-    check_live_work([supervisor.run for supervisor in hub.runs.values()], jobs)
     for number, job in enumerate(sorted(jobs, key=lambda job: job.due_at), 1):
-        _restore_job(hub, job)
+        hub.runs.attach(job)
+        hub.jobs.restore(job)
         if number % _JOBS_PER_TURN == 0:
             await _end_turn(hub)
     running = [job for job in jobs if job.state == RUNNING]
     hub.limiter.restore(running, starts)
-    # A page holds whole families, so no run gets mail from another before it has recovered.
-    for page in pages:
-        for run in page:
-            if run.live:
-                hub.runs[run.id].tell(machine.recover)
-        await _end_turn(hub)
+    hub.runs.recovering = False
+    for number, supervisor in enumerate(list(hub.runs.values()), 1):
+        supervisor.nudge()
+        if number % _RUNS_PER_TURN == 0:
+            await _end_turn(hub)
     hub.turns.drain()
     running = [job for job in running if job.state == RUNNING]  # Recovery may have stopped some.
     if options.passive:
@@ -90,7 +86,8 @@ async def _recover(hub: Hub, epoch: int, options: LeaderOptions) -> None:
         if options.is_dead(job.holder):
             error = "the process that was running it died"
             hub.jobs.report(Outcome(job.id, job.deliveries, "lost", error=error))
-    times = [at for _, _, (_, _, at) in starts] + [job.failures[-1].ended_at for job in jobs if job.failures]
+    times = [at for _, _, (_, _, at) in starts]
+    times += (job.failures[-1].ended_at for job in hub.jobs.values() if job.failures)
     if max(times + made_at, default=0) > hub.clock.now() + CLOCK_WAS_WRONG:
         hub.follow_clock()
     hub.leases.begin(running)
@@ -119,26 +116,9 @@ async def _end_turn(hub: Hub) -> None:
     await asyncio.sleep(0)
 
 
-def _recover_parked(hub: Hub, runs: list[Run]) -> list[Run]:
-    """Recovers and packs the runs that need only their timers, and returns the others.
-
-    Doing so page by page keeps the parked runs from all being in memory at full size at once.
-    """
-    others = []
-    for run in runs:
-        # A cached step may have been waiting for its look-up, which could set the run going too soon.
-        if is_parked(run) and not any(step.spec.cache and step.state == PENDING for step in run.steps):
-            hub.runs[run.id].tell(machine.recover)
-            hub.turns.drain()
-            pack(run)
-        else:
-            others.append(run)
-    return others
-
-
-def _restore_job(hub: Hub, job: Job) -> None:
-    if job.run_id is not None and job.step is not None:
-        run = hub.runs[job.run_id].run
-        job.context = run.view(run.definition.by_name[job.step], job.position, job.compensation)
-        job.held = run.state == PAUSED
-    hub.jobs.restore(job)
+async def _load_runs_of(hub: Hub, jobs: list[Job]) -> None:
+    """A missing run is left for `check_live_work` to name."""
+    async with hub.loader.holding(job.run_id for job in jobs if job.run_id) as failures:
+        for error in failures.values():
+            if isinstance(error, StoreError):
+                raise error

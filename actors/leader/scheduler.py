@@ -12,12 +12,15 @@ from math import inf
 from typing import Final
 
 from ...persistence.journal.journal import Journal
-from ...persistence.schema import SCHEDULES, ScheduleRow
+from ...persistence.records.reader import Reader
+from ...persistence.schema import JOBS, RUNS, SCHEDULES, JobRow, RunRow, ScheduleRow, Table
 from ...persistence.store import Query
-from ...workflow.errors import Conflict, InvalidInput
+from ...workflow.errors import Conflict, InvalidInput, Unavailable
 from ...workflow.messages import show
 from ...workflow.rules.releases import DeclaredSchedule, same_app
 from ...workflow.rules.turn import World
+from ...workflow.state.job import Job
+from ...workflow.state.run import Run
 from ...workflow.values.codec import decode
 from ..contract.requests import NewJob, NewSchedule
 from ..queues.live_jobs import LiveJobs
@@ -45,13 +48,14 @@ class Scheduler(Actor["Scheduler"]):
         clock: Clock,
         world: World,
         journal: Journal,
+        reader: Reader,
         timers: Timers,
         jobs: LiveJobs,
         runs: LiveRuns,
     ) -> None:
         super().__init__(runtime)
         self._clock, self._world, self._journal, self._timers = clock, world, journal, timers
-        self._jobs, self._runs = jobs, runs
+        self._reader, self._jobs, self._runs = reader, jobs, runs
         self.schedules: dict[str, Schedule] = {}
         self._by_name: dict[tuple[str, str], Schedule] = {}
         self._armed: dict[str, Timer] = {}
@@ -219,7 +223,7 @@ class Scheduler(Actor["Scheduler"]):
     def _send_due(self, schedule: Schedule) -> None:
         self.tell(Scheduler._came_due, schedule, schedule.progress.next_at)
 
-    def _came_due(self, schedule: Schedule, due_at: int) -> None:
+    def _came_due(self, schedule: Schedule, due_at: int, live_on_disk: bool | None = None) -> None:
         progress, now = schedule.progress, self._clock.now()
         if schedule.id not in self.schedules or not progress.enabled or progress.next_at != due_at:
             return
@@ -227,9 +231,13 @@ class Scheduler(Actor["Scheduler"]):
             # A store that takes no commits is downtime too: firings must not pile up behind it.
             self._arm(schedule, now + _LOOK_AGAIN_AFTER)
             return
-        name = schedule.plan.name
-        if schedule.plan.overlap == "skip" and self._is_live(progress.last_started_id):
-            log.info("Schedule %r skips a firing: %s has not ended", name, progress.last_started_id)
+        name, last, overlaps = schedule.plan.name, progress.last_started_id, False
+        if schedule.plan.overlap == "skip" and last is not None:
+            if (work := self._in_memory(last)) is None and live_on_disk is None:
+                return self._look_up(schedule, due_at, last)
+            overlaps = bool(live_on_disk) if work is None else work.ended_at is None
+        if overlaps:
+            log.info("Schedule %r skips a firing: %s has not ended", name, last)
         else:
             self._fire(schedule, due_at, now)
         was_down = due_at < self._started_at or now - due_at > DOWNTIME_AFTER
@@ -249,10 +257,26 @@ class Scheduler(Actor["Scheduler"]):
         else:
             schedule.progress.last_fired_at, schedule.progress.last_started_id = now, started.id
 
-    def _is_live(self, id: str | None) -> bool:
-        """Whatever is unfinished is in memory, after a restart too."""
-        job, supervisor = self._jobs.get(id or ""), self._runs.get(id or "")
-        return (job is not None and job.ended_at is None) or (supervisor is not None and supervisor.run.live)
+    def _in_memory(self, id: str) -> Job | Run | None:
+        supervisor = self._runs.get(id)
+        return self._jobs.get(id) if supervisor is None else supervisor.run
+
+    def _look_up(self, schedule: Schedule, due_at: int, id: str) -> None:
+        """Comes due again once the tables have said whether that job or run is waiting there."""
+        tables: list[Table] = [JOBS, RUNS] if schedule.plan.run else [RUNS, JOBS]
+
+        def answer(row: JobRow | RunRow | Exception | None) -> None:
+            if row is None and tables:
+                self._reader.look_up(tables.pop(), id, answer)
+            elif isinstance(row, Unavailable):
+                if schedule.id in self.schedules:
+                    self._arm(schedule, self._clock.now() + _LOOK_AGAIN_AFTER)
+            else:
+                live = isinstance(row, JobRow | RunRow) and row.ended_at is None
+                self.tell(Scheduler._came_due, schedule, due_at, live)
+                self._journal.wake()
+
+        answer(None)
 
 
 def _target(plan: NewSchedule) -> str:

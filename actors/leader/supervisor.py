@@ -4,16 +4,13 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import groupby
-from operator import attrgetter
-from typing import Protocol, TypeVarTuple
+from typing import Final, Protocol, TypeVarTuple
 
 from ...persistence.records.reader import Reader
 from ...persistence.schema import CACHE, CacheRow
 from ...workflow.errors import Conflict, NotFound
 from ...workflow.messages import printable
-from ...workflow.rules import machine
-from ...workflow.rules.fan_out import active_ids
+from ...workflow.rules import machine, parking
 from ...workflow.rules.turn import (
     ChildEnded,
     Effect,
@@ -30,12 +27,18 @@ from ...workflow.rules.turn import (
     Wake,
 )
 from ...workflow.state.job import Job
-from ...workflow.state.run import Run
-from ...workflow.state.states import COMPENSATION_FAILED, COMPLETED, COMPLETED_WITH_FAILURES, LIVE_RUN
+from ...workflow.state.run import PendingOrder, Run
+from ...workflow.state.states import (
+    COMPENSATION_FAILED,
+    COMPLETED,
+    COMPLETED_WITH_FAILURES,
+    LIVE_RUN,
+    RUNNING,
+)
 from ...workflow.state.step import CANCEL
 from ...workflow.values.codec import error_text
 from ..queues.live_jobs import LiveJobs
-from ..queues.queue import ActorServices, Queue
+from ..queues.queue import ActorServices
 from ..runtime.runtime import Actor, Mail
 from ..runtime.timers import CLOCK_WAS_WRONG, Timer
 from ..runtime.turns import Turns
@@ -47,11 +50,16 @@ run_log = logging.getLogger("callboard.runs")
 
 Values = TypeVarTuple("Values")
 
+_BARRING_ORDERS: Final = ("cancel", "abandon", "pause")
+
 
 class _Supervisors(Protocol):
-    def get(self, run_id: str, /) -> "Supervisor | None": ...
-    def __getitem__(self, run_id: str, /) -> "Supervisor": ...
     def supervise(self, run: Run) -> "Supervisor": ...
+
+
+class _Bar(Protocol):
+    def impose(self, supervisor: "Supervisor") -> None: ...
+    def lift(self, supervisor: "Supervisor") -> None: ...
 
 
 @dataclass(eq=False, slots=True)
@@ -60,10 +68,35 @@ class RunServices(ActorServices):
     reader: Reader
     jobs: LiveJobs
     runs: _Supervisors = field(init=False)
+    send_orders: Callable[["Supervisor"], None] = field(init=False)
+    bar: _Bar = field(init=False)
+
+
+@dataclass(slots=True)
+class _Later:
+    """What a run has left for later batches."""
+
+    expansions: list[int] = field(default_factory=list)
+    """Fan-outs that go on once the run's orders are sent, so that those cannot pile up."""
+    stopping: set[int] = field(default_factory=set)
+    """Fan-outs that may have jobs left to stop."""
+    orders_stored: bool = False
+    """The run's row has orders."""
+    barred: bool = False
 
 
 class Supervisor(Actor[Turn]):
-    __slots__ = ("_ending", "_services", "_timers", "family", "run")
+    __slots__ = (
+        "_ending",
+        "_job_id",
+        "_later",
+        "_loaded",
+        "_services",
+        "_timers",
+        "children",
+        "parent",
+        "run",
+    )
 
     def __init__(self, services: RunServices, run: Run) -> None:
         super().__init__(services.runtime)
@@ -72,13 +105,38 @@ class Supervisor(Actor[Turn]):
         self._ending = None if run.state in LIVE_RUN else (run.retries, run.state)
         """The last ending that was counted. A run that has ended can still gain facts."""
         self._timers: dict[int, Timer] | None = None
-        self.family: dict[str, Supervisor] | None = None
-        """For a top-level run, its descendants that are in memory."""
+        self._later: _Later | None = None
+        self._loaded = False
+        """It has come from the store, and must recover before it takes any message."""
+        self._job_id: str | None = None
+        """A job that it is likely to be waiting for, which saves looking through the steps for one."""
+        self.parent: Supervisor | None = None
+        self.children = 0
+        """How many of its child runs are in memory."""
+
+    def was_loaded(self) -> None:
+        run = self.run
+        self._loaded, run.may_park = run.live, True
+        # A row in format 2 does not say how many gates wait.
+        run.row_changed = run.gates > 0 and run.wake_at is None
+        if run.orders:
+            self._later = _Later(orders_stored=True)
+
+    def nudge(self) -> None:
+        """Gives it a turn with no message, in which to recover, send orders or park."""
+        self.tell(_nothing)
+
+    @property
+    def has_mail(self) -> bool:
+        return self._mailbox is not None
 
     def receive(self, mail: Mail) -> None:
         services = self._services
         turn = Turn(self.run, services.world, services.runtime.now)
         aborted = False
+        if self._loaded:
+            self._loaded = False
+            mail.insert(0, (machine.recover, ()))
         for message, values in mail:
             try:
                 message(turn, *values)
@@ -111,9 +169,16 @@ class Supervisor(Actor[Turn]):
         for effect in turn.effects:
             if type(effect) is Job:
                 services.jobs.add(effect)
+                self._job_id = effect.id
             else:
                 self._carry_out(effect, turn.now)
+        if self._later is not None:
+            self._catch_up(self._later)
+        if run.may_park and (wake_at := self._parked_until(turn)) != run.wake_at:
+            run.wake_at, run.row_changed = wake_at, True
         if run.journaled == run.log_start + len(run.log):
+            if run.row_changed:
+                services.journal.touch_run(run)
             return
         services.journal.touch_run(run)
         if services.changes.waiting:
@@ -127,11 +192,67 @@ class Supervisor(Actor[Turn]):
                 services.activity.run_ended(run)
                 if run.trace is not None and (record := run_span(run)) is not None:
                     services.journal.after(record)
-            while self._timers:
-                services.timers.cancel(self._timers.popitem()[1])
+            if self._timers:
+                self.cancel_timers()
         elif self._ending is not None:
             # A rollback that is tried again does not count in `retries`, and may end as it did before.
             self._ending = (self._ending[0], run.state)
+
+    def _parked_until(self, turn: Turn) -> float | None:
+        run = self.run
+        if run.state not in LIVE_RUN:
+            return 0.0 if run.orders else None  # So that a new leader loads it, and sends them.
+        if self._later is not None or self.children or self.has_job_in_memory():
+            return None
+        return parking.parked_until(turn)
+
+    def has_job_in_memory(self) -> bool:
+        jobs = self._services.jobs
+        job = jobs.get(self._job_id or "")
+        if job is None or job.ended_at is not None:
+            self._job_id = parking.job_among(self.run, jobs)
+        return self._job_id is not None
+
+    def _for_later(self) -> _Later:
+        self._later = self._later or _Later()
+        return self._later
+
+    def _order(self, pending: PendingOrder) -> None:
+        run = self.run
+        if run.orders is None:
+            run.orders = []
+        elif pending["order"] in ("pause", "resume"):
+            # The later of the two decides, since it reaches every child.
+            run.orders = [
+                each
+                for each in run.orders
+                if each["to"] != pending["to"] or each["order"] not in ("pause", "resume")
+            ]
+        run.orders.append(pending)
+        self._for_later()
+
+    def _catch_up(self, later: _Later) -> None:
+        services, run = self._services, self.run
+        if run.orders:
+            services.send_orders(self)
+        if run.orders or later.orders_stored:
+            run.row_changed = run.may_park = True
+            later.orders_stored = bool(run.orders)
+            if not run.orders:
+                services.changes.notify(run.id)  # Commands to its descendants were waiting for this.
+        while later.expansions and not run.orders:
+            services.turns.expansions.append((self, later.expansions.pop(0)))
+        later.stopping = {
+            index
+            for index in later.stopping
+            if run.steps[index].state == RUNNING and run.steps[index].fan.to_stop is not None
+        }
+        barred = bool(later.stopping) or any(each["order"] in _BARRING_ORDERS for each in run.orders or ())
+        if barred != later.barred:
+            later.barred = barred
+            (services.bar.impose if barred else services.bar.lift)(self)
+        if not (run.orders or later.stopping):
+            self._later = None
 
     def _log_failure(self) -> None:
         run = self.run
@@ -156,9 +277,8 @@ class Supervisor(Actor[Turn]):
         services, run = self._services, self.run
         match effect:
             case ChildEnded():
-                # Only an aborted parent can be evicted before its children have ended.
-                if (parent := services.runs.get(effect.parent.run_id)) is not None:
-                    parent.tell(machine.child_ended, effect)
+                assert self.parent is not None
+                self.parent.tell(machine.child_ended, effect)
             case StartChild(child, paused):
                 services.reader.keep(child.definition)
                 services.runs.supervise(child).tell(machine.start, paused)
@@ -167,33 +287,32 @@ class Supervisor(Actor[Turn]):
                 if index in self._timers:
                     services.timers.cancel(self._timers.pop(index))
                 if at is not None:
-                    self._timers[index] = services.timers.at(at, self._wake, index, at)
+                    self._timers[index] = services.timers.at(at, self.wake, index, at)
             case LookUp(index, key):
                 services.reader.look_up(CACHE, key, partial(self._cache_answered, index, run.retries, key))
             case Remember(key, task, result, ttl):
                 expires_at = None if ttl is None else now + ttl
                 services.journal.put(CACHE, CacheRow(key, result, now, expires_at, run.tenant, task))
             case StopJob(job_id, error, let_finish):
-                job = services.jobs[job_id]
-                services.jobs.queue_of(job).tell(Queue.stop, job, error, let_finish)
+                services.jobs.stop(job_id, error, let_finish)
             case HoldJobs(job_ids, held):
-                for queue, jobs in groupby(
-                    map(services.jobs.__getitem__, job_ids), attrgetter("options.queue")
-                ):
-                    services.jobs.queues[queue].tell(Queue.hold, list(jobs), held)
-            case TellChild(child_id, order, number):
-                services.runs[child_id].tell(machine.parent_orders, order, number)
-            case TellChildren(index, order, number):
-                for child_id in active_ids(run.steps[index]):
-                    if child_id in services.runs:  # type: ignore[operator]
-                        services.runs[child_id].tell(machine.parent_orders, order, number)
+                services.jobs.hold(job_ids, held)
+            case TellChild(to, order, number) | TellChildren(to, order, number):
+                self._order(PendingOrder(order=order, number=number, to=to, passed=0))
             case Expand(index):
-                services.turns.expansions.append((self, index))
+                self._for_later().expansions.append(index)
             case StopMore(index):
+                self._for_later().stopping.add(index)
                 services.turns.stopping.append((self, index))
 
-    def _wake(self, index: int, at: float) -> None:
+    def wake(self, index: int, at: float) -> None:
+        if self._timers and index in self._timers:
+            self._services.timers.cancel(self._timers.pop(index))
         self.tell(machine.wake, index, at)
+
+    def cancel_timers(self) -> None:
+        while self._timers:
+            self._services.timers.cancel(self._timers.popitem()[1])
 
     def _cache_answered(self, index: int, retries: int, key: str, row: CacheRow | Exception | None) -> None:
         # An entry that cannot be read is a miss: running the step is always right.
@@ -206,3 +325,7 @@ class Supervisor(Actor[Turn]):
             result = row.result
         self.tell(machine.cache_answered, index, retries, key, result)
         self._services.turns.soon()
+
+
+def _nothing(turn: Turn) -> None:
+    pass

@@ -42,11 +42,11 @@ class Timers:
         self._alarm = AlarmClock(clock, self._fire)
         self.stop = self._alarm.stop
         self._alarm_at = inf
-        self._running = False
+        self.running = False
 
     def start(self) -> None:
         """Fires what came due while the engine was down before anything else can happen."""
-        self._running = True
+        self.running = True
         self._fire(most=len(self._heap))
 
     def at(self, when: float, action: Callable[[*Values], None], *values: *Values) -> Timer:
@@ -67,7 +67,7 @@ class Timers:
             self._cancelled = 0
 
     def _arm(self, when: float) -> None:
-        if self._running:
+        if self.running:
             self._alarm_at = when
             self._alarm.set(min(max(when - self._clock.now(), 0), self._longest_sleep))
 

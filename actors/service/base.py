@@ -22,6 +22,7 @@ from ...workflow.values.codec import error_text, recode
 from ..contract.requests import Paging
 from ..contract.views import Page
 from ..leader.hub import Hub
+from ..leader.supervisor import Supervisor
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -84,20 +85,20 @@ class Calls:
         return job
 
     async def _run(self, run_id: str) -> Run:
-        """The live run if memory has it when this returns, else a copy of the finished one."""
+        """The live run if memory has it when this returns, else a copy, which does not change."""
         hub = self._hub
         supervisor = hub.runs.get(run_id)
         if supervisor is None:
             # One reader at a time, so that the others find its copy and do not replay the run again.
             async with _exclusive(hub, f"run {run_id}"):
-                run = await self._finished_run(run_id)
+                run = await self._stored_run(run_id)
         else:
             run = supervisor.run
         if run.tenant != self._tenant:
             raise not_found("workflow", run_id)
         return run
 
-    async def _finished_run(self, run_id: str) -> Run:
+    async def _stored_run(self, run_id: str) -> Run:
         hub, read_runs = self._hub, self._hub.runs.read_runs
         hub.runs.read_runs_wanted = True
         run = read_runs.get(run_id)
@@ -112,6 +113,21 @@ class Calls:
             read_runs[run_id] = run
             hub.eviction.tidy_later()
         return run or hub.runs[run_id].run
+
+    @asynccontextmanager
+    async def _supervisor(self, run_id: str) -> AsyncIterator[Supervisor]:
+        """For a command. Brings the run into memory if need be, and keeps it there for the block."""
+        hub = self._hub
+        if not ID_PATTERN.fullmatch(run_id):
+            raise not_found("workflow", run_id)
+        async with hub.loader.holding([run_id]) as failures:
+            if failures:
+                await self._own_row(RUNS, run_id, "workflow")  # Only its own tenant may hear of the damage.
+                raise failures[run_id]
+            supervisor = hub.runs[run_id]
+            if supervisor.run.tenant != self._tenant:
+                raise not_found("workflow", run_id)
+            yield supervisor
 
     def _page_size(self, paging: Paging) -> int:
         return min(max(paging.limit, 1), self._hub.limits.page_items)
@@ -193,7 +209,7 @@ def write(
     async def call(self: S, /, *args: P.args, **kwargs: P.kwargs) -> T:
         hub = self._hub
         if hub.journal.problem is not None or hub.backpressure.full:
-            await hub.journal.admit()
+            await hub.journal.admit(self._tenant)
         try:
             if self._call_id is None:
                 reply = await method(self, *args, **kwargs)

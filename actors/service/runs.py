@@ -1,9 +1,9 @@
 """The service's operations on runs."""
 
-import asyncio
-from collections.abc import Callable
-from functools import cache
-from typing import TypeVarTuple
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+from itertools import chain, islice
+from typing import Final, TypeVarTuple
 
 from ...persistence.records.rows import StoredRun
 from ...persistence.schema import RECEIPTS, RUNS, ReceiptRow
@@ -11,20 +11,25 @@ from ...persistence.store import Query, Test
 from ...workflow.definition.definition import Definition
 from ...workflow.errors import StoreError
 from ...workflow.rules import machine
+from ...workflow.rules.parking import reachable_children
 from ...workflow.rules.retry import redone
 from ...workflow.rules.turn import Turn
 from ...workflow.state.run import Run
-from ...workflow.state.states import WAITING_APPROVAL
-from ..contract.requests import Decision, NewRun, Paging, RunFilter
-from ..contract.views import Event, GateView, Page, RunSummary, RunView
-from .base import Calls, bad_cursor, earliest_shown_as, key_reused, not_found, write
+from ..contract.requests import Decision, NewRun, RunFilter
+from ..contract.views import Event, Page, RunSummary, RunView
+from ..leader.supervisor import Supervisor
+from .base import key_reused, write
+from .gates import GateCalls
 from .history import events
-from .view_builders import gate_view, run_summary, run_view
+from .view_builders import run_summary, run_view
 
 Values = TypeVarTuple("Values")
 
+CHILDREN_LOADED_FIRST: Final = 250
+"""How many of a run's descendants are brought into memory before a command that may reach them."""
 
-class RunCalls(Calls):
+
+class RunCalls(GateCalls):
     __slots__ = ()
 
     @write
@@ -62,7 +67,12 @@ class RunCalls(Calls):
         run = await self._run(run_id)
         if run.live:
             await self._hub.endings.wait(run_id, timeout)
+            run = await self._latest(run)
         return await self._shown(run)
+
+    async def _latest(self, run: Run) -> Run:
+        """After a wait. A parked run may have left memory meanwhile, and come back as another object."""
+        return await self._run(run.id) if run.live else run
 
     async def get_definition(self, run_id: str) -> Definition:
         run = await self._run(run_id)
@@ -74,6 +84,7 @@ class RunCalls(Calls):
         after, limit = max(after, 0), max(limit, 1)
         if wait > 0 and run.live and after >= run.log_start + len(run.log):
             await hub.changes.wait(run_id, wait)
+            run = await self._latest(run)
         start, batch = run.log_start, run.batch
         facts = run.log[max(after - start, 0) : max(after + limit - start, 0)]
         if after < start:
@@ -90,14 +101,27 @@ class RunCalls(Calls):
         if self._hub.pruner.has_taken_runs and run_id not in self._hub.runs:
             await self._own_row(RUNS, run_id, "workflow")
 
+    @asynccontextmanager
+    async def _commanded(self, run_id: str, with_children: bool = True) -> AsyncIterator[Supervisor]:
+        """The run's supervisor, ready for a command.
+
+        A small family is loaded whole, so that the command has reached all of it when the caller hears back.
+        """
+        hub = self._hub
+        async with self._supervisor(run_id) as supervisor, AsyncExitStack() as family:
+            level, room = [supervisor.run], CHILDREN_LOADED_FIRST if with_children else 0
+            while ids := list(islice(chain.from_iterable(map(reachable_children, level)), room)):
+                await family.enter_async_context(hub.loader.holding(ids))
+                level, room = [hub.runs[id].run for id in ids if id in hub.runs], room - len(ids)
+            # An ancestor's order that is still on its way was given first, and must arrive first.
+            while (sender := _ancestor_with_orders(supervisor)) is not None:
+                await hub.changes.wait(sender.id, None)
+                await hub.journal.admit(self._tenant)
+            yield supervisor
+
     async def _command(self, run_id: str, message: Callable[[Turn, *Values], None], *values: *Values) -> None:
-        run = await self._run(run_id)
-        supervisor = self._hub.runs.get(run_id)
-        if supervisor is not None:
+        async with self._commanded(run_id) as supervisor:
             supervisor.ask(message, *values)
-        else:
-            # The run has ended, so the rules change nothing and only give their refusal.
-            message(Turn(run, self._hub.world, self._hub.clock.now()), *values)
 
     @write
     async def cancel_run(self, run_id: str, compensate: bool = True) -> None:
@@ -114,7 +138,8 @@ class RunCalls(Calls):
     @write
     async def decide(self, run_id: str, step: str, decision: Decision) -> None:
         values = (decision.approved, decision.by, decision.data, decision.reason, decision.idempotency_key)
-        await self._command(run_id, machine.decide, step, *values)
+        async with self._commanded(run_id, with_children=not decision.approved) as supervisor:
+            supervisor.ask(machine.decide, step, *values)
 
     async def retry_run(self, run_id: str) -> None:
         try:
@@ -126,23 +151,24 @@ class RunCalls(Calls):
     @write
     async def _retry(self, run_id: str) -> None:
         hub = self._hub
-        machine.check_retry(await self._run(run_id))
+        run = await self._run(run_id)
+        machine.check_retry(run)
         # Pinned, so that neither the run nor its letters can leave memory between the reads and the turn.
         with hub.row_cache.pinned():
             letters = await hub.dead_letters.of_family(run_id)
-            if run_id not in hub.runs:
-                stored = await hub.reader.families([run_id])
-                if not stored:
-                    raise not_found("workflow", run_id)
-                if run_id not in hub.runs:
-                    machine.check_retry(stored[0])
-                    hub.runs.adopt(stored)
-            supervisor = hub.runs[run_id]
-            hub.turns.drain()
-            family = {id: member.run for id, member in (supervisor.family or {}).items()}
-            replaced = list(redone(supervisor.run, family)) if letters else []
-            supervisor.ask(machine.retry)
-            hub.dead_letters.settle(letters, replaced)
+            # Which letters a retry settles depends on the descendants, which may be on disk.
+            has_children = any(step.items and step.spec.child for step in run.steps)
+            copies = await hub.reader.families([run_id]) if letters and has_children else []
+            stored = {each.id: each for each in copies}
+
+            def find(id: str) -> Run | None:
+                return hub.runs[id].run if id in hub.runs else stored.get(id)
+
+            async with self._commanded(run_id) as supervisor:
+                hub.turns.drain()
+                replaced = list(redone(supervisor.run, find)) if letters else []
+                supervisor.ask(machine.retry)
+                hub.dead_letters.settle(letters, replaced)
 
     async def list_runs(self, where: RunFilter) -> Page[RunSummary]:
         columns = ("name", "state", "status", "parent_id", "idempotency_key")
@@ -150,37 +176,9 @@ class RunCalls(Calls):
         page = await self._page(RUNS, where, [*tests, ("parent_id", "null", where.top_level or None)])
         return Page([run_summary(StoredRun(row)) for row in page.items], page.next_cursor, page.total)
 
-    async def list_gates(self, paging: Paging) -> Page[GateView]:
-        limit, gates = self._page_size(paging), await self._waiting_gates(paging)
-        total = len(gates) if paging.include_total else None
-        if paging.cursor is None:
-            gates = gates[max(paging.offset, 0) :]
-        else:
-            run_id, _, index = paging.cursor.partition(".")
-            if not (index.isascii() and index.isdigit() and len(index) < 10):
-                raise bad_cursor(paging.cursor)
-            last = (run_id, int(index))
-            gates = [gate for gate in gates if gate[:2] != last and (gate[:2] > last) == paging.oldest_first]
-        shown = [(run, run.steps[index]) for _, index, run in gates[:limit]]
-        views = [gate_view(run, step) for run, step in shown if step.state == WAITING_APPROVAL]
-        cursor = "{}.{}".format(*gates[limit - 1][:2]) if len(gates) > limit else None
-        return await self._once_stored(Page(views, cursor, total))
 
-    async def _waiting_gates(self, paging: Paging) -> list[tuple[str, int, Run]]:
-        """In the order of their runs. Every run that waits is in memory, so no table is read."""
-        start = earliest_shown_as(paging.created_after) if paging.created_after else float("-inf")
-        end = earliest_shown_as(paging.created_before) if paging.created_before else float("inf")
-        gates = []
-
-        @cache
-        def gate_indexes(definition: Definition) -> list[int]:
-            return [spec.index for spec in definition.steps if spec.traits.takes_decision]
-
-        for number, supervisor in enumerate(list(self._hub.runs.values()), 1):
-            run = supervisor.run
-            if run.tenant == self._tenant and start <= run.created_at < end:
-                indexes = gate_indexes(run.definition)
-                gates += [(run.id, at, run) for at in indexes if run.steps[at].state == WAITING_APPROVAL]
-            if number % 10_000 == 0:
-                await asyncio.sleep(0)
-        return sorted(gates, reverse=not paging.oldest_first)
+def _ancestor_with_orders(supervisor: Supervisor) -> Run | None:
+    ancestor = supervisor.parent
+    while ancestor is not None and not ancestor.run.orders:
+        ancestor = ancestor.parent
+    return None if ancestor is None else ancestor.run

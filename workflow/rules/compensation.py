@@ -17,7 +17,7 @@ from ..state.states import (
 )
 from ..state.step import CANCEL, CLOSED, HALT, UNDO_BUSY, UNDO_DONE, UNDO_DUE, UNDO_STUCK, Children, StepRun
 from ..values.codec import Json, byte_length, error_text, join_object
-from .turn import ChildEnded, Remember, TellChild, Turn
+from .turn import ChildEnded, Remember, TellChild, TellChildren, Turn
 
 CHILDREN_AT_ONCE = 500
 """How many of a step's child runs are undone together, so that no turn is long."""
@@ -108,7 +108,7 @@ def keep(turn: Turn) -> None:
         spec = step.spec
         if step.children is not None:
             if _defers_caching(spec.child):
-                turn.effects += (TellChild(child, "keep") for child in _standing(step.children, UNDO_DUE))
+                turn.effects.append(TellChildren(spec.index, "keep"))
         elif spec.compensate is not None and step.state == COMPLETED and step.cache_key and step.result:
             turn.effects.append(Remember(step.cache_key, spec.task, step.result, spec.cache_ttl))
 

@@ -66,6 +66,9 @@ def recover(turn: Turn) -> None:
     for step in run.steps:
         if step.state != PENDING and step.state in UNSETTLED_STEP:
             step.spec.traits.recover(turn, step)
+            # Its job may have been waiting outside memory, where the stop had yet to reach it.
+            if step.state == READY and advance.is_stopping(run, step):
+                advance.stop_job(turn, step)
     advance.advance(turn)
 
 

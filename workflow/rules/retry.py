@@ -1,6 +1,6 @@
 """The rules for which steps a retry resets."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 
 from ..state.run import Run
 from ..state.states import CACHE_HIT, COMPENSATED, COMPENSATION_FAILED, COMPLETED
@@ -34,17 +34,17 @@ def steps_to_reset(run: Run) -> Iterator[tuple[StepRun, bool, bool]]:
             yield step, undone, step.result is not None or after_undone
 
 
-def redone(run: Run, family: Mapping[str, Run]) -> Iterator[str]:
+def redone(run: Run, find: Callable[[str], Run | None]) -> Iterator[str]:
     """The ids of the jobs and whole child runs that a retry of the run would replace.
 
-    `family` has at least those of its descendants that did not complete.
+    `find` knows at least those of its descendants that did not complete.
     """
     if run.state == COMPENSATION_FAILED:
         for step in run.steps:
             if step.children is not None:
                 for id, standing in step.children.standing.items():
-                    if standing == UNDO_STUCK:
-                        yield from redone(family[id], family)
+                    if standing == UNDO_STUCK and (child := find(id)):
+                        yield from redone(child, find)
             elif step.state == COMPENSATION_FAILED and step.undo_job_id is not None:
                 yield step.undo_job_id
         return
@@ -59,5 +59,5 @@ def redone(run: Run, family: Mapping[str, Run]) -> Iterator[str]:
                 continue
             if afresh or step.spec.child is None:
                 yield item_id
-            elif (state != COMPLETED or standings.get(item_id) == UNDO_DONE) and item_id in family:
-                yield from redone(family[item_id], family)
+            elif (state != COMPLETED or standings.get(item_id) == UNDO_DONE) and (child := find(item_id)):
+                yield from redone(child, find)

@@ -109,7 +109,10 @@ class TellChild:
 
 @dataclass(slots=True)
 class TellChildren:
-    """A `TellChild` for each active child of a step, sent over as many batches as that needs."""
+    """A `TellChild` for each active child of a step, sent over as many batches as that needs.
+
+    `keep` goes instead to each child that has something to undo.
+    """
 
     index: int
     order: Order

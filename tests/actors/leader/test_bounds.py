@@ -1,15 +1,14 @@
-"""What keeps memory and turns small: packed parked runs, and fan-outs that run only so far ahead."""
+"""What keeps memory and turns small: fan-outs that run only so far ahead, and are stopped in slices."""
 
 import asyncio
 
 import pytest
 from callboard import App, Engine, Workflow
-from callboard.actors.leader import live_runs
+from callboard.actors.parking import child_orders
 from callboard.actors.runtime import turns
 from callboard.persistence.store import Deposed
 from callboard.testing import TestEngine
 from callboard.workflow.rules import compensation, fan_out
-from callboard.workflow.state.packing import is_packed
 
 from tests.actors.leader_rig import until
 
@@ -22,47 +21,11 @@ def app():
     async def double(number: int) -> int:
         return 2 * number
 
-    @app.task
-    async def undo(result: int) -> None:
-        assert result == 8
-
     @app.task(limits=[app.limit("one", concurrent=1)])
     async def limited(number: int) -> int:
         return number
 
     return app
-
-
-def gated():
-    workflow = Workflow("gated").step("first", "double", compensate="undo")
-    workflow = workflow.gate("review", after="first", timeout=3600, on_timeout="approve")
-    return workflow.step("last", "double", after="review")
-
-
-def packed(engine, run):
-    return is_packed(engine._leader.hub.runs[run.id].run)
-
-
-@pytest.mark.parametrize("restart", [False, True])
-@pytest.mark.parametrize("ending", ["read", "approve", "time out", "cancel"])
-async def test_a_parked_run_is_packed_and_goes_on_as_it_was(app, restart, ending):
-    async with TestEngine(app) as engine:
-        run = await engine.submit(gated(), {"number": 4})
-        await engine.settle()
-        before = await run.get()
-        await (engine.restart() if restart else engine.advance(10))
-        assert [gate.step for gate in (await engine.list_gates()).items] == ["review"]
-        assert packed(engine, run)
-        if ending == "read":
-            assert await run.get() == before
-        elif ending == "cancel":
-            await run.cancel()
-            assert (await engine.finish(run)).state == "compensated"
-        else:
-            await (run.approve("review") if ending == "approve" else engine.advance(3600))
-            done = await engine.finish(run)
-            assert (done.state, done.context["last"]) == ("completed", 8)
-            assert done.steps["first"] == before.steps["first"]
 
 
 @pytest.mark.parametrize(("task", "queued", "factor"), [("double", 5, 2), ("limited", 30, 1)])
@@ -84,6 +47,7 @@ async def test_a_large_fan_out_is_stopped_over_several_batches_and_nothing_start
     rig, monkeypatch, of_workflows
 ):
     monkeypatch.setattr(turns, "STOPS_PER_BATCH", 4)
+    monkeypatch.setattr(child_orders, "ORDERS_PER_BATCH", 4)
     engine, target = await rig.start(), Workflow("child").step("inner", "t") if of_workflows else "t"
     run = await engine.submit(Workflow("fan").fan_out("all", target, items_from="n"), {"n": [*range(30)]})
     await rig.settle()
@@ -184,7 +148,7 @@ async def test_a_cancel_reaches_a_paused_run_beneath_one_that_is_already_stoppin
 
 
 async def test_cancelling_a_paused_fan_out_reaches_its_children_a_few_at_a_time(rig, monkeypatch):
-    monkeypatch.setattr(turns, "STOPS_PER_BATCH", 4)
+    monkeypatch.setattr(child_orders, "ORDERS_PER_BATCH", 1)
     engine, child = await rig.start(), Workflow("child").step("inner", "t")
     run = await engine.submit(Workflow("fan").fan_out("all", child, items_from="n"), {"n": [*range(10)]})
     await run.pause()
@@ -214,16 +178,13 @@ async def test_a_task_that_no_worker_serves_is_named_however_many_were_before_it
     assert caplog.text.count("No worker serves") == 61
 
 
-async def test_a_large_family_leaves_memory_whole_and_can_be_retried(rig, monkeypatch):
-    monkeypatch.setattr(live_runs, "_FREED_AT_ONCE", 3)
+async def test_a_large_family_leaves_memory_whole_and_can_be_retried(rig):
     engine, child = await rig.start(), Workflow("child").step("inner", "t")
     run = await engine.submit(Workflow("fan").fan_out("all", child, items_from="n"), {"n": [*range(10)]})
-    family = rig.hub.runs[run.id].family
-    assert len(family) == 10
+    assert len(rig.hub.runs) == 11
     await run.cancel()
     await rig.evict()
     assert not rig.hub.runs
-    await until(lambda: not family)
     await run.retry()
     await rig.report(await rig.claim())
     assert (await run.get()).state == "completed"

@@ -1,0 +1,60 @@
+"""Checks that the runs and jobs which a new leader has loaded agree with each other."""
+
+from collections.abc import Container, Iterator, Mapping, Sequence
+from itertools import islice
+from typing import Final
+
+from ...persistence.corruption import damaged, reading
+from ...persistence.records.reader import Reader
+from ...persistence.schema import JOBS, RUNS
+from ...persistence.store import Query
+from ...workflow.rules.fan_out import active_ids
+from ...workflow.state.job import Job
+from ...workflow.state.run import Run
+from ...workflow.state.states import COMPENSATING, PENDING, READY, RUNNING
+from ...workflow.state.step import StepRun
+
+_MOST_LOOKED_UP: Final = 5000
+"""Of the jobs and child runs that wait on disk. Checking them all would make a takeover slow."""
+
+
+async def check_live_work(reader: Reader, runs: Mapping[str, Run], jobs: Sequence[Job]) -> None:
+    """A step and its job change in one commit, so they differ only if a row or a run's last facts are gone.
+
+    `runs` must include the run of every job. A retried run is exempt from some checks, because it may
+    have been aborted in the middle of a turn.
+    """
+    live = {job.id for job in jobs} | {run.id for run in runs.values() if run.live}
+    elsewhere = dict(islice(_awaited_outside(runs, live), _MOST_LOOKED_UP))
+    for table in (JOBS, RUNS):
+        if elsewhere:
+            query = Query(table, [("id", "in", list(elsewhere))], columns=["id", "ended_at"])
+            for id, ended_at in await reader.select(query):
+                if ended_at is None or (table is RUNS and elsewhere[id][0].retries):
+                    del elsewhere[id]
+    for id, (run, step) in elsewhere.items():
+        raise damaged(f"step {step.spec.name!r} of run {run.id} waits for {id}, which is not live")
+    for job in jobs:
+        if job.run_id is not None:
+            if job.run_id not in runs:
+                raise damaged(f"run {job.run_id} is missing, but its job {job.id} is not")
+            run = runs[job.run_id]
+            with reading(f"job {job.id}"):
+                step = run.step(job.step or "")
+            if run.live and not run.retries and step.state == PENDING:
+                raise damaged(f"run {run.id} has lost the facts that made job {job.id}")
+
+
+def _awaited_outside(
+    runs: Mapping[str, Run], live: Container[str]
+) -> Iterator[tuple[str, tuple[Run, StepRun]]]:
+    for run in runs.values():
+        for step in run.steps if run.live else ():
+            yield from ((id, (run, step)) for id in _awaited(step) if id not in live)
+
+
+def _awaited(step: StepRun) -> Iterator[str]:
+    if step.state == COMPENSATING and step.undo_job_id is not None:
+        yield step.undo_job_id
+    elif step.state in (READY, RUNNING):
+        yield from active_ids(step) if step.job_id is None else (step.job_id,)

@@ -1,0 +1,1 @@
+"""Runs that wait outside memory: bringing them back, their timers, and orders to child runs."""

@@ -1,0 +1,79 @@
+"""When a run needs nothing from memory, and which of its child runs an order reaches."""
+
+from collections.abc import Container, Iterator
+from itertools import islice
+
+from ..state.run import NEVER, PendingOrder, Run
+from ..state.states import COMPENSATING, COMPLETED, PENDING, READY, RUNNING, UNSETTLED_STEP
+from ..state.step import UNDO_DUE
+from . import advance, fan_out
+from .turn import RUN_DEADLINE, Turn
+
+
+def timers(run: Run) -> list[tuple[float, int]]:
+    """The time of each of its timers, with the index that a `Wake` gives it."""
+    if not run.live or run.state == COMPENSATING:
+        return []
+    found = [(s.due_at, s.spec.index) for s in run.steps if s.due_at is not None and s.spec.traits.parks]
+    return found if run.deadline_at is None else [(run.deadline_at, RUN_DEADLINE), *found]
+
+
+def job_among(run: Run, jobs: Container[str]) -> str | None:
+    """One of those jobs that its steps wait for. It picks a late one, which will be waited for longest."""
+    for step in reversed(run.steps):
+        if step.state != READY and step.state != RUNNING:
+            continue
+        if step.job_id is not None:
+            if step.job_id in jobs:
+                return step.job_id
+        elif step.spec.child is None and (items := step.items) is not None and items.active:
+            for state, id in zip(reversed(items.states), reversed(items.ids), strict=True):
+                if state == READY and id in jobs:
+                    return id
+    return None
+
+
+def parked_until(turn: Turn) -> float | None:
+    """For a live run with no job in memory: its earliest timer, or None if it is in the middle of something.
+
+    What it is in the middle of is not stored, so a new leader must load the run to start that again.
+    """
+    run = turn.run
+    if run.state == COMPENSATING:
+        return None
+    for step in run.steps:
+        if step.state == PENDING:
+            if not step.waiting:  # It has asked for something, such as a cache entry.
+                return None
+        elif step.state in UNSETTLED_STEP and (
+            advance.is_stopping(run, step)
+            or (step.items is not None and (step.items.yielded or fan_out.doomed(turn, step)))
+        ):
+            return None
+    return min([NEVER, *(at for at, _ in timers(run))])
+
+
+def recipients(run: Run, pending: PendingOrder) -> Iterator[tuple[int, str]]:
+    """The children that have yet to get the order, each with what `passed` becomes once it has."""
+    to, passed = pending["to"], pending["passed"]
+    if isinstance(to, str):
+        return iter([] if passed else [(1, to)])
+    step = run.steps[to]
+    if pending["order"] == "keep":
+        standing = step.children.standing if step.children else {}
+        rest = enumerate(islice(standing.items(), passed, None), passed + 1)
+        return ((number, id) for number, (id, at) in rest if at == UNDO_DUE)
+    if step.state != RUNNING:
+        return iter([])
+    states, ids = step.fan.states, step.fan.ids
+    return ((item + 1, ids[item] or "") for item in range(passed, len(states)) if states[item] == READY)
+
+
+def reachable_children(run: Run) -> Iterator[str]:
+    """Those that a command to the run may give an order: all but the completed with nothing to undo."""
+    for step in run.steps:
+        if step.spec.child is not None and step.items is not None:
+            items = zip(step.items.states, step.items.ids, strict=True)
+            yield from (id for state, id in items if state != COMPLETED and id)
+        if step.children is not None:
+            yield from step.children.standing
