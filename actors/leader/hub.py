@@ -36,6 +36,7 @@ from ..runtime.timers import Timers
 from ..runtime.turns import Turns
 from ..runtime.watchers import Watchers
 from ..telemetry.activity import Activity
+from ..values.rule_reader import RuleReader
 from .eviction import Eviction
 from .live_runs import LiveRuns
 from .pruner import Pruner
@@ -83,6 +84,7 @@ class Hub:
         self.workers = workers = WorkerRegistry(clock, journal, changes)
         self.compatibility = Compatibility(clock, turns, workers)
         self.limiter = limiter = Limiter(clock, world, journal, timers)
+        self.values = limiter.values = RuleReader(clock, lambda: self.blobs, turns.soon)
         self.leases = leases = Leases(clock, journal, turns, lambda outcome: self.jobs.report(outcome))
         self.stragglers = Stragglers(clock, journal, turns, limiter, workers)
         shared = (runtime, clock, world, journal, timers, activity, endings, changes)
@@ -92,7 +94,7 @@ class Hub:
         )
         self.jobs: LiveJobs = LiveJobs(for_queues, lambda job: self.runs.job_left(job))
         jobs = self.jobs
-        for_runs = RunServices(*shared, turns, reader, jobs)
+        for_runs = RunServices(*shared, turns, reader, jobs, self.values)
         self.runs = runs = for_queues.runs = LiveRuns(for_runs, lambda at: self.waker.left_memory(at))
         self.loader = loader = Loader(journal, reader, runs)
         self.waker: Waker = Waker(clock, journal, reader, timers, loader)
@@ -146,7 +148,8 @@ class Hub:
     @property
     def idle(self) -> bool:
         """Nothing more happens here until a handler reports, a timer fires or a caller calls."""
-        parts = (self.journal, self.reader, self.retention, self.turns, self.loader, self.pager, self.blobs)
+        core = (self.journal, self.reader, self.retention, self.turns)
+        parts = (*core, self.values, self.loader, self.pager, self.blobs)
         return all(part.idle for part in parts)
 
     def stop(self) -> None:
@@ -156,6 +159,7 @@ class Hub:
         self.blobs.stop()
         self.loader.stop()
         self.waker.stop()
+        self.values.stop()
         self.endings.release_all()
         self.changes.release_all()
         self.dispatcher.release_claims()

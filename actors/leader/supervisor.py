@@ -4,18 +4,19 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Final, Protocol, TypeVarTuple
+from typing import Any, Final, Protocol, TypeVarTuple
 
 from ...persistence.records.reader import Reader
 from ...persistence.schema import CACHE, CacheRow
 from ...workflow.errors import Conflict, NotFound
 from ...workflow.messages import printable
-from ...workflow.rules import machine, parking
+from ...workflow.rules import advance, machine, parking
 from ...workflow.rules.turn import (
     ChildEnded,
     Effect,
     Expand,
     HoldJobs,
+    Load,
     LookUp,
     Remember,
     StartChild,
@@ -43,6 +44,7 @@ from ..runtime.runtime import Actor, Mail
 from ..runtime.timers import CLOCK_WAS_WRONG, Timer
 from ..runtime.turns import Turns
 from ..telemetry.tracing import run_span
+from ..values.rule_reader import RuleReader
 
 log = logging.getLogger("callboard.supervisor")
 run_log = logging.getLogger("callboard.runs")
@@ -67,6 +69,7 @@ class RunServices(ActorServices):
     turns: Turns
     reader: Reader
     jobs: LiveJobs
+    values: RuleReader
     runs: _Supervisors = field(init=False)
     send_orders: Callable[["Supervisor"], None] = field(init=False)
     bar: _Bar = field(init=False)
@@ -290,6 +293,8 @@ class Supervisor(Actor[Turn]):
                     self._timers[index] = services.timers.at(at, self.wake, index, at)
             case LookUp(index, key):
                 services.reader.look_up(CACHE, key, partial(self._cache_answered, index, run.retries, key))
+            case Load(index, names):
+                services.values.load(run.tenant, names, partial(self._values_loaded, index, run.retries))
             case Remember(key, task, result, ttl):
                 expires_at = None if ttl is None else now + ttl
                 services.journal.put(CACHE, CacheRow(key, result, now, expires_at, run.tenant, task))
@@ -313,6 +318,9 @@ class Supervisor(Actor[Turn]):
     def cancel_timers(self) -> None:
         while self._timers:
             self._services.timers.cancel(self._timers.popitem()[1])
+
+    def _values_loaded(self, index: int, retries: int, values: dict[str, Any]) -> None:
+        self.tell(advance.values_loaded, index, retries, values)
 
     def _cache_answered(self, index: int, retries: int, key: str, row: CacheRow | Exception | None) -> None:
         # An entry that cannot be read is a miss: running the step is always right.
