@@ -43,8 +43,6 @@ def objection(importer: str, imported: str) -> str | None:
     if library in MAY_IMPORT:
         # This works from the checkout's root, and nowhere else.
         return "imports between layers must be relative"
-    if (importer, library) == ("callboard.workflow.state.packing", "pickle"):
-        return None  # Its bytes never leave memory.
     if source == "workflow" and library not in PURE_LIBRARIES:
         return "workflow/ may import only the PURE_LIBRARIES of scripts/import_rules.py"
     return None
