@@ -195,23 +195,11 @@ class Reader:
 
     async def unplaced_jobs(self) -> AsyncIterator[list[Job]]:
         """The live jobs that the last leader had in memory, a page at a time, in order of id."""
-        async for rows in self._in_memory(JOBS, "place"):
-            yield await self.jobs(JOBS.records(rows))
-
-    async def live_jobs(self) -> list[Job]:
-        return [job async for page in self.unplaced_jobs() for job in page]
-
-    async def _in_memory(
-        self, table: Table, column: str, columns: Sequence[str] | None = None
-    ) -> AsyncIterator[list[Row]]:
-        """Pages of the live rows in which the column is null."""
-        where: list[Test] = [("ended_at", "null", None), (column, "null", None)]
+        where: list[Test] = [("ended_at", "null", None), ("place", "null", None)]
         after = ""
-        while rows := await self.select(
-            Query(table, [*where, ("id", ">", after)], limit=_PAGE_ROWS, columns=columns)
-        ):
-            yield rows
-            after = rows[-1][0]
+        while rows := await self.records(Query(JOBS, [*where, ("id", ">", after)], limit=_PAGE_ROWS)):
+            yield await self.jobs(rows)
+            after = rows[-1].id
 
     # Runs
 
@@ -292,13 +280,6 @@ class Reader:
         rows = await self.records(Query(RUNS, [("id", "in", root_ids)]))
         rows += await self.records(Query(RUNS, [("root_id", "in", root_ids)]))
         return await self.runs([StoredRun(row) for row in rows], {})
-
-    async def live_families(self) -> AsyncIterator[list[Run]]:
-        """Those with a live run that is not parked, a page at a time."""
-        pages = self._in_memory(RUNS, "wake_at", ["id", "root_id"])
-        root_ids = sorted({root_id or id async for rows in pages for id, root_id in rows})
-        for start in range(0, len(root_ids), _PAGE_RUNS):
-            yield await self.families(root_ids[start : start + _PAGE_RUNS])
 
 
 def _lost_facts(run: Run) -> StoreError:
