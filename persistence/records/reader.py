@@ -176,8 +176,11 @@ class Reader:
         options: dict[tuple[object, ...], JobOptions] = {}
         with reading("a job"):
             jobs = [restore_job(row, options) for row in rows]
+            # A late success completes the very delivery that was recorded as lost.
             with_failures = {
-                job.id: job for job in jobs if job.deliveries > (job.state in (RUNNING, COMPLETED))
+                job.id: job
+                for job in jobs
+                if job.losses or job.deliveries > (job.state in (RUNNING, COMPLETED))
             }
         attempts = await self.records(Query(ATTEMPTS, [owned_by(with_failures)])) if with_failures else []
         for piece in attempts:
