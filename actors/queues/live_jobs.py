@@ -20,7 +20,7 @@ class LiveJobs(dict[str, Job]):
     Only its methods change it.
     """
 
-    def __init__(self, services: QueueServices, left: Callable[[Job], None] = lambda _: None) -> None:
+    def __init__(self, services: QueueServices, left: Callable[[Job], None]) -> None:
         """`left` is told of each job of a run that is paged out."""
         self._services, self._left = services, left
         self.to_stop: dict[str, str] = {}

@@ -55,18 +55,12 @@ class QueueServices(ActorServices):
     limiter: Limiter
     leases: Leases
     stragglers: Stragglers
-    memory: Memory = None  # type: ignore[assignment]
+    memory: Memory
     runs: Mapping[str, Actor[Turn]] = field(init=False)
     """The supervisors. It is set last, because they send mail to the queues too."""
     bar: Callable[[Job], bool] | None = None
     """Set while some run is stopped or paused in slices. It holds a job of that run, and says if it did."""
     shares: Shares = field(default_factory=Shares)
-
-    def __post_init__(self) -> None:
-        if self.memory is None:  # Until the hub builds a pager, no job leaves memory.
-            turns = self.compatibility._turns
-            self.memory = Memory(self.clock, self.journal, self.timers, turns, self.settings, self.limiter)
-            self.memory.free = 2**62
 
 
 def planned_by_wrong_clock(job: Job, now: float) -> bool:

@@ -11,7 +11,6 @@ from ...workflow.state.states import LIVE_JOB
 from ...workflow.values.codec import Json, join_object
 from ..contract.requests import DeadLetterFilter, JobFilter, NewJob
 from ..contract.views import DeadLetterView, JobView, Page, Replayable
-from ..queues.queue import Queue
 from .base import Calls, key_reused, write
 from .view_builders import dead_letter_view, job_view
 
@@ -92,13 +91,25 @@ class JobCalls(Calls):
     async def get_job(self, job_id: str) -> JobView:
         return await self.wait_job(job_id, 0)
 
+    async def _current_job(self, job_id: str) -> Job:
+        """Memory's own job if it has one when this returns, else a copy that is up to date."""
+        hub = self._hub
+        with hub.row_cache.pinned():
+            job = await self._job(job_id)
+            return hub.jobs.get(job_id, job)
+
     async def wait_job(self, job_id: str, timeout: float | None, while_state: str | None = None) -> JobView:
-        hub, job = self._hub, await self._job(job_id)
+        hub, job = self._hub, self._hub.jobs.get(job_id)
+        if job is None or job.tenant != self._tenant:
+            job = await self._current_job(job_id)
         if job.ended_at is None and timeout != 0:
             if while_state is None:
                 await hub.endings.wait(job_id, timeout)
             elif job.state == while_state:
                 await hub.changes.wait(job_id, timeout)
+            # It may have been paged out, and read back as another object.
+            if job.ended_at is None and not hub.journal.stopped:
+                job = await self._current_job(job_id)
         view = job_view(hub, job)
         await hub.journal.flushed(job.batch)
         return view
@@ -119,11 +130,13 @@ class JobCalls(Calls):
 
     @write
     async def cancel_job(self, job_id: str) -> None:
-        job = await self._job(job_id)
-        self._hub.turns.drain()
-        if job.state not in LIVE_JOB:
-            raise Conflict(f"cannot cancel job {job_id}: it has already ended ({job.state})", "ended")
-        self._hub.jobs.queue_of(job).tell(Queue.stop, job, _CANCELLED, False)
+        pager = self._hub.pager
+        await self._job(job_id)
+        async with pager.fetched([job_id]) as unfinished:
+            for job in unfinished:
+                return pager.stop(job, _CANCELLED)
+        state = (await self._current_job(job_id)).state
+        raise Conflict(f"cannot cancel job {job_id}: it has already ended ({state})", "ended")
 
     @write
     async def cancel_jobs(self, where: JobFilter) -> int:
@@ -136,10 +149,10 @@ class JobCalls(Calls):
         where = replace(where, state=None, oldest_first=True)
         limit = min(max(where.limit, 1), hub.limits.batch_jobs)
         page = await self._page(JOBS, where, [*_tests(where), ("state", "in", states)], limit)
-        hub.turns.drain()
-        jobs = [job for row in page.items if (job := hub.jobs.get(row.id)) and job.state in states]
-        for job in jobs:
-            hub.jobs.queue_of(job).tell(Queue.stop, job, _CANCELLED, False)
+        async with hub.pager.fetched([row.id for row in page.items]) as unfinished:
+            jobs = [job for job in unfinished if job.state in states]
+            for job in jobs:
+                hub.pager.stop(job, _CANCELLED)
         return len(jobs)
 
     async def list_jobs(self, where: JobFilter) -> Page[JobView]:

@@ -29,6 +29,7 @@ class Reading:
 def read(hub: Hub) -> Reading:
     """Call it on the loop. The result is a copy, which any thread may read."""
     now, totals = hub.clock.now(), hub.activity.queue_totals()
+    hub.pager.count()
     queues: defaultdict[str, QueueReading] = defaultdict(QueueReading)
     for name, queue in hub.jobs.queues.items():
         reading = queues[hub.activity.label(name)]
