@@ -35,6 +35,7 @@ class LocalService(RunCalls, JobCalls, ScheduleCalls):
         return await self._once_stored([tasks[name] for name in sorted(names)])
 
     async def list_queues(self) -> list[QueueView]:
+        await self._hub.pager.counted()
         ours = [
             (name, queue.backlogs.get(self._tenant)) for name, queue in sorted(self._hub.jobs.queues.items())
         ]
