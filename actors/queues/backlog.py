@@ -31,6 +31,8 @@ GroupKey: TypeAlias = tuple[str, tuple[BucketKey, ...]]
 
 BLOCKED_KEPT: Final = 4
 """When memory is full, a group keeps this many jobs in it."""
+MOST_SET_ASIDE: Final = 5000
+"""Further jobs of paused runs are paged out, since those set aside all come back in one turn."""
 
 
 class Backlog:
@@ -49,7 +51,7 @@ class Backlog:
         self._group_heads: dict[str, GroupKey] = {}
         self._closed: set[str] = set()
         """Tasks with a full limit that has no key, so none of their jobs need be looked at."""
-        self._stale = 0
+        self._stale = self._set_aside = 0
 
     @property
     def depth(self) -> tuple[int, int]:
@@ -72,6 +74,7 @@ class Backlog:
         """Leaves a stale entry in its heap. The heaps are rebuilt once most of their entries are stale."""
         del self.due[job.id]
         self._stale += not job.set_aside
+        self._set_aside -= job.set_aside
         if self._stale > len(self.due):
             self._drop_stale()
 
@@ -153,10 +156,7 @@ class Backlog:
             if job.id not in due:
                 self._stale -= 1
             elif job.held or (bar is not None and bar(job)):
-                if overflow.takes_held(job):
-                    del due[job.id]
-                else:
-                    job.set_aside = True
+                self._hold(job)
             elif job.task in limited or job.losses >= SUSPECT_AFTER_LOSSES:
                 admitted = self._admit(entry, now)
             else:
@@ -172,6 +172,20 @@ class Backlog:
                 passed_over += 1
         if overflow.markers:
             self._disk_comes_first(serves, None, now, may_read)
+
+    def _hold(self, job: Job) -> None:
+        crowded = job.place is not None or self._memory.free <= 0 or self._set_aside >= MOST_SET_ASIDE
+        if crowded and self.overflow.takes_held(job):
+            del self.due[job.id]
+        else:
+            job.set_aside = True
+            self._set_aside += 1
+
+    def put_back(self, job: Job) -> None:
+        """For a job that was set aside."""
+        job.set_aside = False
+        self._set_aside -= 1
+        self.add(job)
 
     def _disk_comes_first(
         self, serves: Callable[[str], bool], best: Entry | None, now: float, may_read: bool

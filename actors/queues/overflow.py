@@ -201,8 +201,8 @@ class Overflow:
         return True
 
     def takes_held(self, job: Job) -> bool:
-        """Places the job of a paused run that a claim has met, if memory is short."""
-        if (job.place is None and self._memory.free > 0) or not _may_leave(job):
+        """Places the job of a paused run that a claim has met."""
+        if not _may_leave(job):
             return False
         self.release(job)
         name = Name(self._tenant, self._queue, "", 0, Kind.HELD)

@@ -220,8 +220,7 @@ class Queue(Actor["Queue"]):
         for job in jobs:
             job.held = held
             if job.set_aside and not held and job.state in LIVE_JOB:
-                job.set_aside = False
-                self.backlogs[job.tenant].add(job)
+                self.backlogs[job.tenant].put_back(job)
             elif not held and is_held(job):
                 self._stop_waiting(job)
                 self._wait(self.backlogs[job.tenant], job, 0)
