@@ -3,6 +3,7 @@
 import asyncio
 from dataclasses import fields
 
+from callboard.actors.queues import overflow
 from callboard.persistence.journal.journal import Journal
 from callboard.persistence.records.reader import Reader
 from callboard.persistence.schema import JOBS, RUNS
@@ -13,7 +14,7 @@ from tests.model.rig import WatchedStore
 _RUN_FIELDS = (
     *("tenant", "created_at", "metadata", "queue", "idempotency_key", "key_scope", "parent", "state"),
     *("error", "cause", "stop", "rollback_declined", "undoing", "retries", "deadline_at", "ended_at"),
-    *("stops", "obeyed"),
+    *("stops", "obeyed", "wake_at", "gates", "orders"),
 )
 _NOT_STORED_OF_A_JOB = ("context", "held", "set_aside", "batch", "stored", "counted")
 
@@ -58,8 +59,12 @@ def live_picture(hub):
     return runs | {id: _job_picture(job, job.context) for id, job in hub.jobs.items()}
 
 
+def _is_active(run):
+    return run.live and run.wake_at is None
+
+
 class Recovery:
-    """Recovers copies of a store. Each must hold all that was in memory, and nothing else that is live."""
+    """Recovers copies of a store. Each must hold all that was in memory, and no other work but what waits."""
 
     def __init__(self):
         self._store = WatchedStore()
@@ -85,9 +90,9 @@ class Recovery:
         finally:
             answering.cancel()
         self._definitions.update(run.definition for run in runs.values())
-        rebuilt = {id: _run_picture(run) for id, run in runs.items() if run.live or id in wanted}
+        rebuilt = {id: _run_picture(run) for id, run in runs.items() if id in wanted or _is_active(run)}
         for job in jobs:
-            if job.ended_at is None or job.id in wanted:
+            if job.id in wanted or (job.ended_at is None and job.place is None):
                 run = runs.get(job.run_id)
                 context = run and run.view(run.step(job.step).spec, job.position, job.compensation)
                 rebuilt[job.id] = _job_picture(job, context)
@@ -123,10 +128,14 @@ def check_errors(view):
 def check_memory_is_empty(hub):
     assert not hub.runs, "finished runs stay in memory"
     assert not hub.jobs, "finished jobs stay in memory"
+    room = hub.pager._memory
+    assert (room.free, room.loaded, room.stretches) == (overflow.WAITING_BYTES, 0, {}), (
+        "room is not given back"
+    )
     assert not hub.leases.held and not hub.turns.expansions
     for queue in hub.jobs.queues.values():
         for backlog in queue.backlogs.values():
-            assert not (backlog.due or backlog.delayed or backlog.running)
+            assert not (any(backlog.depth) or backlog.running)
 
 
 class Ledger:

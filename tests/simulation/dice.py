@@ -15,6 +15,7 @@ FAULTS = {
     "crash before a commit": 0.012,
     "crash after a commit": 0.012,
     "crash in a checkpoint": 0.04,
+    "crash in a write of bytes": 0.03,
     "crash in recovery": 0.01,
     "crash at any time": 0.1,
     "clean restart": 0.05,

@@ -5,8 +5,8 @@ from callboard.workflow.state.outcome import Outcome
 
 
 class Handling:
-    def __init__(self, dice, record):
-        self._dice, self._record = dice, record
+    def __init__(self, dice, record, large_values):
+        self._dice, self._record, self._large_values = dice, record, large_values
         self._failure_rate = dice.choice((0.03, 0.15, 0.35))
         self._longest = dice.choice((0.01, 0.5, 5))
         self._delivered = set()
@@ -30,4 +30,6 @@ class Handling:
             ending = dice.choice(("failed", "failed", "refused", "timed_out", "released"))
             return Outcome(job_id, token, ending, error=f"{ending} in delivery {token}")
         result = {"n": 1, "items": [7, 8]} if dice.chance(0.7) else {"n": 0, "items": [7] * dice.randrange(5)}
-        return Outcome(job_id, token, "completed", orjson.dumps(result | {"token": token}).decode())
+        result |= {"token": token} | self._large_values.pad()
+        self._record.results[job_id, token] = result
+        return Outcome(job_id, token, "completed", orjson.dumps(result).decode())

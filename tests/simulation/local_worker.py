@@ -33,7 +33,12 @@ class LocalWorker:
         self._unsent = []
         self._leaving = False
         self._worker = Worker(
-            workload.tasks, self, concurrency=_SLOTS, clock=world.clock, limits=DEFAULT_LIMITS
+            workload.tasks,
+            self,
+            concurrency=_SLOTS,
+            clock=world.clock,
+            limits=DEFAULT_LIMITS,
+            blobs=lambda: world.large_values,
         )
         self._task = world.spawn(self._worker.run())
 

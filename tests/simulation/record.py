@@ -18,6 +18,8 @@ from tests.model.comparison import read
 from tests.simulation.stored_run import RecordedRun
 from tests.simulation.workload import RATE
 
+_NOT_KEPT = ("run_facts", "blob_uses")
+"""Facts are kept by run, and uses are worked out from the other tables."""
 _COUNTED = ("jobs", "runs", "dead_letters")
 
 
@@ -44,7 +46,7 @@ class Record:
     def __init__(self, dice, workload, clock, retention):
         self._dice, self._workload, self._clock, self._retention = dice, workload, clock, retention
         self.now = clock.now
-        self.rows = {name: {} for name in TABLES if name != "run_facts"}
+        self.rows = {name: {} for name in TABLES if name not in _NOT_KEPT}
         self.runs, self.jobs = {}, {}
         """Deleted ones too."""
         self.live_jobs = {}
@@ -52,6 +54,7 @@ class Record:
         self.schedule_ids = set()
         self.changes = 0
         """Rises with each batch that changes a run, a job or a dead letter."""
+        self.has_just_deleted = False
         self.claims = {}
         """The holder, by (job, token)."""
         self.endings = {}
@@ -61,6 +64,8 @@ class Record:
 
         self.sent = {}
         """Workers say here how each delivery ended, before they tell a leader."""
+        self.results = {}
+        """What each delivery's handler returned, before any of it was stored apart."""
         self.refused = set()
         """Calls that were told that nothing was stored."""
         self.clock_is_steady = True
@@ -70,12 +75,14 @@ class Record:
         self._rated_starts = []
 
     def take(self, batch):
+        """Gives the rows that it changed, by table."""
         tables = tables_of(batch.content)
         tables.pop("checkpointed", None)  # A note for recovery, and no table.
-        pieces = tables.pop("run_facts", ())
+        pieces, _ = (tables.pop(name, ()) for name in _NOT_KEPT)
         changed = {name: self._merge(name, rows) for name, rows in tables.items()}
         self._dice.note("stored", batch.epoch, batch.number, changed, pieces)
 
+        self.has_just_deleted = False
         self.changes += bool(pieces) or any(map(changed.get, _COUNTED))
         self.schedule_ids.update(row[0] for row in changed.get("schedules", ()))
         for row in changed.get("attempts", ()):
@@ -98,6 +105,7 @@ class Record:
             self._check_claim_order(job, changed_jobs)
         for run in runs:
             self._check_run(run)
+        return changed | {"run_facts": pieces}
 
     def _merge(self, name, rows):
         known, width, changed = self.rows[name], 1 + len(TABLES[name].changing), []
@@ -256,11 +264,12 @@ class Record:
         return owner.ended_at + self._retention <= self._clock.latest()
 
     def take_deletions(self, name, ids_left):
-        if name == "run_facts":
+        if name in _NOT_KEPT:
             return
         for id in sorted(self.rows[name].keys() - ids_left):
             row = self.rows[name].pop(id)
             self.changes += name in _COUNTED
+            self.has_just_deleted = True
             if name in ("jobs", "runs"):
                 assert self.may_be_gone(id), f"nothing lost: {name} {id} was deleted too soon"
                 self.deleted.add(id)

@@ -1,15 +1,19 @@
 """The one disk that every leader shares, and each leader's unreliable way to it."""
 
 import asyncio
-from functools import cache
+from functools import cache, partial
 
 import apsw
+from callboard.persistence.blobs.place import Home
+from callboard.persistence.blobs.table import ChunkTable
 from callboard.persistence.schema import TABLES
 from callboard.persistence.sqlite import rows as sqlite_rows
 from callboard.persistence.sqlite.database import Database
 from callboard.persistence.store import Checkpoint, Deposed, Leadership, Query, StoreUnavailable
 
 from tests.model.checkers import live_picture
+
+INJECTED_CAUSES = ("the read failed", "the disk is full", "the connection was lost")
 
 
 @cache
@@ -25,12 +29,12 @@ def _shared_database():
 class Disk:
     """SQLite in memory, with calls that take no time. It tells the record of each batch."""
 
-    def __init__(self, dice, record):
+    def __init__(self, dice, record, large_values):
         self._database = _shared_database()
         names = (*TABLES, "journal", "blob_chunks", "counts")
         self._database.connection.execute(";".join(f"DELETE FROM {name}" for name in names))
         self._database.mark(0)
-        self._dice, self._record = dice, record
+        self._dice, self._record, self._large_values = dice, record, large_values
         self.epoch = 0
         self.down_until = 0
         self._last = None
@@ -52,6 +56,25 @@ class Disk:
     def rows(self, name, columns=None):
         return self.query(sqlite_rows.select, Query(TABLES[name], columns=columns))
 
+    def bytes_under(self, key):
+        statement = "SELECT data FROM blob_chunks WHERE id > ? AND id < ? ORDER BY id"
+        return b"".join(
+            data for (data,) in self._database.connection.execute(statement, (f"{key}:", f"{key};"))
+        )
+
+    def chunk_keys(self):
+        return {
+            id.rpartition(":")[0] for (id,) in self._database.connection.execute("SELECT id FROM blob_chunks")
+        }
+
+    def run_on_chunks(self, statement, values):
+        answer = self._database.connection.execute(statement, values).get
+        if statement.startswith("DELETE"):
+            self._large_values.deleted([])
+        for chunk_id in values[::2] if statement.startswith("INSERT") else ():
+            self._large_values.wrote(chunk_id)
+        return answer
+
     def write(self, batch):
         self._database.run(self._database.commit, batch)
         assert batch.epoch == self.epoch, f"deposed: epoch {batch.epoch} wrote in epoch {self.epoch}"
@@ -63,10 +86,14 @@ class Disk:
         assert is_checkpoint or batch.number > 1 or not self._has_entries, "nothing lost: no recovery"
         self._has_entries = not is_checkpoint
         self._dice.counts["commits"] += 1
-        self._record.take(batch)
+        self._large_values.stored(self._record.take(batch))
         if is_checkpoint:
+            blobs = self._record.rows["blobs"]
+            had_blobs = list(blobs)
             for name in dict.fromkeys(query.table.name for query in batch.content.deletions):
                 self._record.take_deletions(name, {id for (id,) in self.rows(name, ["id"])})
+            if swept := [name for name in had_blobs if name not in blobs]:
+                self._large_values.deleted(swept)
             if batch.number == 1 or self._dice.chance(0.03):
                 self._record.audit(self.rows)
         elif batch.ahead and self._dice.chance(0.7):
@@ -111,6 +138,23 @@ class FaultyStore:
     async def count(self, query, by=(), total=None):
         return await self._read(self._disk.query, sqlite_rows.count, query, by, total)
 
+    async def blob_home(self):
+        return Home(
+            "simulated", ChunkTable(partial(self._read, self._disk.run_on_chunks), self._write_chunks)
+        )
+
+    async def _write_chunks(self, statement, values):
+        """Unlike a commit, it is not refused to a leader that has been replaced."""
+        await self._crash_if("crash in a write of bytes")
+        if self._loop.time() < self._disk.down_until:
+            raise StoreUnavailable("the disk is full")
+        delay = self._delay("slow commit")
+        self._loop.call_later(delay, self._disk.run_on_chunks, statement, values)
+        await asyncio.sleep(2 * delay + 1e-6)
+        await self._crash_if("crash in a write of bytes")
+        if self._dice.strikes("commit stored but reported failed"):
+            raise StoreUnavailable("the connection was lost")
+
     async def _read(self, function, *arguments):
         await self._crash_if()
         if self._dice.strikes("failed read"):
@@ -145,6 +189,8 @@ class FaultyStore:
 
     def _memory(self):
         hub = self._term.leader.hub
+        if hub.pager._memory.unread or hub.waker._unparked_after is not None:  # Recovery is still going on.
+            return None
         # The comparison knows of no context but a run's, and a replayed dead letter has its own.
         if not any(job.context is not None and job.run_id is None for job in hub.jobs.values()):
             return live_picture(hub)

@@ -18,6 +18,8 @@ from callboard.actors.contract.requests import (
     RunFilter,
 )
 from callboard.actors.service.history import events
+from callboard.actors.values.views import whole
+from callboard.workflow.blobs.names import BlobError, names_in
 from callboard.workflow.errors import Conflict, NotFound, OutcomeUnknown, Unavailable
 
 from tests.model.checkers import check_errors
@@ -47,7 +49,7 @@ class User:
             *((self.cancel, 1), (self.pause, 1), (self.resume, 1), (self.retry, 4), (self.decide, 2)),
             *((self.cancel_job, 0.7), (self.replay, 1), (self.list_all, 0.5), (self.schedule, 0.4)),
             *((self.change_schedule, 0.7), (self.pause_queue, 0.2), (self.clear_cache, 0.2)),
-            (self.count_all, 1),
+            *((self.count_all, 1), (self.read_large_result, 1)),
         ):
             weights[action] = weight * dice.choice((0, 1, 2))
         await self.submit()
@@ -97,6 +99,8 @@ class User:
         cause = f"key {tenant} {key}" if key else self._world.new_name("submit-")
         run = self._new_run(call=cause)
         run.idempotency_key = key
+        for name, pad in self._world.large_values.pad().items():
+            run.context = run.context | {name: await self._world.large_values.store(f'"{pad}"', tenant)}
 
         async def call(service):
             self._check_made(cause, await service.submit(run))
@@ -194,18 +198,28 @@ class User:
             )
         return shown
 
-    async def read_job(self):
-        if not (job := self._some_job()):
+    async def read_large_result(self):
+        if jobs := [job for job in self._record.jobs.values() if names_in(job.result or "")]:
+            await self.read_job(self._dice.choice(jobs))
+
+    async def read_job(self, job=None):
+        if not (job := job or self._some_job()):
             return
-        timeout = self._dice.choice((0, 0, 3))
+        timeout, views = self._dice.choice((0, 0, 3)), []
 
         async def call(service):
             before = self._record.jobs[job.id]
             start = self._floor(service, advance_of(before.state, before.deliveries), ())
-            shown = self._check_job(await service.wait_job(job.id, timeout))
+            views.append(await service.wait_job(job.id, timeout))
+            shown = self._check_job(views[-1])
             assert shown >= start, f"nothing lost: {job.id} is shown as it was earlier"
 
         await self._call(call, job.tenant, job.id)
+        if views and (view := views[-1]).state == "completed":
+            with suppress(BlobError):  # Whether it may be missing has been checked.
+                loaded = (await whole(view, self._world.large_values, job.tenant)).result
+                given = self._record.results[job.id, view.delivery_count]
+                assert loaded == given, f"one outcome: {job.id} gave {given}, and is read as {loaded}"
 
     async def list_all(self):
         record, tenant = self._record, self._tenant
@@ -236,7 +250,9 @@ class User:
         record, tenant = self._record, tenant or self._tenant
 
         async def ask(service, question, check):
-            changes = record.changes
+            # A leader learns what a deletion took only after its commit has landed.
+            unsure = record.has_just_deleted and not service._hub.journal.idle
+            changes = None if unsure else record.changes
             answer = await question
             if self._floor(service, changes, None) == record.changes:
                 self._dice.count("counts compared with the disk")

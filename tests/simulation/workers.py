@@ -81,6 +81,8 @@ class RemoteWorker:
                 await self._line.call(partial(self._beat, place))
         await asyncio.sleep(left)
         outcome = self._record.sent[place] = handling.outcome(delivery)
+        if outcome.result is not None:
+            outcome.result = await self._world.large_values.store(outcome.result, delivery.tenant)
         if dice.strikes("report repeated"):
             self._world.spawn(self._report_after(dice.span(10), outcome))
         if dice.strikes("report delayed past its lease"):

@@ -13,11 +13,13 @@ from callboard.actors.leader.hub import TIDY_AFTER
 from tests.model import checkers
 from tests.simulation.dice import Dice
 from tests.simulation.handling import Handling
+from tests.simulation.knobs import count_paging, turn_knobs
+from tests.simulation.large_values import LargeValues
 from tests.simulation.leaders import Term
 from tests.simulation.local_worker import perform
 from tests.simulation.loop import SteppingClock, VirtualLoop
 from tests.simulation.record import Record
-from tests.simulation.store import Disk
+from tests.simulation.store import INJECTED_CAUSES, Disk
 from tests.simulation.users import User
 from tests.simulation.workers import keep_a_worker
 from tests.simulation.workload import Workload, handle_with
@@ -25,23 +27,6 @@ from tests.simulation.workload import Workload, handle_with
 _LONGEST_STORM = 14
 _PATIENCE = 1000
 """Virtual seconds for everything to end once the faults have stopped."""
-
-# Small values bring to a few jobs what otherwise takes thousands.
-_KNOBS = {
-    "callboard.actors.runtime.turns.ITEMS_PER_BATCH": (1, 2, 500),
-    "callboard.actors.runtime.turns.STOPS_PER_BATCH": (1, 1, 1000),
-    "callboard.workflow.rules.compensation.CHILDREN_AT_ONCE": (1, 500),
-    "callboard.actors.leader.recovery._JOBS_PER_TURN": (1, 5000),
-    "callboard.actors.leader.pruner._SMALLEST_SLICE": (2, 128),
-    "callboard.persistence.journal.backpressure.BATCH_RECORDS": (2, 2048, 2048),
-    "callboard.persistence.journal.journal.CHECKPOINT_ROWS": (1, 8, 30, 4096),
-    "callboard.persistence.journal.checkpoints.JOURNAL_BYTES": (5000, 2**20, 2**20),
-    "callboard.persistence.journal.checkpoints.LIVE_ROWS_PER_BATCH": (1, 1, 3, 1024),
-    "callboard.persistence.journal.dirty_set._LEAST_AHEAD": (1, 3, 192),
-    "callboard.persistence.journal.dirty_set._PIECE_FACTS": (4, 2048),
-    "callboard.persistence.journal.fold._STRETCH_BYTES": (1, 3000, 2**20),
-    "callboard.persistence.journal.fold._STRETCH_ROWS": (1, 1024),
-}
 
 
 def simulate(seed):
@@ -104,12 +89,13 @@ class World:
         self.clock = SteppingClock(self.loop)
         self.workload = Workload(dice, self._size)
         self.record = Record(dice, self.workload, self.clock, self.retention)
-        self.disk = Disk(dice, self.record)
-        self.handling = Handling(dice, self.record)
+        self.large_values = LargeValues(self)
+        self.disk = Disk(dice, self.record, self.large_values)
+        self.handling = Handling(dice, self.record, self.large_values)
         handle_with(partial(perform, self.handling))
         with ExitStack() as stack:
-            for knob, values in _KNOBS.items():
-                stack.enter_context(patch(knob, dice.choice(values)))
+            turn_knobs(stack, dice, self.large_values)
+            count_paging(stack, dice)
             stack.enter_context(_errors_to(self._fail))
             self.spawn(self._story())
             try:
@@ -192,13 +178,17 @@ class World:
         dice, record = self.dice, self.record
         # Long enough for a timer that slept through a step of the clock, and for two sweeps.
         await asyncio.sleep(10 * TIDY_AFTER + (150 if self.retention else 0))
+        if dice.counts["large values put"] or record.rows["blobs"]:
+            await asyncio.sleep(3 * self.large_values.grace + 150)
         assert not self._unfinished(), f"progress: {self._unfinished()} began with nobody asking"
         hub = self.term.leader.hub
         checkers.check_memory_is_empty(hub)
         held = (hub.calls, hub.limiter.occupied, hub.endings.waiting, hub.journal.holds_anything)
         assert not any(held), f"progress: memory still holds {held}"
         record.audit(self.disk.rows)
+        self.large_values.check_the_end()
         await janitor.count_all()
+        await janitor.read_large_result()
         if self.retention:
             for name in ("runs", "run_facts", "jobs", "attempts", "dead_letters"):
                 assert not self.disk.rows(name, ["id"]), f"retention: {name} is not emptied"
@@ -219,7 +209,12 @@ def _errors_to(fail):
 
     class Handler(logging.Handler):
         def emit(self, record):
-            if record.name not in ("callboard.journal", "callboard.runs", "callboard.worker"):
+            injected = any(cause in record.getMessage() for cause in INJECTED_CAUSES)
+            if not injected and record.name not in (
+                "callboard.journal",
+                "callboard.runs",
+                "callboard.worker",
+            ):
                 fail(AssertionError(f"internal error: {self.format(record)}"))
 
     logger = logging.getLogger("callboard")

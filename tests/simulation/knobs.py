@@ -1,0 +1,69 @@
+"""The engine's thresholds, which each seed makes small in its own way, and counts of what that brings about."""
+
+from unittest.mock import patch
+
+from callboard.actors.leader.live_runs import LiveRuns
+from callboard.actors.parking.waker import Waker
+from callboard.actors.queues.live_jobs import LiveJobs
+from callboard.actors.queues.overflow import Overflow
+
+# Small values bring to a few jobs what otherwise takes thousands.
+_KNOBS = {
+    "callboard.actors.runtime.turns.ITEMS_PER_BATCH": (1, 2, 500),
+    "callboard.actors.runtime.turns.STOPS_PER_BATCH": (1, 1, 1000),
+    "callboard.workflow.rules.compensation.CHILDREN_AT_ONCE": (1, 500),
+    "callboard.actors.leader.live_runs.NEAR": (0.01, 0.01, 1, 5),
+    "callboard.actors.parking.loader.RUNS_PER_READ": (1, 2, 250),
+    "callboard.actors.parking.waker.PAGES_AHEAD": (1, 20),
+    "callboard.actors.parking.waker.PAGES_AT_RECOVERY": (1, 4),
+    "callboard.actors.parking.child_orders.ORDERS_PER_BATCH": (1, 250),
+    "callboard.actors.service.runs.CHILDREN_LOADED_FIRST": (0, 250),
+    "callboard.actors.queues.overflow.WAITING_BYTES": (0, 0, 3000, 8000, 2**26),
+    "callboard.actors.queues.overflow.SHORT_LANE": (0, 0, 2),
+    "callboard.actors.queues.overflow.HEADS_BYTES": (1, 2**24),
+    "callboard.actors.queues.overflow.PAGE_BYTES": (1, 1, 4000),
+    "callboard.actors.queues.overflow.BUSY_KEY": (0, 1, 32),
+    "callboard.actors.queues.overflow.MOST_PASSED_OVER": (2, 1000),
+    "callboard.actors.queues.overflow.NEAR": (0, 0, 1, 5),
+    "callboard.actors.queues.backlog.BLOCKED_KEPT": (1, 100),
+    "callboard.actors.queues.pager.PAGE_ROWS": (2, 1000),
+    "callboard.actors.blobs.sweeper.PAGE_ROWS": (1, 1000),
+    "callboard.actors.blobs.sweeper._TIME_TO_REPORT": (0, 60),
+    "callboard.actors.leader.pruner._SMALLEST_SLICE": (2, 128),
+    "callboard.persistence.journal.backpressure.BATCH_RECORDS": (2, 2048, 2048),
+    "callboard.persistence.journal.journal.CHECKPOINT_ROWS": (1, 8, 30, 4096),
+    "callboard.persistence.journal.checkpoints.JOURNAL_BYTES": (5000, 2**20, 2**20),
+    "callboard.persistence.journal.checkpoints.LIVE_ROWS_PER_BATCH": (1, 1, 3, 1024),
+    "callboard.persistence.journal.dirty_set._LEAST_AHEAD": (1, 3, 192),
+    "callboard.persistence.journal.dirty_set._PIECE_FACTS": (4, 2048),
+    "callboard.persistence.journal.fold._STRETCH_BYTES": (1, 3000, 2**20),
+    "callboard.persistence.journal.fold._STRETCH_ROWS": (1, 1024),
+}
+
+
+def turn_knobs(stack, dice, large_values):
+    chosen = {knob: dice.choice(values) for knob, values in _KNOBS.items()}
+    chosen["callboard.workflow.values.tags.LARGE_BYTES"] = large_values.threshold
+    chosen["callboard.actors.blobs.keeper.GRACE"] = large_values.grace
+    for knob, value in chosen.items():
+        stack.enter_context(patch(knob, value))
+    dice.note("thresholds", *(f"{knob.removeprefix('callboard.')}={value}" for knob, value in chosen.items()))
+
+
+def count_paging(stack, dice):
+    """The disk cannot show what has left a leader's memory, so these calls are counted."""
+
+    def watch(owner, name, what, number):
+        method = getattr(owner, name)
+
+        def counted(self, *arguments):
+            dice.counts[what] += number(self, *arguments)
+            return method(self, *arguments)
+
+        stack.enter_context(patch.object(owner, name, counted))
+
+    watch(Waker, "left_memory", "parked runs evicted", lambda *_: 1)
+    watch(LiveRuns, "adopt", "parked runs read back", lambda _, runs: sum(bool(r.wake_at) for r in runs))
+    watch(LiveRuns, "job_left", "steps' jobs paged out", lambda _, job: job.run_id is not None)
+    watch(Overflow, "_place", "jobs given a place on disk", lambda *_: 1)
+    watch(LiveJobs, "adopt", "jobs read back", lambda _, job: job.place is not None)
