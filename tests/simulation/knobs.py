@@ -1,4 +1,4 @@
-"""The engine's thresholds, which each seed makes small in its own way, and counts of what that brings about."""
+"""The engine's thresholds, which each seed makes small in its own way, and counts of what follows."""
 
 from unittest.mock import patch
 
