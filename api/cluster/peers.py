@@ -24,7 +24,7 @@ class Peers:
     """A PEM file, to use in place of the certificate that a leader makes for itself beyond loopback."""
     tls_key: str | os.PathLike[str] | None = None
     lease: Duration | None = None
-    """For how long a silent process keeps its jobs: by default 5 s on PostgreSQL, and 30 s on SQLite."""
+    """For how long a process that is cut off keeps its jobs: by default 4 s, and on SQLite 30 s."""
     patience: Duration = 30
     """For how long opening, and each call, waits for a leader that can be reached."""
 

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from ..persistence.postgres.store import PostgresStore
 
 # Work should resume within 10 s of a failure. A takeover takes 4 s, and then restarts the job leases.
-_LEASE_ON_A_NETWORK: Final = 5.0
+_LEASE_ON_A_NETWORK: Final = 4.0
 # Here the kernel nearly always knows whether a process is alive, so the lease seldom decides.
 _LEASE_ON_ONE_MACHINE: Final = 30.0
 _SILENCE_IN_A_LEASE: Final = 0.6
