@@ -30,6 +30,7 @@ from .cluster.membership import Membership
 from .cluster.peers import Peers
 from .cluster.store_location import StoreLocation
 from .operations import Operations
+from .persistence.blobs.places import check_url
 from .persistence.store import Password, Store
 from .workflow.errors import InvalidInput, Unavailable, first_cause
 from .workflow.options import Duration, check_integer, check_name, check_queue_name, seconds
@@ -47,6 +48,7 @@ class Engine(Operations):
     `store` is a file's path, a postgresql:// URL or ":memory:". This process runs up to `concurrency` of the
     app's handlers at once, from `queues` or else from every queue. Closing gives them `drain_timeout` to
     finish, and hands the rest back at no cost. Finished work is kept for `retention`, or else for ever.
+    Large values go in the object store that `blobs` names, as s3://bucket/prefix, or else with the store.
 
     Any number of processes may open one store: one leads, and the rest work through it and take over when it
     goes. `peers` says how they meet. A `passive` engine is for a one-shot command: it runs no handler, timer
@@ -69,6 +71,7 @@ class Engine(Operations):
         drain_timeout: Duration = 30,
         default_queue: str = "default",
         retention: Duration | None = None,
+        blobs: str | None = None,
         tenant: str = DEFAULT_TENANT,
         limits: Limits = DEFAULT_LIMITS,
         clock: Clock | None = None,
@@ -111,6 +114,7 @@ class Engine(Operations):
             random or Random(),
             bool(passive),
             retention=None if retention is None else seconds(retention, "retention", positive=True),
+            blobs=None if blobs is None else check_url(blobs),
         )
         self._election: Election | None = None
         self._worker: Worker | None = None

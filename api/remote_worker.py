@@ -160,7 +160,14 @@ class RemoteWorker:
             await membership.join()
             await work.attach(profile)
             link = RemoteLink(work, profile, self._lease)
-            worker = Worker(tasks, link, concurrency=self._concurrency, clock=SystemClock(), limits=limits)
+            worker = Worker(
+                tasks,
+                link,
+                concurrency=self._concurrency,
+                clock=SystemClock(),
+                limits=limits,
+                blobs=lambda: host.blobs,
+            )
             self._working = worker, link
             attached.set_result(None)
             renewing = asyncio.create_task(membership.keep_until(self._closing), name="callboard.membership")

@@ -57,7 +57,12 @@ class EmbeddedWorker:
         self._prunes_past = _LEAST_PRUNED
         self._claiming = True
         self.worker = new_worker(
-            tasks, self, concurrency=profile.concurrency or 0, clock=options.clock, limits=options.limits
+            tasks,
+            self,
+            concurrency=profile.concurrency or 0,
+            clock=options.clock,
+            limits=options.limits,
+            blobs=lambda: host().blobs,
         )
 
     def report(self, outcome: Outcome) -> None:

@@ -61,6 +61,7 @@ class ServeArguments:
     access_log: bool
     log_level: str
     log_format: Literal["text", "json"]
+    blobs: str | None = None
 
 
 class _ServerEngine(Engine):
@@ -114,6 +115,7 @@ def _engine(options: ServeArguments, app: App | None) -> _ServerEngine:
         default_queue=options.default_queue,
         limits=Limits(**limits),
         retention=None if options.retention_hours is None else options.retention_hours * 3600,
+        blobs=options.blobs,
         peers=Peers(**options.peers),
     )
 

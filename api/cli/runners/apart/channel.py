@@ -11,6 +11,7 @@ import orjson
 from ....actors.telemetry.logs import logger
 from ....actors.worker.execution import keep
 from ....transport.rpc.protocol import CallError, received_error, sent_error
+from ....workflow.blobs.names import BlobError
 from ....workflow.errors import CallboardError, OutcomeUnknown
 
 _CHUNK_BYTES: Final = 1 << 18
@@ -79,6 +80,8 @@ class Channel:
             return
         if error is None:
             answer.set_result((value, chunks))
+        elif error["kind"] == BlobError.__name__:
+            answer.set_exception(BlobError(error["message"]))
         else:
             answer.set_exception(received_error(CallError(**error)))
 
@@ -93,11 +96,13 @@ class Channel:
                 self._send("answer", number, None, await self._send_bytes(value), None)
             else:
                 self._send("answer", number, value, None, None)
+        except BlobError as error:
+            self._send("answer", number, None, None, CallError(BlobError.__name__, str(error)))
         except Exception as fault:
             if not isinstance(fault, CallboardError):
                 logger.error("A call between the server and its child failed", exc_info=fault)
-            error = fault if isinstance(fault, CallboardError) else CallboardError("internal server error")
-            self._send("answer", number, None, None, sent_error(error))
+            told = fault if isinstance(fault, CallboardError) else CallboardError("internal server error")
+            self._send("answer", number, None, None, sent_error(told))
 
     async def _send_bytes(self, data: bytes | None) -> int | None:
         """In chunks, so that other messages and the rest of the loop go on meanwhile."""

@@ -40,7 +40,7 @@ T = TypeVar("T")
 
 
 class _Server:
-    """Implements `Link`. Its last methods are the ones that the server calls, in the channel's thread."""
+    """Implements `Link` and `BlobAccess`."""
 
     def __init__(
         self, app: App, sock: socket.socket, concurrency: int, limits: Limits, metrics: bool
@@ -49,7 +49,9 @@ class _Server:
         self._metrics = Changes() if metrics else None
         self._drains: set[asyncio.Task[None]] = set()
         self._unsent: list[Outcome] = []
-        self.worker = Worker(app.tasks, self, concurrency=concurrency, clock=SystemClock(), limits=limits)
+        self.worker = Worker(
+            app.tasks, self, concurrency=concurrency, clock=SystemClock(), limits=limits, blobs=lambda: self
+        )
         opened: Future[None] = Future()
         listening = self._listen(sock, opened)
         threading.Thread(target=asyncio.run, args=(listening,), name="callboard-server", daemon=True).start()
@@ -87,6 +89,14 @@ class _Server:
 
     async def enqueue(self, tenant: str, jobs: Sequence[NewJob]) -> list[str]:
         return await asyncio.wrap_future(self.call(self.channel.ask("enqueue", tenant, jobs)))
+
+    async def put(self, tenant: str, data: bytes) -> str:
+        return await asyncio.wrap_future(self.call(self.channel.ask("put", tenant, data=data)))
+
+    async def get(self, tenant: str, name: str) -> bytes:
+        return await asyncio.wrap_future(self.call(self.channel.ask("get", tenant, name)))
+
+    # What the server calls, in the channel's thread
 
     def deliver(self, sent: list[dict[str, Any]]) -> None:
         deliveries = [Delivery(**fields) for fields in sent]

@@ -8,7 +8,7 @@ import asyncio
 import json
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -21,6 +21,7 @@ from ....actors.contract.requests import NewJob
 from ....actors.queues.leases import TIMEOUT_GRACE
 from ....actors.tasks.task import Task
 from ....actors.telemetry.logs import log_outcome, logger
+from ....actors.values.transfer import BlobAccess
 from ....actors.worker.process_pool import spawn
 from ....actors.worker.worker import LONGEST_GRACE, SHORTEST_GRACE, Worker
 from ....workflow.errors import CallboardError, Unavailable
@@ -52,11 +53,16 @@ class ChildSettings:
 
 
 class _Child:
-    """One child process, and the attempts that it has been given. The child calls the last methods."""
+    """One child process, and the attempts that it has been given."""
 
     def __init__(
-        self, link: Link, tasks: Mapping[str, Task[..., Any]], stragglers: dict[Key, Outcome]
+        self,
+        link: Link,
+        tasks: Mapping[str, Task[..., Any]],
+        stragglers: dict[Key, Outcome],
+        blobs: Callable[[], BlobAccess],
     ) -> None:
+        self._blobs = blobs
         self._link = link
         self._tasks = tasks
         self._all_stragglers = stragglers
@@ -150,6 +156,8 @@ class _Child:
             del self._stragglers[key]
             self._link.report(replace(self._all_stragglers.pop(key, outcome), handler="ended_since"))
 
+    # What the child calls
+
     def ready(self) -> None:
         self.is_ready.set()
         unsent, self._unsent = self._unsent, {}
@@ -166,6 +174,12 @@ class _Child:
     async def enqueue(self, tenant: str, jobs: Sequence[dict[str, Any]]) -> list[str]:
         requests = [NewJob(**{**job, "options": tuple(map(tuple, job["options"]))}) for job in jobs]
         return await self._link.enqueue(tenant, requests)
+
+    async def put(self, tenant: str, data: bytes) -> str:
+        return await self._blobs().put(tenant, data)
+
+    async def get(self, tenant: str, name: str) -> bytes:
+        return await self._blobs().get(tenant, name)
 
     async def value(self, job_id: str, token: int, name: str) -> Json | None:
         return self._context(job_id, token).get(name)
@@ -192,7 +206,7 @@ class SplitWorker(Worker):
         }
         self._child_program = (settings.folder, _PROGRAM % json.dumps(given))
         self._apart = {name for name, task in tasks.items() if task.executor == "thread"}
-        self._new_child = partial(_Child, link, tasks, self.stragglers)
+        self._new_child = partial(_Child, link, tasks, self.stragglers, options["blobs"])
         self._children: list[_Child] = []
         """The last is given new attempts. Any others have hung, and are kept while they hold some."""
         self._last_metrics: list[Family] = []
