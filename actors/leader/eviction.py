@@ -46,6 +46,9 @@ class Eviction:
             self._runs.forget_read_runs()
         self._runs.read_runs_wanted = False
         self._prefetcher.forget()
+        before = len(self._runs)
         self._runs.evict_unused()
+        if len(self._runs) < before:
+            self._retention.note(Covered())  # A sweep may have passed over them while they were in memory.
         self._journal.tidy()
         self._after_tidy()

@@ -66,8 +66,8 @@ async def _recover(hub: Hub, epoch: int, options: LeaderOptions) -> None:
     await check_live_work(reader, {id: each.run for id, each in hub.runs.items()}, jobs)
     await _check_not_overtaken(hub.journal.store, epoch)  # Before any rule acts on what was read.
     for number, job in enumerate(sorted(jobs, key=lambda job: job.due_at), 1):
-        hub.runs.attach(job)
         hub.jobs.restore(job)
+        hub.runs.attach(job)
         if number % _JOBS_PER_TURN == 0:
             await _end_turn(hub)
     running = [job for job in jobs if job.state == RUNNING]

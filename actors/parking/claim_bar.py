@@ -26,15 +26,16 @@ class ClaimBar:
         self._install(self._holds)
 
     def lift(self, supervisor: Supervisor) -> None:
-        jobs, runs = self._jobs, self._runs
-        free = [
-            id
-            for id in self._held.pop(supervisor)
-            if (job := jobs.get(id)) and job.ended_at is None and runs[job.run_id or ""].run.state != PAUSED
-        ]
-        jobs.hold(free, False)
+        self._jobs.hold([id for id in self._held.pop(supervisor) if self._may_go_on(id)], False)
         if not self._held:
             self._install(None)
+
+    def _may_go_on(self, job_id: str) -> bool:
+        """A job that has left memory learns from its run, once it is read back."""
+        if (job := self._jobs.get(job_id)) is None:
+            return True
+        supervisor = self._runs.get(job.run_id or "")
+        return job.ended_at is None and supervisor is not None and supervisor.run.state != PAUSED
 
     def _holds(self, job: Job) -> bool:
         supervisor = self._runs.get(job.run_id or "")

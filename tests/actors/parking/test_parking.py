@@ -130,6 +130,20 @@ async def test_a_run_that_is_loaded_and_left_unchanged_leaves_again(rig):
     assert (await run.get()).state == "running"
 
 
+async def test_retention_deletes_a_finished_run_that_a_late_command_loaded(rig):
+    engine = await rig.start(retention=60)
+    (run,) = await parked(rig)
+    await run.approve("go")
+    await rig.evict()
+    await rig.advance(53)
+    with pytest.raises(Conflict):
+        await run.cancel()
+    await rig.advance(1)
+    for _ in range(4):
+        await rig.evict()
+    assert not (await engine.list_runs()).items
+
+
 async def test_a_run_that_wakes_soon_stays_and_a_later_one_is_read_ahead(rig):
     engine = await rig.start()
     soon, later = [await engine.submit(Workflow("nap").sleep("nap", seconds)) for seconds in (7, 60)]
