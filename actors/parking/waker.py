@@ -49,6 +49,7 @@ class Waker:
         self._unparked_after: str | None = ""
         """The id up to which the live runs with no `wake_at` have been loaded. None once they all have."""
         self._unparked_loaded = asyncio.Event()
+        """Also set while they cannot be, so that nobody waits out an outage."""
 
     async def recover(self, passive: bool) -> None:
         for _ in range(PAGES_AT_RECOVERY):
@@ -142,12 +143,15 @@ class Waker:
     # Runs that the last leader had not parked. A store in format 2 has no others.
 
     def load_unparked(self) -> None:
-        if self._unparked_after is not None:
+        if self._unparked_after is not None and not self._journal.stopped:
+            self._unparked_loaded.clear()
             self._loader.in_background(self._load_unparked)
 
     async def all_recovered(self) -> None:
         """Returns once every run's row says how many of its gates wait."""
         await self._unparked_loaded.wait()
+        if self._unparked_after is not None:
+            raise Unavailable(self._journal.problem or "the store cannot be read now")
 
     async def _load_unparked(self) -> None:
         while self._unparked_after is not None and not self._journal.stopped:
@@ -158,7 +162,7 @@ class Waker:
                 if not self._journal.stopped:
                     log.warning("Cannot load the remaining runs now, and will try again: %s", error)
                     self._clock.call_later(_TRY_AGAIN_AFTER, self.load_unparked)
-                return
+                return self._unparked_loaded.set()
 
     async def _load_unparked_page(self) -> None:
         if self._unparked_after is None:
