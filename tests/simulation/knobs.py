@@ -40,9 +40,13 @@ _KNOBS = {
     "callboard.persistence.journal.fold._STRETCH_ROWS": (1, 1024),
 }
 
+_FOR_LEAVING_MEMORY = ("NEAR", "WAITING_BYTES", "SHORT_LANE", "PAGE_BYTES", "CHECKPOINT_ROWS")
+
 
 def turn_knobs(stack, dice, large_values):
     chosen = {knob: dice.choice(values) for knob, values in _KNOBS.items()}
+    if dice.chance(0.25):  # Chance alone would seldom make all of these small together.
+        chosen |= {knob: min(_KNOBS[knob]) for knob in _KNOBS if knob.endswith(_FOR_LEAVING_MEMORY)}
     chosen["callboard.workflow.values.tags.LARGE_BYTES"] = large_values.threshold
     chosen["callboard.actors.blobs.keeper.GRACE"] = large_values.grace
     for knob, value in chosen.items():

@@ -13,7 +13,7 @@ from callboard.persistence.store import Checkpoint, Deposed, Leadership, Query, 
 
 from tests.model.checkers import live_picture
 
-INJECTED_CAUSES = ("the read failed", "the disk is full", "the connection was lost")
+INJECTED_CAUSES = ("the read failed", "the disk is full", "the connection was lost", "no longer leads")
 
 
 @cache
