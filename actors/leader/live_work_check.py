@@ -1,8 +1,9 @@
 """Checks that the runs and jobs which a new leader has loaded agree with each other."""
 
-from collections.abc import Container, Iterator, Mapping, Sequence
+import asyncio
+from collections.abc import AsyncIterator, Container, Iterator, Mapping, Sequence
 from itertools import islice
-from typing import Final
+from typing import Final, TypeVar
 
 from ...persistence.corruption import damaged, reading
 from ...persistence.records.reader import Reader
@@ -14,6 +15,9 @@ from ...workflow.state.run import Run
 from ...workflow.state.states import COMPENSATING, PENDING, READY, RUNNING
 from ...workflow.state.step import StepRun
 
+T = TypeVar("T")
+
+_CHECKED_PER_TURN: Final = 2000
 _MOST_LOOKED_UP: Final = 5000
 """Of the jobs and child runs that wait on disk. Checking them all would make a takeover slow."""
 
@@ -25,7 +29,9 @@ async def check_live_work(reader: Reader, runs: Mapping[str, Run], jobs: Sequenc
     have been aborted in the middle of a turn.
     """
     live = {job.id for job in jobs} | {run.id for run in runs.values() if run.live}
-    elsewhere = dict(islice(_awaited_outside(runs, live), _MOST_LOOKED_UP))
+    elsewhere: dict[str, tuple[Run, StepRun]] = {}
+    async for some in _slices(list(runs.values())):
+        elsewhere.update(islice(_awaited_outside(some, live), _MOST_LOOKED_UP - len(elsewhere)))
     for table in (JOBS, RUNS):
         if elsewhere:
             query = Query(table, [("id", "in", list(elsewhere))], columns=["id", "ended_at"])
@@ -34,6 +40,17 @@ async def check_live_work(reader: Reader, runs: Mapping[str, Run], jobs: Sequenc
                     del elsewhere[id]
     for id, (run, step) in elsewhere.items():
         raise damaged(f"step {step.spec.name!r} of run {run.id} waits for {id}, which is not live")
+    async for some_jobs in _slices(jobs):
+        _check_jobs(runs, some_jobs)
+
+
+async def _slices(things: Sequence[T]) -> AsyncIterator[Sequence[T]]:
+    for start in range(0, len(things), _CHECKED_PER_TURN):
+        await asyncio.sleep(0)
+        yield things[start : start + _CHECKED_PER_TURN]
+
+
+def _check_jobs(runs: Mapping[str, Run], jobs: Sequence[Job]) -> None:
     for job in jobs:
         if job.run_id is not None:
             if job.run_id not in runs:
@@ -45,10 +62,8 @@ async def check_live_work(reader: Reader, runs: Mapping[str, Run], jobs: Sequenc
                 raise damaged(f"run {run.id} has lost the facts that made job {job.id}")
 
 
-def _awaited_outside(
-    runs: Mapping[str, Run], live: Container[str]
-) -> Iterator[tuple[str, tuple[Run, StepRun]]]:
-    for run in runs.values():
+def _awaited_outside(runs: Sequence[Run], live: Container[str]) -> Iterator[tuple[str, tuple[Run, StepRun]]]:
+    for run in runs:
         for step in run.steps if run.live else ():
             yield from ((id, (run, step)) for id in _awaited(step) if id not in live)
 

@@ -18,7 +18,7 @@ from .hub import Hub
 from .live_work_check import check_live_work
 from .options import LeaderOptions
 
-_JOBS_PER_TURN: Final = 5000
+_JOBS_PER_TURN: Final = 2000
 _RUNS_PER_TURN: Final = 1000
 
 
