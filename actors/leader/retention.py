@@ -76,6 +76,7 @@ class Retention:
         self._timer: Timer | None = None
         self._timer_at = inf
         self._scan_at = -inf
+        self._has_swept = False
         self._idle_queues: list[str] = []
 
     async def restore(self, period: float | None, settings: list[SettingRow]) -> list[SettingRow]:
@@ -90,8 +91,9 @@ class Retention:
             if kind == "queue" and at < cutoff and not paused
         }
         if old:
-            for tenant, queue, _ in await self._reader.count(Query(JOBS), ["tenant", "queue"]):
-                old.pop((tenant, queue), None)
+            for tenant in {tenant for tenant, _ in old}:
+                for _, queue in self._journal.counts.of(tenant).jobs:
+                    old.pop((tenant, queue), None)
         self._idle_queues = list(old.values())
         dropped = set(self._idle_queues)
         return [row for row in settings if row.id not in dropped]
@@ -169,8 +171,10 @@ class Retention:
     # Each of these deletes what is due, and says when more will be.
 
     async def _sweep(self, now: float) -> float:
-        # A sweep reads the tables. A deletion would force this checkpoint anyway, but in one long turn.
-        await self._journal.checkpointed()
+        # A sweep reads the tables, which recovery has brought up to date for the first.
+        if self._has_swept:
+            await self._journal.checkpointed()
+        self._has_swept = True
         await self._pruner.finish_interrupted()
         times = [await self._expire(table, "expires_at", now) for table in _EXPIRING]
         if (period := self._period) is not None:

@@ -16,12 +16,14 @@ from .place import GroupWriter, Piece, gathered
 
 T = TypeVar("T")
 
+_WRITERS: Final = 3
+"""The system merges flushes that are asked for at the same time."""
 _FLUSH_EVERY: Final = 16 * CHUNK_BYTES
 """A commit's flush can queue behind this file's, so that must never have much to write."""
 
 
 class Folder:
-    """Implements `Place`. Small writes, reads and bulk work each have a thread, so none waits for another."""
+    """Implements `Place`. Small writes, reads and bulk work have threads of their own."""
 
     def __init__(self, store: Path) -> None:
         self._store = store
@@ -29,7 +31,9 @@ class Folder:
         self._threads: dict[str, CallThread] = {}
         self._closed = False
         self._flushed_folders: set[str] = set()
-        self._small = GroupWriter(partial(self._call, "writer", self._write_files))
+        self._small = GroupWriter(
+            *[partial(self._call, f"writer-{n}", self._write_files) for n in range(_WRITERS)]
+        )
 
     def close(self) -> None:
         self._closed = True

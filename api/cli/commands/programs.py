@@ -93,7 +93,9 @@ def run(**options: Any) -> None:
 @option("--peer-advertise", metavar="HOST:PORT", help="What the other nodes connect to, if that differs.")
 @option("--peer-tls-cert", type=PEM_FILE, help="A PEM certificate for calls between nodes, if not a new one.")
 @option("--peer-tls-key", type=PEM_FILE, help="Its private key, if that is in another file.")
-@option("--peer-lease", type=duration, help="How long a silent node keeps its jobs; 5 s on PostgreSQL.")
+@option(
+    "--peer-lease", type=duration, help="How long a node that is cut off keeps its jobs; 4 s on PostgreSQL."
+)
 @option(
     "--mode",
     type=click.Choice(["all", "api", "worker"]),
@@ -122,6 +124,7 @@ def run(**options: Any) -> None:
     metavar="HOURS",
     help="Delete finished work that is older than this.",
 )
+@option("--blobs", metavar="URL", help="Keep large values in s3://bucket/prefix, and not with the store.")
 @option("--max-batch", type=click.IntRange(1), help="The most jobs in one batch; 1,000 by default.")
 @option("--limits", type=_limit, multiple=True, metavar="NAME=NUMBER", help="Change one of callboard.Limits.")
 @option("--metrics-port", type=_PORT, help="Serve Prometheus metrics at /metrics here.")
@@ -163,7 +166,7 @@ def serve(**options: Any) -> None:
 @option("--processes", type=click.IntRange(1, 1024), help="Run this many workers, and restart any that dies.")
 @_drain_timeout_option
 @option(
-    "--lease", type=duration, default="30", help="How long after this worker goes silent its jobs run again."
+    "--lease", type=duration, default="10", help="How long after this worker is cut off its jobs run again."
 )
 @option("--tls-ca", type=PEM_FILE, help="Trust these PEM certificates in place of the system's.")
 @option(
