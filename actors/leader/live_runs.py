@@ -131,6 +131,9 @@ class LiveRuns(dict[str, Supervisor]):
             if self._unused:
                 self._services.turns.soon()
 
+    def park_when_quiet(self, run: Run) -> None:
+        self._unused[run.id] = None
+
     @property
     def has_unused(self) -> bool:
         return bool(self._unused or self._long_unused)
@@ -154,14 +157,14 @@ class LiveRuns(dict[str, Supervisor]):
         if supervisor is None or supervisor.children or id in self._holds:
             return
         run = supervisor.run
-        if run.batch > self._evictable or run.orders:
-            return
         if supervisor.has_mail:
             return self._unused.setdefault(id)
-        if run.ended_at is None:
-            if run.wake_at is None or run.wake_at <= self._services.clock.now() + NEAR:
-                return
-            if supervisor.has_job_in_memory():
+        if run.ended_at is None and run.wake_at is None:
+            return supervisor.park_if_idle()
+        if run.batch > self._evictable or run.orders:
+            return
+        if run.wake_at is not None:
+            if run.wake_at <= self._services.clock.now() + NEAR or supervisor.has_job_in_memory():
                 return
             supervisor.cancel_timers()
             self._left_parked(run.wake_at)

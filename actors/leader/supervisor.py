@@ -52,11 +52,14 @@ run_log = logging.getLogger("callboard.runs")
 
 Values = TypeVarTuple("Values")
 
+LARGE_RUN_STEPS: Final = 64
+"""To park a run, every step must be looked at. For a larger run, that waits until it is quiet."""
 _BARRING_ORDERS: Final = ("cancel", "abandon", "pause")
 
 
 class _Supervisors(Protocol):
     def supervise(self, run: Run) -> "Supervisor": ...
+    def park_when_quiet(self, run: Run) -> None: ...
 
 
 class _Bar(Protocol):
@@ -205,9 +208,22 @@ class Supervisor(Actor[Turn]):
         run = self.run
         if run.state not in LIVE_RUN:
             return 0.0 if run.orders else None  # So that a new leader loads it, and sends them.
-        if self._later is not None or self.children or self.has_job_in_memory():
+        if self._later is not None or self.children:
             return None
-        return parking.parked_until(turn)
+        if len(run.steps) <= LARGE_RUN_STEPS:
+            return None if self.has_job_in_memory() else parking.parked_until(turn)
+        self._services.runs.park_when_quiet(run)
+        return run.wake_at if run.journaled == run.log_start + len(run.log) else None
+
+    def park_if_idle(self) -> None:
+        """For a large run, between turns."""
+        services, run = self._services, self.run
+        if self._later is None and not self.has_job_in_memory():
+            run.wake_at = parking.parked_until(Turn(run, services.world, services.clock.now()))
+            if run.wake_at is not None:
+                run.row_changed = run.may_park = True
+                services.journal.touch_run(run)
+                services.turns.soon()
 
     def has_job_in_memory(self) -> bool:
         jobs = self._services.jobs

@@ -9,6 +9,7 @@ from callboard.actors.parking import loader, waker
 from callboard.persistence.schema import RUN_FACTS, RUNS
 from callboard.persistence.store import Query, StoreUnavailable
 from callboard.testing import TestEngine
+from callboard.workflow.rules import parking
 
 from tests.actors.leader_rig import START, Valve, spin, until
 from tests.faults.test_damage import execute
@@ -130,6 +131,22 @@ async def test_a_run_that_is_loaded_and_left_unchanged_leaves_again(rig):
     assert (await run.get()).state == "running"
 
 
+async def test_a_large_run_is_not_looked_through_at_each_step_but_parks_once_quiet(rig, monkeypatch):
+    looks, parked_until = [], parking.parked_until
+    monkeypatch.setattr(parking, "parked_until", lambda turn: looks.append(turn) or parked_until(turn))
+    engine, workflow = await rig.start(), Workflow("large")
+    for number in range(100):
+        workflow = workflow.gate(f"gate{number}", timeout=60 + number)
+    run = await engine.submit(workflow)
+    for number in range(50):
+        await run.approve(f"gate{number}")
+    for _ in range(2):
+        await rig.evict()
+    assert (len(looks), len(rig.hub.runs)) == (1, 0)
+    await rig.advance(110 - 12)
+    assert "gate50" in (await run.get()).error
+
+
 async def test_retention_deletes_a_finished_run_that_a_late_command_loaded(rig):
     engine = await rig.start(retention=60)
     (run,) = await parked(rig)
@@ -240,12 +257,14 @@ async def test_gates_are_paged_whether_their_runs_are_in_memory_or_not(rig, monk
 async def test_runs_that_were_never_parked_are_loaded_behind_a_leader_that_serves(location, monkeypatch):
     async with Engine(location) as engine:
         runs = await asyncio.gather(*[engine.submit(GATE) for _ in range(12)])
-    assert await execute(location, "UPDATE runs SET wake_at = NULL") == 12
+    assert await execute(location, "UPDATE runs SET wake_at = NULL, gates = NULL") == 12
+    await execute(location, "UPDATE counts SET total = 0")
     monkeypatch.setattr(loader, "RUNS_PER_READ", 2)
     monkeypatch.setattr(waker, "PAGES_AT_RECOVERY", 1)
     async with Engine(location) as engine:
         await engine.run(runs[-1].id).approve("go")
-        assert len((await engine.list_gates()).items) == 11
+        gates = await engine.list_gates(include_total=True)
+        assert (len(gates.items), gates.total) == (11, 11)
         assert not await engine._leader.hub.reader.count_rows(
             Query(RUNS, [("ended_at", "null", True), ("wake_at", "null", True)])
         )
