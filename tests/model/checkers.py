@@ -59,6 +59,11 @@ def live_picture(hub):
     return runs | {id: _job_picture(job, job.context) for id, job in hub.jobs.items()}
 
 
+def is_still_loading(hub):
+    """A new leader serves before it has read all the work that its predecessor had in memory."""
+    return hub.pager._memory.unread or hub.waker._unparked_after is not None
+
+
 def _is_active(run):
     return run.live and run.wake_at is None
 

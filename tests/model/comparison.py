@@ -6,16 +6,19 @@ import re
 
 from tests.model.checkers import differences
 from tests.model.model_state import MISSING
+from tests.model.rig import BLOBS
 
 _MOST_ORDERS = 1500
 
 
 def plain(value):
-    """An item's error is known to the model only by its index."""
+    """The model knows an item's error only by its index, and knows nothing of references."""
     if isinstance(value, list):
         return [plain(each) for each in value]
     if not isinstance(value, dict):
         return value
+    if value.get("$callboard") == "large":
+        return read(BLOBS[value["blob"]])
     return {
         key: [error["index"] for error in each] if key == "errors" else plain(each)
         for key, each in value.items()

@@ -11,14 +11,19 @@ from unittest.mock import patch
 
 from callboard import Workflow
 from callboard.actors.contract.requests import NewRun, WorkerProfile
+from callboard.actors.leader.hub import Hub
 from callboard.actors.leader.leader import lead
 from callboard.actors.leader.options import LeaderOptions
+from callboard.actors.values.transfer import store
 from callboard.persistence.sqlite.store import MemoryStore
+from callboard.workflow.blobs.names import link
 from callboard.workflow.definition.task_spec import TaskDeclaration
 from callboard.workflow.state.outcome import Outcome
 
 START = 1_800_000_000
 _LEASE = 1_000_000
+BLOBS = {}
+"""Every large value that a rig has stored. A name depends only on the content, so rigs can share this."""
 
 
 @dataclass(order=True)
@@ -95,10 +100,16 @@ class Rig:
         options = LeaderOptions(
             clock=self.clock, random=self._random, is_dead=lambda _: worker_died, **options
         )
-        self.leader = await self._term.enter_async_context(
-            lead(self.store, await self.store.try_lead(), options)
-        )
-        self.hub, self.service = self.leader.hub, self.leader.service()
+        with patch("callboard.actors.leader.leader.Hub", self._new_hub):
+            self.leader = await self._term.enter_async_context(
+                lead(self.store, await self.store.try_lead(), options)
+            )
+        self.service = self.leader.service()
+
+    def _new_hub(self, *arguments):
+        """So that `after_commit` can see it during recovery, which may commit."""
+        self.hub = Hub(*arguments)
+        return self.hub
 
     async def crash(self):
         self.leader = None
@@ -138,7 +149,15 @@ class Rig:
         """Each is (delivery, ending, result, retry_after). They share one turn."""
         # A new leader caches no result of a worker that it has not met, whose task versions it cannot know.
         self.hub.workers.add(self._profile())
-        return await self.leader.work.report([_outcome(*report) for report in reports])
+        outcomes = [_outcome(*report) for report in reports]
+        for outcome in outcomes:
+            outcome.result = outcome.result and await store(outcome.result, self, "default")
+        return await self.leader.work.report(outcomes)
+
+    async def put(self, tenant, data):
+        name = await self.leader.blobs.put(tenant, data)
+        BLOBS[link(name)] = data
+        return name
 
 
 def _outcome(delivery, ending, result=None, retry_after=None):

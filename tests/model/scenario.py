@@ -1,6 +1,7 @@
 """One seed's story: random events go to the engine and to the model, and the two are compared after each."""
 
 from collections import Counter, defaultdict
+from contextlib import ExitStack
 from random import Random
 from unittest.mock import patch
 
@@ -18,16 +19,33 @@ _MOST_LOSSES = 3
 """With more, the engine would suspect a job of killing its worker, which is no rule of a run's."""
 _MOST_CALM_EVENTS = 3000
 
+# Whether work is in memory, and whether a value is stored apart, must make no difference to any outcome.
+_CRAMPED = {
+    "actors.leader.live_runs.NEAR": 0,
+    "actors.parking.loader.RUNS_PER_READ": 1,
+    "actors.parking.child_orders.ORDERS_PER_BATCH": 1,
+    "actors.service.runs.CHILDREN_LOADED_FIRST": 0,
+    "actors.queues.overflow.WAITING_BYTES": 0,
+    "actors.queues.overflow.SHORT_LANE": 0,
+    "actors.queues.overflow.NEAR": 0,
+    "actors.queues.overflow.PAGE_BYTES": 1,
+}
+_ALL_RESULTS_LARGE = {"workflow.values.tags.LARGE_BYTES": 16}
+
 
 async def play(seed):
     """Gives a count of the rare things that happened."""
     scenario = Scenario(seed)
     try:
         # Small fan-outs then take several commits to expand and to stop, as large ones do.
-        with (
-            patch("callboard.actors.runtime.turns.ITEMS_PER_BATCH", scenario.random.choice((1, 2, 500, 500))),
-            patch("callboard.actors.runtime.turns.STOPS_PER_BATCH", 1 if seed % 2 else 1000),
-        ):
+        knobs = {
+            "actors.runtime.turns.ITEMS_PER_BATCH": scenario.random.choice((1, 2, 500, 500)),
+            "actors.runtime.turns.STOPS_PER_BATCH": 1 if seed % 2 else 1000,
+        }
+        knobs |= (_CRAMPED if scenario.cramped else {}) | (_ALL_RESULTS_LARGE if seed % 5 == 0 else {})
+        with ExitStack() as stack:
+            for knob, value in knobs.items():
+                stack.enter_context(patch(f"callboard.{knob}", value))
             await scenario.play()
     except Exception as error:
         error.add_note("\n".join([str(scenario.plan), *scenario.story, f"To replay: MODEL_SEEDS={seed}"]))
@@ -41,6 +59,7 @@ class Scenario:
         self.plan = random_plan(random)
         self.rig = Rig(seed)
         self.model = Model(self.rig.clock.now())
+        self.cramped = seed % 3 == 0
         self.story = []
         self.reached = Counter()
 
@@ -50,7 +69,7 @@ class Scenario:
         self.results_vary = 1 if will_be_retried else random.choice((0, 0, 0.1, 1))
         self.retries_left = 5
         self.dice = Random(seed)
-        """For when to check, so that how the engine batches its commits does not change the story."""
+        """For when to check or evict, so that how the engine batches its commits does not change the story."""
         self.checkpoint_rows = random.choice((1, 5, 20, 4096))
         self.share_of_commits_checked = random.choice((0.02,) * 9 + (1,))
         meddling = (self.cancel, self.cancel_job, self.pause, self.decide, self.restart, self.misuse)
@@ -64,6 +83,8 @@ class Scenario:
         self.images = []
         self.job_ids = {}
         """Of the jobs that have not ended, by place."""
+        self.placed = {}
+        """By id, the place and picture of each job that may have left memory, as of its last commit."""
         self.held = {}
         """The worker's deliveries, by job."""
         self.losses = Counter()
@@ -118,6 +139,9 @@ class Scenario:
     async def _happen(self, event):
         await event()
         await self.rig.settle()
+        if self.cramped and self.dice.random() < 0.4:
+            await self._evict()
+            await self.rig.settle()
         await self._compare()
 
     def _tell(self, *words):
@@ -134,6 +158,11 @@ class Scenario:
     async def claim(self):
         most, claimable = self.random.choice((1, 2, 100)), self.model.claimable()
         deliveries = await self.rig.claim(most)
+        # A claim that does not wait stops at a job that is on disk, which is then read.
+        for _ in range(len(claimable) * 3 if self.placed else 0):
+            if len(deliveries) < min(most, len(claimable)):
+                await self.rig.settle()
+                deliveries += await self.rig.claim(most - len(deliveries))
         places = [self._place(self.rig.hub.jobs[delivery.job_id]) for delivery in deliveries]
         self._tell("claim", most, "gives", places)
         assert set(places) <= set(claimable) and len(places) == min(most, len(claimable)), claimable
@@ -233,6 +262,10 @@ class Scenario:
             assert not allowed, f"refused: {conflict}"
         else:
             assert allowed is not False, "it should have been refused"
+            # Its orders to child runs may be only partly sent.
+            if self.cramped and not self.rig.hub.idle and self.dice.random() < 0.5:
+                self.reached["crash after a command"] += 1
+                await self._restart(clean=False, downtime=0, worker_died=False)
 
     def _some_run(self, *states):
         runs = self.model.runs().values()
@@ -308,15 +341,22 @@ class Scenario:
         self._tell("evict")
         await self.rig.hub.journal.checkpointed()
         self.rig.hub.journal.evictor.evict_all()
+        for _ in range(2):  # A run that was loaded but not changed outlasts the first.
+            self.rig.hub.runs.evict_unused()
 
     # Looking
 
     def _committed(self, batch):
         rig = self.rig
-        if rig.leader is None:
-            return
         self._name_new_runs()
         self.changed.update(id for id, each in rig.hub.runs.items() if each.run.batch == batch.number)
+        for id, job in rig.hub.jobs.items():
+            if job.place is None:
+                self.placed.pop(id, None)
+            elif job.batch == batch.number:
+                self.placed[id] = (self._place(job), shown_job(job))
+        if rig.leader is None or checkers.is_still_loading(rig.hub):
+            return
         if self.dice.random() < self.share_of_commits_checked:
             self.images.append((checkers.live_picture(rig.hub), rig.store.image()))
 
@@ -344,10 +384,17 @@ class Scenario:
             self.shown[self.paths[id]] = shown_run(view)
             checkers.check_errors(view)
         self.changed.clear()
-        jobs = [job for job in rig.hub.jobs.values() if job.ended_at is None]
-        self.job_ids = {self._place(job): job.id for job in jobs}
+        jobs = {id: each for id, each in self.placed.items() if id not in rig.hub.jobs}
+        self.reached["job on disk"] += len(jobs)
+        self.reached["run on disk"] += any(
+            not v.done and v.id not in rig.hub.runs for v in self.views.values()
+        )
+        for id, job in rig.hub.jobs.items():
+            if job.ended_at is None:
+                jobs[id] = (self._place(job), shown_job(job))
+        self.job_ids = {place: id for id, (place, _) in jobs.items()}
         assert len(self.job_ids) == len(jobs), "a step has two jobs"
-        shown = self.shown | {self._place(job): shown_job(job) for job in jobs}
+        shown = self.shown | dict(jobs.values())
         self.model = settle_like(self.model, shown, Random(len(self.story)))
 
         for root in self.model.roots:

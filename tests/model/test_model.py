@@ -31,6 +31,7 @@ MUST_BE_REACHED = [
     *("retry from the store", "child retried", "child started afresh", "fan-out kept an item"),
     *("array changed across a retry", "kept because it is not undone"),
     *("several outcomes in one turn", "crash before coming to rest", "commit checked"),
+    *("job on disk", "run on disk", "crash after a command"),
 ]
 
 

@@ -11,7 +11,7 @@ from callboard.persistence.sqlite import rows as sqlite_rows
 from callboard.persistence.sqlite.database import Database
 from callboard.persistence.store import Checkpoint, Deposed, Leadership, Query, StoreUnavailable
 
-from tests.model.checkers import live_picture
+from tests.model.checkers import is_still_loading, live_picture
 
 INJECTED_CAUSES = ("the read failed", "the disk is full", "the connection was lost", "no longer leads")
 
@@ -189,7 +189,7 @@ class FaultyStore:
 
     def _memory(self):
         hub = self._term.leader.hub
-        if hub.pager._memory.unread or hub.waker._unparked_after is not None:  # Recovery is still going on.
+        if is_still_loading(hub):
             return None
         # The comparison knows of no context but a run's, and a replayed dead letter has its own.
         if not any(job.context is not None and job.run_id is None for job in hub.jobs.values()):
