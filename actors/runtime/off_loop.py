@@ -12,6 +12,8 @@ from typing import Final, TypeVar, TypeVarTuple
 import anyio.to_thread
 from anyio.lowlevel import RunVar
 
+from ...workflow.definition.definition import Definition
+from ...workflow.formats.parse import from_graph
 from ...workflow.json_pieces import IN_PIECES
 from .gc_tuning import defer_full_passes
 
@@ -51,6 +53,10 @@ async def off_loop(size: int, work: Callable[[*Values], T], *values: *Values) ->
 async def over_steps(steps: int, work: Callable[[*Values], T], *values: *Values) -> T:
     """For work that visits each of that many steps or events. With few, it is done here and now."""
     return work(*values) if steps <= STEPS_AT_ONCE else await off_loop(steps * _STEP_BYTES, work, *values)
+
+
+async def compile_graph(graph_text: str) -> Definition:
+    return await over_steps(len(graph_text) // _STEP_BYTES, from_graph, graph_text)
 
 
 @contextmanager
