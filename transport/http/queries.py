@@ -72,6 +72,10 @@ class WaitQuery(QueryString):
         return min(max(self.wait, 0), LONGEST_WAIT)
 
 
+class LoadQuery(QueryString):
+    load: bool = Field(True, description="False leaves a reference in place of each large value.")
+
+
 class PageQuery(QueryString):
     created_after: Time | None = Field(None, description="Inclusive.")
     created_before: Time | None = Field(None, description="Exclusive.")

@@ -13,7 +13,7 @@ from ...workflow.formats.parse import Integer, JsonArray, JsonObject, WireConfig
 from ...workflow.formats.serialize import CONFIG_KEYS
 from ...workflow.options import Overrides, check_name, check_options
 from ...workflow.size_limits import Limits
-from ...workflow.values.codec import encode
+from ...workflow.values.codec import encode, encode_object
 from ..http.call import IDEMPOTENCY_HEADER
 from ..http.queries import Time, clamp
 
@@ -27,13 +27,14 @@ class JobInputs(WirePart):
     args: JsonArray | None = Field(None, description="Passed to the handler by position.")
     metadata: JsonObject | None = None
 
-    def job(self, task: str, limits: Limits) -> NewJob:
+    def job(self, task: str, limits: Limits, apart: bool = False) -> NewJob:
+        """With `apart`, the caller must pass the job through `store_jobs`."""
         return NewJob(
             check_name(task, "task_name"),
-            encode(self.payload, "the payload", limits) if self.payload else EMPTY_OBJECT,
+            encode_object(self.payload, "the payload", limits, apart) if self.payload else EMPTY_OBJECT,
             () if self.config is None else _overrides(*self.config.__dict__.values()),
-            encode(self.args, "args", limits) if self.args else None,
-            metadata=encode(self.metadata, "the metadata", limits) if self.metadata else EMPTY_OBJECT,
+            encode(self.args, "args", limits, apart) if self.args else None,
+            metadata=encode_object(self.metadata, "the metadata", limits) if self.metadata else EMPTY_OBJECT,
         )
 
 
@@ -58,7 +59,7 @@ class CreateJob(JobInputs):
     idempotency_key: str | None = Field(None, description="As the Idempotency-Key header of a single job.")
 
     def new_job(self, limits: Limits, key: str | None) -> NewJob:
-        job = self.job(self.task_name, limits)
+        job = self.job(self.task_name, limits, apart=True)
         job.delay, job.run_at = start_time(self.delay_secs, self.run_at, "delay_secs")
         job.idempotency_key = check_key(key)
         return job

@@ -8,16 +8,20 @@ from pydantic import ConfigDict, Field
 
 from ...actors.contract.requests import JobFilter, NewJob, check_batch_size, check_key
 from ...actors.contract.views import JobView, Page
+from ...actors.values.transfer import large_jobs, store_jobs
+from ...actors.values.views import has_tags, whole_as_json
 from ...workflow.definition.definition import EMPTY_OBJECT
 from ...workflow.errors import InvalidInput, NotFound
 from ...workflow.formats.parse import WireModel
 from ...workflow.state.states import JobState
+from ...workflow.values.codec import shown_text
 from ..http.call import ApiCall, validate
-from ..http.queries import JobListQuery, WaitQuery
+from ..http.queries import JobListQuery, LoadQuery, WaitQuery
 from ..http.routing import Routes
 from ..http.sse import EVENT_STREAM, LONGEST_STREAM, Messages, message, send_events
 from . import queueflow_views
 from .job_requests import CREATES, BulkFilter, CreateJob
+from .leases import context_size, whole_context
 from .queueflow_shapes import Closed, JobCreated, Paged, QueueFlowJob
 
 routes = Routes("jobs")
@@ -26,7 +30,13 @@ routes = Routes("jobs")
 @routes.on("POST", "/jobs", body=CreateJob, reply=JobCreated, **CREATES)
 async def create_job(call: ApiCall) -> object:
     """Enqueue a job. A repeated idempotency key gives the first job's id."""
-    return {"job_id": (await call.service.enqueue([await call.checked(_job)]))[0]}
+    return {"job_id": (await _enqueue(call, [await call.checked(_job)]))[0]}
+
+
+async def _enqueue(call: ApiCall, jobs: list[NewJob], key: str | None = None) -> list[str]:
+    if large := large_jobs(jobs):
+        await store_jobs(large, call.host.blobs, call.tenant)
+    return await call.service.enqueue(jobs, key)
 
 
 def _job(call: ApiCall) -> NewJob:
@@ -51,7 +61,7 @@ class BatchCreated(Closed):
 @routes.on("POST", "/jobs/batch", body=CreateBatch, reply=BatchCreated, **CREATES)
 async def create_batch_jobs(call: ApiCall) -> object:
     """Enqueue all of these jobs, or none. A repeated idempotency key gives the first batch's ids."""
-    ids = await call.service.enqueue(*await call.checked(_batch))
+    ids = await _enqueue(call, *await call.checked(_batch))
     return {"job_ids": ids, "count": len(ids)}
 
 
@@ -121,19 +131,25 @@ async def list_jobs(call: ApiCall) -> object:
     return query.queueflow_page("jobs", [queueflow_views.job(job) for job in page.items], page, call.limits)
 
 
-async def _shown(call: ApiCall, job: JobView) -> object:
+async def _shown(call: ApiCall, job: JobView, load: bool = True) -> object:
+    if load and has_tags(job):
+        await whole_as_json(job, call.host.blobs, call.tenant)
     if call.full:
         return job
     context = EMPTY_OBJECT
     if job.run_id is not None or "replayed_from_job" in job.metadata:
         with suppress(NotFound):  # Retention has deleted its run.
             context = await call.service.get_job_context(job.id)
-    return queueflow_views.job(
-        job, context if len(context) <= call.limits.remote_context_bytes else EMPTY_OBJECT
-    )
+    if context_size(context) > call.limits.remote_context_bytes:
+        context = EMPTY_OBJECT
+    return queueflow_views.job(job, await _context(call, context, load))
 
 
-class JobQuery(WaitQuery):
+async def _context(call: ApiCall, context: str, load: bool) -> str:
+    return await whole_context(call, context, call.tenant) if load else shown_text(context)
+
+
+class JobQuery(WaitQuery, LoadQuery):
     while_state: JobState | None = Field(None, description="Wait only until the job leaves this state.")
 
 
@@ -144,13 +160,14 @@ async def get_job(call: ApiCall) -> object:
     if query.seconds:
         with call.waiting():
             job = await call.service.wait_job(call.id, query.seconds, query.while_state)
-    return await _shown(call, job or await call.service.get_job(call.id))
+    return await _shown(call, job or await call.service.get_job(call.id), query.load)
 
 
-@routes.on("GET", "/jobs/{id}/context", reply=dict[str, Any])
+@routes.on("GET", "/jobs/{id}/context", query=LoadQuery, reply=dict[str, Any])
 async def get_job_context(call: ApiCall) -> object:
     """Read the context that a step's job sees."""
-    return Fragment(await call.service.get_job_context(call.id))
+    context = await call.service.get_job_context(call.id)
+    return Fragment(await _context(call, context, call.query(LoadQuery).load))
 
 
 @routes.on("POST", "/jobs/{id}/cancel", errors=(409,))

@@ -12,14 +12,16 @@ from ...actors.contract.requests import Decision, NewRun, Paging, RunFilter
 from ...actors.contract.views import Event, GateView, Page, RunSummary, RunView, StepView
 from ...actors.runtime.off_loop import over_steps
 from ...actors.service.run_analysis import RunAnalysis, read_analysis
+from ...actors.values.transfer import is_large, store, store_members
+from ...actors.values.views import has_tags, whole_as_json
 from ...workflow.errors import InvalidInput, NotFound
 from ...workflow.formats.parse import WireModel, WireWorkflow, envelope_depth, from_wire
 from ...workflow.messages import show
 from ...workflow.options import check_name
 from ...workflow.state.states import RunState
-from ...workflow.values.codec import encode
+from ...workflow.values.codec import encode, shown_text
 from ..http.call import IDEMPOTENCY_HEADER, LARGE_GRAPH, ApiCall, validate
-from ..http.queries import LARGEST_INTEGER, PageQuery, QueryString, RunListQuery, WaitQuery, clamp
+from ..http.queries import LARGEST_INTEGER, LoadQuery, PageQuery, QueryString, RunListQuery, WaitQuery, clamp
 from ..http.routing import Routes
 from ..http.sse import EVENT_STREAM, run_history, run_snapshots, send_events
 from . import queueflow_views
@@ -54,7 +56,10 @@ class WorkflowCreated(Closed):
 )
 async def create_workflow(call: ApiCall) -> object:
     """Start a run. A repeated idempotency key gives the first run's id."""
-    return {"workflow_id": await call.service.submit(await call.checked(_run, LARGE_GRAPH))}
+    run = await call.checked(_run, LARGE_GRAPH)
+    if any(map(is_large, run.definition.context.values())):
+        run.context = await store_members(run.definition.context, call.host.blobs, call.tenant)
+    return {"workflow_id": await call.service.submit(run)}
 
 
 def _run(call: ApiCall) -> NewRun:
@@ -98,14 +103,20 @@ async def _workflow(call: ApiCall, run: RunView) -> object:
     return await over_steps(definition.size.steps, queueflow_views.workflow, run, definition)
 
 
-@routes.on("GET", "/workflows/{id}", query=WaitQuery, reply=QueueFlowWorkflow, full=RunView)
+class RunQuery(WaitQuery, LoadQuery):
+    pass
+
+
+@routes.on("GET", "/workflows/{id}", query=RunQuery, reply=QueueFlowWorkflow, full=RunView)
 async def get_workflow(call: ApiCall) -> object:
     """Read a run. With `wait`, the reply comes when it ends or the time is up."""
-    run = None
-    if wait := call.query(WaitQuery).seconds:
+    query, run = call.query(RunQuery), None
+    if wait := query.seconds:
         with call.waiting():
             run = await call.service.wait_run(call.id, wait)
     run = run or await call.service.get_run(call.id)
+    if query.load and has_tags(run):
+        await whole_as_json(run, call.host.blobs, call.tenant)
     return run if call.full else await _workflow(call, run)
 
 
@@ -128,7 +139,7 @@ async def get_workflow_step_states(call: ApiCall) -> object:
 @routes.on("GET", "/workflows/{id}/definition", reply=WireWorkflow)
 async def get_workflow_definition(call: ApiCall) -> object:
     """Read the graph that a run follows, as a request would give it. Context and metadata are the run's."""
-    return Fragment((await call.service.get_definition(call.id)).graph_text)
+    return Fragment(shown_text((await call.service.get_definition(call.id)).graph_text))
 
 
 class DiagramQuery(QueryString):
@@ -246,12 +257,15 @@ class GateDecision(WireModel):
 
 
 async def _decide(call: ApiCall, approved: bool) -> None:
-    await call.service.decide(call.id, *await call.checked(partial(_decision, approved)))
+    step, decision = await call.checked(partial(_decision, approved))
+    if is_large(decision.data):
+        decision.data = await store(decision.data, call.host.blobs, call.tenant)
+    await call.service.decide(call.id, step, decision)
 
 
 def _decision(approved: bool, call: ApiCall) -> tuple[str, Decision]:
     body = call.body(GateDecision)
-    data = encode(body.data, "the decision's data", call.limits)
+    data = encode(body.data, "the decision's data", call.limits, apart=True)
     decision = Decision(approved, body.by, data, body.reason, call.idempotency_key(body.idempotency_key))
     return check_name(body.step, "the step's name"), decision.checked(call.limits)
 

@@ -6,10 +6,10 @@ from cachetools import LRUCache
 
 from ...workflow.definition.compile import digest_of
 from ...workflow.definition.definition import EMPTY_OBJECT, Definition
-from ...workflow.errors import Conflict, WorkflowError
+from ...workflow.errors import Conflict, EncodingError, WorkflowError
 from ...workflow.formats.parse import from_json
 from ...workflow.size_limits import MIB, Limits
-from ...workflow.values.codec import Json
+from ...workflow.values.codec import Json, shown_text
 from .protocol import UNKNOWN_DEFINITION
 
 _MOST_TEXT = 8 * MIB
@@ -39,6 +39,13 @@ class KnownDefinitions:
         return definition
 
 
+def _as_wire(graph: Json) -> str:
+    try:
+        return shown_text(graph)
+    except (ValueError, RecursionError, EncodingError):
+        return graph  # Reading it will name what is wrong with it.
+
+
 def _compile(digest: str, sent: dict[str, Json | WorkflowError], limits: Limits) -> Definition:
     graph = sent.get(digest)
     if graph is None:
@@ -48,7 +55,7 @@ def _compile(digest: str, sent: dict[str, Json | WorkflowError], limits: Limits)
     try:
         if digest_of(graph) != digest:
             raise WorkflowError("the definition does not match its digest")
-        definition = from_json(graph, limits)
+        definition = from_json(_as_wire(graph), limits)
         if definition.context or definition.metadata != EMPTY_OBJECT:
             raise WorkflowError("the context and the metadata go with the run, not with its definition")
     except WorkflowError as error:

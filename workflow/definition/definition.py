@@ -9,7 +9,7 @@ from ..messages import past_limit, show, suggest
 from ..options import LARGEST_COUNT, Duration, Overrides, check_choice, check_integer, seconds
 from ..size_limits import Limits
 from ..state.states import StepState
-from ..values.codec import Json, decode, join_object
+from ..values.codec import Json, decode, join_object, shown_text
 from . import diagrams
 from .predicate import Predicate
 from .step_kind import Kind, StepKind
@@ -144,6 +144,10 @@ class Definition:
 
     def to_json(self) -> Json:
         """The wire form, which `Workflow.from_json` and the HTTP API read."""
+        return shown_text(self.stored_text())
+
+    def stored_text(self) -> Json:
+        """As `to_json`, with its tags marked as in any stored value."""
         context = f',"context":{join_object(self.context)}' if self.context else ""
         metadata = f',"metadata":{self.metadata}' if self.metadata != EMPTY_OBJECT else ""
         return f"{self.graph_text[:-1]}{context}{metadata}}}"

@@ -66,6 +66,7 @@ _SMALL_GRAPH_BYTES: Final = 16 * 1024
 _REMEMBERED_BYTES: Final = 1024 * 1024
 _UNLIMITED: Final = Limits(
     value_bytes=sys.maxsize,
+    inline_bytes=sys.maxsize,
     value_depth=sys.maxsize,
     steps=sys.maxsize,
     edges=sys.maxsize,

@@ -58,5 +58,5 @@ def _write_step(step: StepSpec, steps: Sequence[StepSpec]) -> dict[str, Any]:
     if step.traits.wire_key and (mark := step.traits.to_wire(step)) is not None:
         wire[step.traits.wire_key] = mark
     if step.child is not None:
-        wire["workflow"] = Fragment(step.child.to_json())
+        wire["workflow"] = Fragment(step.child.stored_text())
     return wire
