@@ -80,9 +80,8 @@ class Turns:
             supervisor.tell(machine.stop_more, index)
             self.drain()
         world.allowance, world.stops = ITEMS_PER_BATCH, STOPS_PER_BATCH
-        if not self.stopping:  # Otherwise a job of a cancelled run could start.
-            dispatch()
-            self.drain()
+        dispatch()
+        self.drain()
 
     def committed(self) -> None:
         if self.expansions or self.stopping:
