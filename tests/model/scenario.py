@@ -69,7 +69,7 @@ class Scenario:
         self.results_vary = 1 if will_be_retried else random.choice((0, 0, 0.1, 1))
         self.retries_left = 5
         self.dice = Random(seed)
-        """For when to check or evict, so that how the engine batches its commits does not change the story."""
+        """For when to check or evict, so that the engine's batching seldom changes the story."""
         self.checkpoint_rows = random.choice((1, 5, 20, 4096))
         self.share_of_commits_checked = random.choice((0.02,) * 9 + (1,))
         meddling = (self.cancel, self.cancel_job, self.pause, self.decide, self.restart, self.misuse)

@@ -14,13 +14,17 @@ from callboard.persistence.store import Checkpoint
 from callboard.workflow.state.job import SUSPECT_AFTER_LOSSES, Attempt
 
 from tests.model.checkers import Ledger, differences
-from tests.model.comparison import read
+from tests.model.model_state import MISSING
 from tests.simulation.stored_run import RecordedRun
 from tests.simulation.workload import RATE
 
 _NOT_KEPT = ("run_facts", "blob_uses")
 """Facts are kept by run, and uses are worked out from the other tables."""
 _COUNTED = ("jobs", "runs", "dead_letters")
+
+
+def _decoded(text):
+    return MISSING if text is None else orjson.loads(text)
 
 
 def advance_of(state, deliveries):
@@ -198,7 +202,7 @@ class Record:
         if job.run_id:
             run = self.runs[job.run_id]
             self._dice.counts["steps undone"] += job.compensation
-            self._ledger.completed(run.path, run.step_plans[job.step], job.compensation, read(job.result))
+            self._ledger.completed(run.path, run.step_plans[job.step], job.compensation, _decoded(job.result))
 
     def _claimed(self, job):
         before = (job.id, job.deliveries - 1)
@@ -208,7 +212,7 @@ class Record:
             run = self.runs[job.run_id]
             assert run.run.state != "paused", f"pause: {job.id} started while its run was paused"
             if (step := run.step_plans[job.step]).compensate:
-                self._ledger.delivered(run.path, run.plan, step, job.compensation, read(job.leading))
+                self._ledger.delivered(run.path, run.plan, step, job.compensation, _decoded(job.leading))
         if self._workload.tasks[job.task].limits:
             self._check_limits(job)
 
