@@ -1,4 +1,3 @@
-# mypy: disable-error-code="attr-defined"
 """A run or a job, by id. A handle holds no state of its own, so it can be made again from the id."""
 
 import time

@@ -1,4 +1,3 @@
-# mypy: disable-error-code="attr-defined"
 """The calls that `Engine` and `Client` share: they check and encode their input, and call a service."""
 
 from abc import ABC, abstractmethod
@@ -44,9 +43,9 @@ class Operations(ABC):
         """Raises Unavailable unless it is open."""
 
     @property
+    @abstractmethod
     def host(self) -> Host:
         """Raises Unavailable unless it is open."""
-        raise NotImplementedError
 
     @abstractmethod
     async def start(self) -> None: ...

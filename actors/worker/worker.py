@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 
 import anyio
 
-from ...workflow.errors import Unavailable
 from ...workflow.size_limits import Limits
 from ...workflow.state.outcome import Outcome
 from ...workflow.values import tags
@@ -68,10 +67,6 @@ def profile_of(
     return replace(profile, process_tasks=names, processes=usable_cpus()) if names else profile
 
 
-def _no_blobs() -> BlobAccess:
-    raise Unavailable("this worker has nowhere to keep large values")
-
-
 class Worker:
     """Create it on the loop. Handlers start with the context variables that were set at that moment."""
 
@@ -83,7 +78,7 @@ class Worker:
         concurrency: int,
         clock: Clock,
         limits: Limits,
-        blobs: Callable[[], BlobAccess] = _no_blobs,
+        blobs: Callable[[], BlobAccess],
     ) -> None:
         refuse_during_import()
         self._tasks = tasks

@@ -1,4 +1,3 @@
-# mypy: disable-error-code="attr-defined"
 """QueueFlow's worker protocol: lease, heartbeat, complete and fail."""
 
 import json

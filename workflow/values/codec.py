@@ -75,8 +75,9 @@ def encode(value: object, what: str, limits: Limits = DEFAULT_LIMITS, apart: boo
             if size > most:
                 raise _too_large(what, size, limits, most)
             # Reading it back is the cheapest proof that no NaN became null and no Fragment was spliced in.
-            if (type(value) is str or _loads(data) == value) and (
-                size <= 2 * limits.value_depth or not deeper_than(data, limits.value_depth)
+            if type(value) is str or (
+                _loads(data) == value
+                and (size <= 2 * limits.value_depth or not deeper_than(data, limits.value_depth))
             ):
                 return data.decode()
     except (orjson.JSONEncodeError, orjson.JSONDecodeError):

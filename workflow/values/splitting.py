@@ -105,11 +105,13 @@ def _shrunk(value: Any, whole: Piece, levels: int, keep_outline: bool = False) -
 def _with_parts_apart(container: list[Any] | dict[str, Any], size: int, levels: int) -> Piece:
     values = list(container.values()) if isinstance(container, dict) else container
     parts, most = list(map(_piece, values)), tags.LARGE_BYTES
-    largest = sorted(range(len(parts)), key=lambda index: -parts[index].size)
-    can_fit = size - sum(max(parts[at].size - _REFERENCE_BYTES, 0) for at in largest[:_FEW_PARTS]) <= most
+    worth_a_blob = max(most // 4, _REFERENCE_BYTES)
+    largest = [at for at, part in enumerate(parts) if part.size > worth_a_blob]
+    largest.sort(key=lambda at: -parts[at].size)
+    can_fit = size - sum(parts[at].size - _REFERENCE_BYTES for at in largest[:_FEW_PARTS]) <= most
     for at in largest:
         part = parts[at]
-        if part.size <= _REFERENCE_BYTES or (size <= most if can_fit else part.size <= _VERY_LARGE * most):
+        if size <= most if can_fit else part.size <= _VERY_LARGE * most:
             break
         parts[at] = _shrunk(values[at], part, levels) if part.size > most else _apart(part)
         size += parts[at].size - part.size

@@ -19,7 +19,7 @@ from ..errors import EncodingError
 from ..json_pieces import IN_PIECES, write_in_pieces
 from ..messages import show
 
-LARGE_BYTES = 1024**3
+LARGE_BYTES = 16 * 1024
 """A value that is longer than this is stored apart, as a blob, and a reference takes its place."""
 
 MARK: Final = "\t"

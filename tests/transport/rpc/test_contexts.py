@@ -5,12 +5,19 @@ from hashlib import sha256
 
 import pytest
 from callboard import App, Context, Engine, Limits, NonRetryable, Workflow
+from callboard.workflow.values import tags
 
 from tests.behaviour.stage import PATIENCE, finish, finish_job
 
 LARGE = "x" * 200_000
 
 app = App()
+
+
+@pytest.fixture(autouse=True)
+def nothing_stored_apart(monkeypatch):
+    """A large value stands here for what stays in a context: many small results, or a gathered list."""
+    monkeypatch.setattr(tags, "LARGE_BYTES", 10**7)
 
 
 @app.task

@@ -10,6 +10,7 @@ from callboard.actors.service.parcels import PARCELS_BYTES
 from callboard.transport.rpc.connection import Connection
 from callboard.transport.rpc.endpoint import Endpoint
 from callboard.transport.rpc.proxy import RemoteHost
+from callboard.workflow.values import tags
 
 from tests.behaviour.stage import PATIENCE, Stage, finish_job, happened
 from tests.transport.rpc.rig import KEY, STRANGER, WORKER, endings, server_on, until
@@ -36,7 +37,8 @@ async def test_a_claim_whose_client_has_gone_takes_no_job(rig, work):
     assert (view.state, view.delivery_count) == ("pending", 0)
 
 
-async def test_one_answer_is_bounded_in_bytes_and_the_rest_stay_queued(rig, work):
+async def test_one_answer_is_bounded_in_bytes_and_the_rest_stay_queued(rig, work, monkeypatch):
+    monkeypatch.setattr(tags, "LARGE_BYTES", PARCELS_BYTES)
     await rig.engine.enqueue_many("work", [{"x": "y" * (PARCELS_BYTES // 4)}] * 6)
     assert len(await work.claim(WorkerProfile("w"), 10, 30, 0)) == 4
     assert [each.token for each in await work.claim("w", 10, 30, 0)] == [1, 1]
@@ -157,16 +159,16 @@ async def test_a_worker_that_cannot_report_before_it_leaves_says_so(rig, stage, 
 
 
 async def test_an_outcome_too_large_for_the_server_fails_only_its_own_job(unstarted):
-    rig, app = await unstarted.start(limits=Limits(request_bytes=20_000)), App()
+    rig, app = await unstarted.start(limits=Limits(request_bytes=10_000)), App()
 
     @app.task
     async def give(size: int):
         return "x" * size
 
-    jobs = await rig.engine.enqueue_many(give, [{"size": size} for size in (15_000, 30_000, 15_000)])
+    jobs = await rig.engine.enqueue_many(give, [{"size": size} for size in (7_500, 15_000, 7_500, 30_000)])
     await rig.worker(app)
     views = [await job.wait(PATIENCE) for job in jobs]
-    assert [endings(view) for view in views] == [["completed"], ["refused"], ["completed"]]
+    assert [endings(view) for view in views] == [["completed"], ["refused"], ["completed"], ["completed"]]
     assert "request_bytes" in views[1].error
 
 
