@@ -5,22 +5,18 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from concurrent.futures import Future
 from contextvars import copy_context
 from functools import partial
-from typing import Any, Final, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from ...persistence.native_threads import start_thread
 from ...workflow.json_pieces import IN_PIECES
-from ...workflow.size_limits import KIB
 from ...workflow.values import tags
-from ...workflow.values.codec import Json
+from ...workflow.values.codec import QUICK_BYTES, Json
 from ...workflow.values.loading import AT_ONCE
 from ...workflow.values.splitting import Piece, split
 from ..contract.requests import NewJob
 from ..runtime.off_loop import off_loop
 
 T = TypeVar("T")
-
-OFF_LOOP_BYTES: Final = 256 * KIB
-"""Below this, a value is encoded or decoded sooner than a thread is started."""
 
 
 class BlobAccess(Protocol):
@@ -33,7 +29,7 @@ class BlobAccess(Protocol):
 
 async def by_size(size: int, work: Callable[[], T]) -> T:
     """Runs work on a value of that size, off the loop if it is large."""
-    return work() if size <= OFF_LOOP_BYTES else await off_loop(size, work)
+    return work() if size <= QUICK_BYTES else await off_loop(size, work)
 
 
 async def in_own_thread(work: Callable[[], T]) -> T:

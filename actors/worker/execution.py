@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from ...workflow.errors import OutcomeUnknown, Unavailable
 from ...workflow.size_limits import Limits
 from ...workflow.state.outcome import Outcome
-from ...workflow.values.codec import Json
+from ...workflow.values.codec import QUICK_BYTES, Json
 from ...workflow.values.loading import NotLoaded, blobs_of
 from ...workflow.values.tags import LargeValue
 from ..contract.delivery import Delivery, Link
@@ -22,7 +22,7 @@ from ..contract.requests import NewJob
 from ..tasks.task import Task
 from ..telemetry.tracing import AttemptSpan, current
 from ..values.blob_cache import BlobCache
-from ..values.transfer import OFF_LOOP_BYTES, BlobAccess, each_of, in_own_thread, large_jobs, store_jobs
+from ..values.transfer import BlobAccess, each_of, in_own_thread, large_jobs, store_jobs
 from . import forking
 from .context import uncancellable_future
 
@@ -170,7 +170,7 @@ class Execution:
     async def bind_large(self, need: NotLoaded) -> tuple[list[Any], dict[str, Any]]:
         """The arguments of a handler on the loop, when a first try met a large value."""
         bind = partial(self.task.arguments_for, self.delivery, self)
-        while sum(each.size for each in need.references) <= OFF_LOOP_BYTES:
+        while sum(each.size for each in need.references) <= QUICK_BYTES:
             await self.preload(need.references)
             try:
                 return bind()

@@ -13,7 +13,7 @@ from ...workflow.errors import EncodingError, InvalidInput, NonRetryable, Retry
 from ...workflow.options import Duration, seconds
 from ...workflow.size_limits import Limits
 from ...workflow.state.outcome import Ending, Outcome
-from ...workflow.values.codec import encode, error_text
+from ...workflow.values.codec import NotQuick, encode, error_text
 from ..contract.delivery import Delivery
 from ..tasks.binding import BindingError
 from ..tasks.task import Task
@@ -67,11 +67,14 @@ def _confirmed(delivery: Delivery, value: object, backend: ContextBackend) -> Ou
     return returned(delivery, value, backend.limits)
 
 
-def returned(delivery: Delivery, value: object, limits: Limits) -> Outcome:
+def returned(delivery: Delivery, value: object, limits: Limits, quick: bool = False) -> Outcome:
+    """`quick` is as for `encode`."""
     if delivery is forking.inherited:
         forking.leave(None)
     try:
-        result = "null" if value is None else encode(value, "the result", limits, True)
+        result = "null" if value is None else encode(value, "the result", limits, True, quick)
+    except NotQuick:
+        raise
     except Exception as error:
         cause = str(error) if isinstance(error, EncodingError) else f"the result: {summary(error)}"
         return ended(delivery, "refused", cause, limits)

@@ -16,11 +16,13 @@ import anyio
 from ...workflow.size_limits import Limits
 from ...workflow.state.outcome import Outcome
 from ...workflow.values import tags
+from ...workflow.values.codec import NotQuick
 from ...workflow.values.loading import NotLoaded
 from ..contract.delivery import Delivery, Key, Link
 from ..contract.requests import WorkerProfile
 from ..queues.deadlocks import Waits
 from ..runtime.clock import Alarm, Clock
+from ..runtime.off_loop import off_loop
 from ..tasks.context_reads import EVERYTHING
 from ..tasks.task import Task
 from ..telemetry.logs import log, log_outcome, logger
@@ -225,7 +227,14 @@ class Worker:
                 begun = attempt.task.function(*args, **keywords)
             elif attempt.task.context_reads and (large := EVERYTHING.references(delivery)):
                 await attempt.preload(large)
-            outcome = returned(delivery, await begun, self._limits)
+            value = await begun
+            try:
+                outcome = returned(delivery, value, self._limits, True)
+            except NotQuick as slow:
+                if attempt.verdict is None and self._now() <= attempt.deadline:
+                    attempt.deadline = math.inf
+                attempt.moving_values = True
+                outcome = await off_loop(slow.size, returned, delivery, value, self._limits)
             if attempt.unconfirmed:
                 await asyncio.gather(*map(asyncio.wrap_future, attempt.unconfirmed))
         except BaseException as error:

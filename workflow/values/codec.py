@@ -8,8 +8,9 @@ import orjson
 from ..errors import EncodingError
 from ..json_pieces import IN_PIECES, has_many_parts, load_in_pieces, read_in_pieces
 from ..messages import past_limit, show_path
-from ..size_limits import DEFAULT_LIMITS, Limits
+from ..size_limits import DEFAULT_LIMITS, KIB, Limits
 from . import tags
+from .custom_types import BY_TYPE
 from .json_checks import deeper_than, first_problem, line_and_column, may_be_inexact
 from .normalize import TooDeep, Unencodable, to_plain
 from .tags import MARK
@@ -27,8 +28,16 @@ _PLAIN_ONLY: Final = (
 _BUILT_IN: Final = frozenset({dict, list, str, int, float, bool, type(None)})
 _DEEPEST_WRITABLE: Final = 254
 _DEEPEST_READABLE: Final = 1024
+QUICK_BYTES: Final = 256 * KIB
+"""Up to this size, a value is encoded or decoded in about the time that a thread takes to start."""
+
 _QUOTED_KEY: Final = tags.QUOTED_KEY.encode()
 _CUT: Final = "... [cut]"
+
+
+class NotQuick(Exception):
+    def __init__(self, size: int) -> None:
+        self.size = size
 
 
 class Unstored(str):
@@ -61,10 +70,13 @@ def loads(data: bytes) -> Any:
     return load_in_pieces(data) if IN_PIECES.get() else _loads(data)
 
 
-def encode(value: object, what: str, limits: Limits = DEFAULT_LIMITS, apart: bool = False) -> Json:
+def encode(
+    value: object, what: str, limits: Limits = DEFAULT_LIMITS, apart: bool = False, quick: bool = False
+) -> Json:
     """Raises EncodingError, whose message starts with `what` (such as "the result").
 
     `apart` promises that the caller will store the text's large parts, if it is over the threshold.
+    With `quick`, a value that may take long raises NotQuick, so that the caller can try again in a thread.
     """
     most = limits.value_bytes if apart else limits.inline_bytes
     try:
@@ -74,6 +86,8 @@ def encode(value: object, what: str, limits: Limits = DEFAULT_LIMITS, apart: boo
             size = len(data)
             if size > most:
                 raise _too_large(what, size, limits, most)
+            if size > QUICK_BYTES and quick:
+                raise NotQuick(size)
             # Reading it back is the cheapest proof that no NaN became null and no Fragment was spliced in.
             if type(value) is str or (
                 _loads(data) == value
@@ -82,7 +96,22 @@ def encode(value: object, what: str, limits: Limits = DEFAULT_LIMITS, apart: boo
                 return data.decode()
     except (orjson.JSONEncodeError, orjson.JSONDecodeError):
         pass
+    if quick and _is_slow(value):
+        raise NotQuick(QUICK_BYTES)
     return _written(_plain(value, what, limits), what, limits, apart)
+
+
+def _is_slow(value: object) -> bool:
+    """Whether it has many parts, or one that needs a codec."""
+    if has_many_parts(value):
+        return True
+    waiting: list[Any] = [value] if BY_TYPE else []
+    while waiting:  # It ends, since a value that contains itself has many parts.
+        if type(part := waiting.pop()) in BY_TYPE:
+            return True
+        if type(part) in (list, tuple, dict):
+            waiting += part.values() if type(part) is dict else part
+    return False
 
 
 def _written(plain: Any, what: str, limits: Limits, apart: bool) -> Json:

@@ -1,9 +1,12 @@
 """What a handler loads and stores, wherever it runs."""
 
+from threading import current_thread
+
 import pytest
 from callboard import App, Context, EncodingError, InvalidInput
 from callboard.actors.values.transfer import store
 from callboard.workflow.values.codec import decode, encode
+from callboard.workflow.values.custom_types import BY_TYPE
 from callboard.workflow.values.loading import load
 from pydantic import BaseModel
 
@@ -108,3 +111,17 @@ def test_a_codec_that_fails_or_clashes_is_named():
         App().codec(Money, str, Money)
     with pytest.raises(InvalidInput, match="no JSON form of its own"):
         App().codec(dict, str, dict)
+
+
+async def test_a_codec_runs_off_the_loop_and_a_long_result_is_still_checked(monkeypatch):
+    threads = []
+    codec = BY_TYPE[Money]
+    monkeypatch.setitem(BY_TYPE, Money, codec._replace(encode=lambda _: threads.append(current_thread())))
+
+    async def give(long: bool):
+        return [float("nan")] * 100_000 if long else {"price": [Money(1)]}
+
+    async with working(give) as rig:
+        assert (await rig.attempt(payload={"long": False})).ending == "completed"
+        assert len(threads) == 1 and threads[0] is not current_thread()
+        assert "at [0]: nan is not a finite number" in (await rig.attempt(payload={"long": True})).error

@@ -1,8 +1,9 @@
 """Rules that must wait for a large value, across restarts and when it is lost."""
 
 import pytest
-from callboard import App, Workflow, at
+from callboard import App, Engine, Workflow, at
 from callboard.actors.contract.blobs import Blobs
+from callboard.actors.contract.requests import WorkerProfile
 from callboard.testing import HANG, TestEngine
 from callboard.workflow.blobs.names import missing
 
@@ -66,3 +67,18 @@ async def test_a_lost_value_fails_only_the_step_whose_test_leads_into_it(lose_bl
         steps = (await run.wait(load=False)).steps
     assert (steps["beside"].state, steps["inside"].state) == ("completed", "failed")
     assert steps["inside"].error.startswith("`when` cannot be tested: the large value")
+
+
+async def test_a_new_leader_counts_a_running_job_whose_key_is_inside_a_large_value(tmp_path):
+    own = App()
+
+    @own.task(limits=[own.limit("each", concurrent=1, key="customer")])
+    async def ship(**order): ...
+
+    worker, wide = WorkerProfile("w"), {f"line{n}": n for n in range(3000)}
+    async with Engine(tmp_path / "store.db", own, concurrency=0) as engine:
+        await engine.enqueue(ship, {"customer": "a", **wide})
+        assert len(await engine.host.work.claim(worker, 5, 60, 10)) == 1
+        _, other = await engine.enqueue_many(ship, [{"customer": "a"}, {"customer": "b"}])
+    async with Engine(tmp_path / "store.db", own, concurrency=0) as engine:
+        assert [each.job_id for each in await engine.host.work.claim(worker, 5, 60, 10)] == [other.id]
