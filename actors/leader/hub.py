@@ -31,6 +31,7 @@ from ..queues.queue import QueueServices
 from ..queues.stragglers import Stragglers
 from ..queues.worker_registry import WorkerRegistry
 from ..runtime.clock import Clock
+from ..runtime.off_loop import compile_graph
 from ..runtime.runtime import Runtime
 from ..runtime.timers import Timers
 from ..runtime.turns import Turns
@@ -68,6 +69,7 @@ class Hub:
         self.limits, self.catalog = limits, world.catalog
         self.row_cache, self.backpressure = journal.cache, journal.backpressure
         self.reader = reader = Reader(journal)
+        reader.compile = compile_graph
         self.prefetcher = Prefetcher(reader)
         self.turns: Turns = Turns(runtime, journal, world)
         turns = self.turns

@@ -12,6 +12,7 @@ from ...workflow.rules import machine, parking
 from ...workflow.state.job import Job
 from ...workflow.state.run import Run
 from ...workflow.state.states import PAUSED
+from ...workflow.state.step import StepRun
 from ..contract.requests import NewRun
 from ..telemetry.tracing import new_trace
 from .supervisor import RunServices, Supervisor
@@ -55,7 +56,7 @@ class LiveRuns(dict[str, Supervisor]):
             supervisor.parent.children += 1
         return supervisor
 
-    def submit(self, tenant: str, new: NewRun) -> Run:
+    def submit(self, tenant: str, new: NewRun, steps: list[StepRun] | None = None) -> Run:
         services, given = self._services, new.definition
         now, context, metadata = (
             services.clock.now(),
@@ -65,7 +66,18 @@ class LiveRuns(dict[str, Supervisor]):
         given.size.check(services.world.limits)
         definition = services.reader.keep(given)
         id, trace = services.world.ids.next(now), new.trace or new_trace(definition.name)
-        run = Run(id, tenant, definition, now, context, metadata, new.queue, new.idempotency_key, trace=trace)
+        run = Run(
+            id,
+            tenant,
+            definition,
+            now,
+            context,
+            metadata,
+            new.queue,
+            new.idempotency_key,
+            trace=trace,
+            made_steps=steps,
+        )
         services.journal.backpressure.charge(sum(map(len, context.values())) + len(metadata))
         self.supervise(run).tell(machine.start, False)
         return run

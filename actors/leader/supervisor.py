@@ -12,6 +12,7 @@ from ...workflow.errors import Conflict, NotFound
 from ...workflow.messages import printable
 from ...workflow.rules import advance, machine, parking
 from ...workflow.rules.turn import (
+    WHOLE_RUN,
     ChildEnded,
     Effect,
     Expand,
@@ -261,11 +262,7 @@ class Supervisor(Actor[Turn]):
                 services.changes.notify(run.id)  # Commands to its descendants were waiting for this.
         while later.expansions and not run.orders:
             services.turns.expansions.append((self, later.expansions.pop(0)))
-        later.stopping = {
-            index
-            for index in later.stopping
-            if run.steps[index].state == RUNNING and run.steps[index].fan.to_stop is not None
-        }
+        later.stopping = {index for index in later.stopping if _has_more_to_stop(run, index)}
         barred = bool(later.stopping) or any(each["order"] in _BARRING_ORDERS for each in run.orders or ())
         if barred != later.barred:
             later.barred = barred
@@ -349,6 +346,12 @@ class Supervisor(Actor[Turn]):
             result = row.result
         self.tell(machine.cache_answered, index, retries, key, result)
         self._services.turns.soon()
+
+
+def _has_more_to_stop(run: Run, index: int) -> bool:
+    if index == WHOLE_RUN:
+        return run.to_stop is not None
+    return run.steps[index].state == RUNNING and run.steps[index].fan.to_stop is not None
 
 
 def _nothing(turn: Turn) -> None:

@@ -14,13 +14,15 @@ from ...workflow.rules import machine
 from ...workflow.rules.parking import reachable_children
 from ...workflow.rules.retry import redone
 from ...workflow.rules.turn import Turn
-from ...workflow.state.run import Run
+from ...workflow.state.run import Run, new_steps
 from ..contract.requests import Decision, NewRun, RunFilter
 from ..contract.views import Event, Page, RunSummary, RunView
 from ..leader.supervisor import Supervisor
+from ..runtime.off_loop import STEPS_AT_ONCE, over_steps
 from .base import key_reused, write
 from .gates import GateCalls
 from .history import events
+from .large_runs import STEPS_PER_SLICE, view_in_slices
 from .view_builders import run_summary, run_view
 
 Values = TypeVarTuple("Values")
@@ -35,8 +37,11 @@ class RunCalls(GateCalls):
     @write
     async def submit(self, run: NewRun) -> str:
         hub = self._hub
+        steps = None
+        if (count := len(run.definition.steps)) > STEPS_AT_ONCE:
+            steps = await over_steps(count, new_steps, run.definition)
         if run.idempotency_key is None:
-            return hub.runs.submit(self._tenant, run).id
+            return hub.runs.submit(self._tenant, run, steps).id
         receipt_id = self._receipt_id("run", run.idempotency_key)
         for receipt in (await hub.reader.find(RECEIPTS, [receipt_id])).values():
             first_id = str(receipt.subject)
@@ -44,7 +49,7 @@ class RunCalls(GateCalls):
             if first not in (None, run.definition.name):
                 raise key_reused(run.idempotency_key, "workflow", first, run.definition.name)
             return first_id
-        run_id = hub.runs.submit(self._tenant, run).id
+        run_id = hub.runs.submit(self._tenant, run, steps).id
         hub.journal.put(RECEIPTS, ReceiptRow(receipt_id, [run_id], run_id, None))
         return run_id
 
@@ -59,7 +64,8 @@ class RunCalls(GateCalls):
         return await self._shown(await self._run(run_id))
 
     async def _shown(self, run: Run) -> RunView:
-        view = run_view(self._hub, run)
+        large = len(run.steps) > STEPS_PER_SLICE
+        view = await view_in_slices(self._hub, run) if large else run_view(self._hub, run)
         await self._hub.journal.flushed(run.batch)
         return view
 
@@ -91,7 +97,7 @@ class RunCalls(GateCalls):
             facts = await hub.reader.facts(run_id, after, min(start, after + limit)) + facts
         await hub.journal.flushed(batch)
         await self._check_still_there(run_id)
-        return events(run.definition, facts[:limit], after + 1)
+        return await over_steps(min(len(facts), limit), events, run.definition, facts[:limit], after + 1)
 
     async def _check_still_there(self, run_id: str) -> None:
         """Raises NotFound if retention began to delete the run while several queries were reading it.

@@ -39,7 +39,7 @@ def parked_until(turn: Turn) -> float | None:
     What it is in the middle of is not stored, so a new leader must load the run to start that again.
     """
     run = turn.run
-    if run.state == COMPENSATING:
+    if run.state == COMPENSATING or run.put_off is not None or run.to_stop is not None:
         return None
     for step in run.steps:
         if step.state == PENDING:

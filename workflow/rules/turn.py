@@ -18,6 +18,8 @@ from .catalog import Catalog
 
 RUN_DEADLINE: Final = -1
 """Used in place of a step's index in a `Wake`, for the run's own timeout."""
+WHOLE_RUN: Final = -1
+"""The same in an `Expand` or a `StopMore` that is for the run's steps, and not for one step's items."""
 
 
 @dataclass(slots=True)

@@ -5,7 +5,8 @@ says what happened and decides nothing: the rules are in `machine.py` and the mo
 names and the order of the values in a fact are part of the stored format.
 """
 
-from collections.abc import Iterable, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import InitVar, dataclass, field
 from inspect import isfunction, signature
 from typing import Any, Final, Literal, TypeAlias, TypedDict
@@ -62,6 +63,10 @@ class Parentage:
     """The position in the parent's context that the child sees as `_parent`."""
 
 
+def new_steps(definition: Definition) -> list[StepRun]:
+    return [StepRun(spec, len(spec.predecessors)) for spec in definition.steps]
+
+
 @dataclass(slots=True, eq=False, repr=False)
 class Run:
     id: str
@@ -77,6 +82,8 @@ class Run:
     parent: Parentage | None = None
     parent_context: InitVar[ContextView | None] = None
     trace: str | None = None
+    made_steps: InitVar[list[StepRun] | None] = None
+    """From `new_steps`, for a run so large that they were made beforehand."""
 
     context: RunContext = field(init=False)
     steps: list[StepRun] = field(init=False)
@@ -110,6 +117,10 @@ class Run:
     """Whether it has ever waited for anything that is not in memory. Most runs never do."""
     open: int = 0
     """How many steps are not closed (see `StepRun.waiting`)."""
+    put_off: deque[StepRun] | None = None
+    """Steps that are due, and that were too many for one turn."""
+    to_stop: Iterator[StepRun] | None = None
+    """The steps that a stop has yet to reach, if they were too many for one turn."""
     lineage: dict[int, bytes] | None = None
     """By step: a digest of its result and its ancestors', for cache keys."""
     log: list[Fact] = field(init=False)
@@ -130,10 +141,15 @@ class Run:
     counted: tuple[str, str, int] | None = None
     """The state, status and gates that the journal's counts have for it."""
 
-    def __post_init__(self, own_context: dict[str, Json], parent_context: ContextView | None) -> None:
+    def __post_init__(
+        self,
+        own_context: dict[str, Json],
+        parent_context: ContextView | None,
+        made_steps: list[StepRun] | None,
+    ) -> None:
         self.context = RunContext(own_context, parent_context)
         self.key_scope = self.key_scope or self.id
-        self.steps = [StepRun(spec, len(spec.predecessors)) for spec in self.definition.steps]
+        self.steps = made_steps or new_steps(self.definition)
         self.open = len(self.steps)
         self.log = []
 
