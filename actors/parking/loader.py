@@ -73,7 +73,7 @@ class Loader:
 
         Raises Unavailable if the store cannot be read now.
         """
-        ids = list(dict.fromkeys(run_ids))
+        ids = sorted(set(run_ids))
         failures: Failures = {}
         with self._runs.held(ids):
             missing = [id for id in ids if id not in self._runs]
