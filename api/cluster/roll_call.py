@@ -36,13 +36,11 @@ class RollCall:
         hub = self._hub
         try:
             while True:
-                if not (engines := self._engines()):
-                    self._alive = set()
-                    hub.workers.joined.clear()
+                hub.workers.joined.clear()
+                await self._call(engines := self._engines())
+                await asyncio.sleep(_EVERY)
+                if not engines:
                     await hub.workers.joined.wait()
-                else:
-                    await self._call(engines)
-                    await asyncio.sleep(_EVERY)
         finally:
             if self._timer is not None:
                 self._timer.cancel()
