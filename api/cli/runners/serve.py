@@ -1,5 +1,6 @@
 """What `callboard serve` does: from its options to a running server, and from a signal to a clean exit."""
 
+import gc
 import os
 import ssl
 from collections.abc import Mapping
@@ -84,6 +85,8 @@ class _ServerEngine(Engine):
 
 
 def run_server(options: ServeArguments) -> None:
+    # Our own modules never become garbage, and would lengthen every full pass of the collector.
+    gc.freeze()
     folder = os.getcwd()  # Before the import, which may change it.
     app = None if options.app is None else load_app(options.app)
     # After the import, so that an app which sets up its own logging keeps it.
