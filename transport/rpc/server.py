@@ -170,9 +170,14 @@ class CallBatch:
                 yield bytes(piece), False
                 piece.clear()
             try:
-                large = type(value) is RunView and len(value.steps) > STEPS_AT_ONCE
-                written = orjson.Fragment(await dumps_off_loop(value)) if large else value
-                piece += orjson.dumps({"call": number, key: written}, None, _LINE)
+                if type(value) is RunView and len(value.steps) > STEPS_AT_ONCE:
+                    text = await dumps_off_loop({"call": number, key: value})
+                    yield bytes(piece) + b"\n", False
+                    for start in range(0, len(text), _WRITTEN_AT_ONCE):
+                        yield text[start : start + _WRITTEN_AT_ONCE], False
+                    piece = bytearray(b"\n")
+                else:
+                    piece += orjson.dumps({"call": number, key: value}, None, _LINE)
             except orjson.JSONEncodeError as error:
                 self._failed(number, CallboardError(f"the answer cannot be written as JSON: {error}"))
         yield bytes(piece), not self._running and not self._answers
