@@ -1,12 +1,14 @@
 """Values on their way between clients, workers, followers and the leader."""
 
 import asyncio
+import socket
 from hashlib import sha256
 
 import aiohttp
 import pytest
-from callboard import AccessDenied, Engine, InvalidInput, Limits
+from callboard import AccessDenied, Engine, InvalidInput, Limits, Unavailable
 from callboard.server import Credentials, Server
+from callboard.transport.blobs import client as blob_client
 from callboard.transport.rpc.connection import Connection
 from callboard.transport.rpc.endpoint import check_endpoint
 from callboard.transport.rpc.proxy import RemoteHost
@@ -132,3 +134,27 @@ async def test_a_transfer_outlives_its_leader(leader, server, blobs_for, directi
     assert await transfer == (data if direction == "read" else name)
     assert await client.get("", name) == data
     assert server._engine.role == "leader"
+
+
+@pytest.mark.parametrize("ending", ["closed", "stalled"])
+async def test_an_upload_to_a_frozen_server_is_given_up(monkeypatch, ending):
+    sent = []
+
+    async def endless():
+        while True:
+            sent.append(None)
+            yield bytes(1 << 20)
+
+    if ending == "stalled":
+        monkeypatch.setattr(blob_client, "LONGEST_STALL", 0.1)
+    with socket.create_server(("127.0.0.1", 0)) as frozen:
+        connection = Connection(check_endpoint(f"http://127.0.0.1:{frozen.getsockname()[1]}", KEY, "tenant"))
+        upload = asyncio.create_task(RemoteHost(connection).blobs.write("", "0" * 64, 1 << 30, endless()))
+        if ending == "closed":
+            await until(lambda: sent)
+            await asyncio.sleep(0.05)  # For the socket's buffers to fill.
+            await connection.aclose()
+        await until(upload.done)
+        await connection.aclose()
+    with pytest.raises(Unavailable):
+        upload.result()

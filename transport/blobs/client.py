@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any, Final, TypeVar
+from typing import Any, Final, cast
 
 import aiohttp
 import orjson
@@ -18,13 +18,42 @@ from ..rpc.connection import Connection
 from ..rpc.endpoint import NETWORK_ERRORS, short_body
 from ..rpc.protocol import Role
 
-T = TypeVar("T")
-
 BLOB_PATHS: Final[dict[Role, str]] = {"tenant": "/blobs", "worker": "/worker/blobs", "peer": "/peer/blobs"}
 BLOB_TYPE: Final = "application/octet-stream"
 
+LONGEST_STALL: Final = 60.0
 _MOST_AT_ONCE: Final = 32
 """Of short requests. Each needs a connection, and a fan-in may ask for thousands of values together."""
+
+
+class _Socket:
+    """Closing a socket waits for what it has buffered, which a frozen receiver never takes. This does not."""
+
+    transport: asyncio.WriteTransport | None = None
+
+    def close(self) -> None:
+        if self.transport is not None:
+            self.transport.abort()
+
+
+class _Upload(aiohttp.Payload):
+    def __init__(self, chunks: AsyncIterator[Chunk], size: int) -> None:
+        super().__init__(chunks, content_type=BLOB_TYPE)
+        self._size = size
+        self.socket = _Socket()
+
+    async def write(self, writer: Any) -> None:
+        self.socket.transport = writer.transport
+        try:
+            async for chunk in self._value:
+                async with asyncio.timeout(LONGEST_STALL):
+                    await writer.write(chunk)
+        except BaseException:
+            self.socket.close()
+            raise
+
+    def decode(self, encoding: str = "utf-8", errors: str = "strict") -> str:
+        raise TypeError("an upload is not text")
 
 
 class RemoteBlobs(Blobs):
@@ -67,10 +96,13 @@ class RemoteBlobs(Blobs):
         return name
 
     async def write(self, tenant: str, digest: str, size: int, chunks: AsyncIterator[Chunk]) -> str:
-        data = chunks if size > CHUNK_BYTES else b"".join([chunk async for chunk in chunks])
-        headers = {"Content-Type": BLOB_TYPE, "Content-Length": str(size)}
         async with self._sending:
-            name: str = await self._name_from("", tenant, digest, data=data, headers=headers)
+            upload = _Upload(chunks, size)
+            self._downloads.add(cast(Any, upload.socket))
+            try:
+                name: str = await self._name_from("", tenant, digest, data=upload)
+            finally:
+                upload.socket.transport = None  # Another request may be given the connection.
         return name
 
     async def open(self, tenant: str, name: str) -> Download:
@@ -110,34 +142,3 @@ async def in_chunks(receive: Callable[[], Awaitable[bytes]]) -> AsyncGenerator[C
             parts, size = [], 0
     if parts:
         yield b"".join(parts)
-
-
-class RepeatingBlobs(Blobs):
-    """Tries again on whichever host is current."""
-
-    def __init__(self, repeat: Callable[[Callable[[Blobs], Awaitable[Any]]], Awaitable[Any]]) -> None:
-        self._repeat = repeat
-
-    async def _with(self, call: Callable[[Blobs], Awaitable[T]]) -> T:
-        reply: T = await self._repeat(call)
-        return reply
-
-    async def put(self, tenant: str, data: bytes) -> str:
-        return await self._with(lambda blobs: blobs.put(tenant, data))
-
-    async def get(self, tenant: str, name: str) -> bytes:
-        return await self._with(lambda blobs: blobs.get(tenant, name))
-
-    async def pin(self, tenant: str, digest: str) -> str | None:
-        return await self._with(lambda blobs: blobs.pin(tenant, digest))
-
-    async def open(self, tenant: str, name: str) -> Download:
-        return await self._with(lambda blobs: blobs.open(tenant, name))
-
-    async def write(self, tenant: str, digest: str, size: int, chunks: AsyncIterator[Chunk]) -> str:
-        """A stream cannot be sent twice, so this only waits for a host. Whoever has the bytes repeats it."""
-
-        async def itself(blobs: Blobs) -> Blobs:
-            return blobs
-
-        return await (await self._with(itself)).write(tenant, digest, size, chunks)

@@ -15,7 +15,7 @@ from ...actors.contract.blobs import Blobs
 from ...actors.contract.service import DEFAULT_TENANT, Host, Service, WorkService
 from ...actors.service.base import CALL_REMEMBERED_FOR
 from ...workflow.errors import AccessDenied, OutcomeUnknown, Unavailable
-from ..blobs.client import RepeatingBlobs
+from ..blobs.repeating import RepeatingBlobs
 from .protocol import SERVICE, WORK, Operation, Regrouped, with_methods
 
 log = logging.getLogger("callboard.client")
