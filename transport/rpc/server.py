@@ -10,6 +10,7 @@ import anyio
 import orjson
 from aiohttp import web
 
+from ...actors.contract.requests import check_batch_size
 from ...actors.contract.service import DEFAULT_TENANT
 from ...actors.contract.views import RunView
 from ...actors.runtime.off_loop import STEPS_AT_ONCE, off_loop
@@ -85,7 +86,10 @@ class CallBatch:
                 raise AccessDenied("access denied: the token is read-only")
             tenant = call.caller.tenant or check_name(sent.get("tenant", DEFAULT_TENANT), "the tenant")
             find = partial(call.api.definitions.find, tenant, sent=self._sent, limits=call.limits)
-            return operation, tenant, Checker(call.limits, find).arguments(operation, sent.get("args", {}))
+            given = sent.get("args", {})
+            if "jobs" in operation.parameters and isinstance(jobs := given.get("jobs"), list):
+                check_batch_size(len(jobs), call.limits)  # Before any time is spent on their shapes.
+            return operation, tenant, Checker(call.limits, find).arguments(operation, given)
         except Exception as fault:
             return fault
 

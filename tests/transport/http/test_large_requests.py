@@ -76,3 +76,9 @@ async def test_a_large_definition_is_compiled_off_the_loop_and_its_run_read_back
     cycle = [step(names[0], names[-1], task_name="t"), *steps[1:]]
     status, error = (await api.send("POST", "workflows", {"name": "cycle", "steps": cycle})).error
     assert status == 400 and "it is in a cycle" in error
+
+
+async def test_a_calls_jobs_are_counted_before_their_shapes_are_checked(api):
+    calls = [{"method": "enqueue", "args": {"jobs": [None] * 1001}}]
+    async with api.open("POST", "calls", {"calls": calls}) as reply:
+        assert "batch_jobs" in orjson.loads(await reply.read())["error"]["message"]
