@@ -26,9 +26,7 @@ async def large_requests(rig: Rig) -> None:
     objects = b'{"a":1},' * rig.size(3_750_000)
     body = b'{"task_name":"x","payload":{"v":[' + objects + b'{"a":1,"a":2}]}}'
     async with rig.probed(f"{len(body) / 1e6:.0f} MB that end in a repeated key", turn_target=True):
-        start = time.monotonic()
         await post("jobs", body, 400)
-        rig.figure("Seconds to refuse it", time.monotonic() - start)
     rig.figure("The leader's peak, MB", rig.leader.peak_mb())
 
     chain = [

@@ -117,6 +117,7 @@ class Rig:
         prober = await self._process("bench.load.prober", self.leader.url, self._other_key, ready="ready")
         start = time.monotonic()
         yield
+        self.figure(f"{phase}: seconds", time.monotonic() - start)
         await asyncio.sleep(start + _SHORTEST_WATCH - time.monotonic())
         sent, _ = await prober.process.communicate(b"\n")
         expect(prober.process.returncode, 0, "the exit status of the other tenant")

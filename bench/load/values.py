@@ -2,7 +2,6 @@
 
 import asyncio
 import signal
-import time
 import zlib
 
 from callboard import Engine, Workflow
@@ -34,9 +33,7 @@ async def large_value(rig: Rig) -> None:
         "last", tasks.pass_locally, after="passed"
     )
     async with rig.probed(f"{size / 1e6:.0f} MB through three steps, and read back", turn_target=True):
-        start = time.monotonic()
         done = await (await rig.client.submit(workflow, {"number": 1, "size": size})).wait()
-        rig.figure("Seconds", time.monotonic() - start)
     expect((done.state, done.error), ("completed", None), "the run's ending")
     expect(done.context["last"] == tasks.noise(1, size), True, "whether the bytes came back whole")
     rig.figure("Stored, over the value's size", (await rig.stored_bytes() - empty) / size, most=STORED_ONCE)
@@ -50,10 +47,8 @@ async def large_fan(rig: Rig) -> None:
     )
     workflow.fan_in("sums", tasks.checksums, after="parts")
     async with rig.probed(f"A fan-out of {count:,} results of 1 MB", room=False, turn_target=True):
-        start = time.monotonic()
         await rig.client.submit(workflow, {"numbers": list(range(count))})
         await _until_completed(rig, 1)
-        rig.figure("Seconds", time.monotonic() - start)
     sums = [entry.first for entry in sorted(ledger.entries("make_bytes"))]
     (joined,) = ledger.entries("checksums")
     expect(
@@ -73,9 +68,7 @@ async def large_chains(rig: Rig) -> None:
         runs = await each(lambda number: client.submit(workflow, {"number": number}), range(chains))
         await _until_completed(rig, chains)
     async with rig.probed("Listing their jobs", turn_target=True):
-        start = time.monotonic()
-        await client.list_jobs()
-        rig.figure("list_jobs(), ms", (time.monotonic() - start) * 1000)
+        expect(len((await client.list_jobs(task=tasks.make_text, limit=steps)).items), steps, "the jobs")
     context = (await runs[0].get()).context
     whole = all(context[f"s{step}"] == tasks.text(step, size) for step in range(steps))
     expect(whole, True, "whether the first run's results came back whole")
