@@ -4,6 +4,7 @@ So the counts are right after a crash, a copy or the folding of an older journal
 """
 
 from dataclasses import dataclass
+from functools import cache
 from typing import Final
 
 from ..schema import DEAD_LETTERS, JOBS, RUNS, Table
@@ -70,6 +71,20 @@ def add(table: Table, source: str, sign: str = "1", *, lowered: bool = False) ->
     return f"{_INTO} {_groups(table, source, sign, lowered)} {_ADDING}"
 
 
+ADDED_IN_BULK: Final = (JOBS, RUNS)
+"""SQLite counts these tables' new rows after each put, which costs far less than a trigger for each row."""
+
+
+def last_rowid(table: Table) -> str:
+    return f"SELECT coalesce(max(rowid), 0) FROM {table.name}"
+
+
+@cache
+def add_after(table: Table, rowid: str) -> str:
+    """For SQLite, where each new row's rowid is above all others. No put has the same row twice."""
+    return add(table, f"{table.name} t NOT INDEXED WHERE t.rowid > {rowid}")
+
+
 def triggers() -> list[str]:
     """For SQLite, where a statement cannot both change rows and count them."""
 
@@ -80,10 +95,11 @@ def triggers() -> list[str]:
     statements = []
     for table, counted in COUNTED.items():
         name, added = table.name, change(table, "new", 1)
-        statements += [
-            f"CREATE TRIGGER {name}_added AFTER INSERT ON {name} BEGIN {added} END",
-            f"CREATE TRIGGER {name}_deleted AFTER DELETE ON {name} BEGIN {change(table, 'old', -1, '1')} END",
-        ]
+        if table not in ADDED_IN_BULK:
+            statements.append(f"CREATE TRIGGER {name}_added AFTER INSERT ON {name} BEGIN {added} END")
+        statements.append(
+            f"CREATE TRIGGER {name}_deleted AFTER DELETE ON {name} BEGIN {change(table, 'old', -1, '1')} END"
+        )
         if moved := [f"old.{each} IS NOT new.{each}" for each in counted.columns if each in table.changing]:
             statements.append(
                 f"CREATE TRIGGER {name}_moved AFTER UPDATE ON {name} WHEN {' OR '.join(moved)}"

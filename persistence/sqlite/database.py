@@ -37,6 +37,8 @@ _APPEND = (
     "INSERT INTO journal (epoch, number, entry)"
     f" VALUES (?1, (SELECT ?2 FROM ({_LAST}) WHERE epoch = ?1 AND number = ?2 - 1), ?3)"
 )
+_LAST_ROWIDS = ", ".join(f"({counting.last_rowid(table)})" for table in counting.ADDED_IN_BULK)
+_PUT_AHEAD = f"INSERT INTO ahead VALUES (?, ?{', ?' * len(TABLES)}, {_LAST_ROWIDS})"
 
 _TRANSIENT_FAULTS = (
     apsw.FullError,
@@ -63,9 +65,12 @@ def layout() -> list[str]:
 def _ahead_view() -> str:
     """Lets one statement put rows in several tables, so the thread does not wait for the GIL between them."""
     puts = "".join(f"{sqlite_rows.put_statement(table, f'new.{name}')};" for name, table in TABLES.items())
+    lasts = {f"last_of_{table.name}": table for table in counting.ADDED_IN_BULK}
+    puts += "".join(f"{counting.add_after(table, f'new.{name}')};" for name, table in lasts.items())
+    columns = ["epoch", "number", *TABLES, *lasts]
     return (
-        f"CREATE TEMP VIEW IF NOT EXISTS ahead (epoch, number, {', '.join(TABLES)})"
-        f" AS SELECT 0, 0{', 0' * len(TABLES)};"
+        f"CREATE TEMP VIEW IF NOT EXISTS ahead ({', '.join(columns)})"
+        f" AS SELECT {', '.join('0' * len(columns))};"
         "CREATE TEMP TRIGGER put_ahead INSTEAD OF INSERT ON ahead BEGIN"
         f" SELECT RAISE(ABORT, 'not the last batch') WHERE (new.epoch, new.number) != ({_LAST}); {puts} END"
     )
@@ -194,10 +199,7 @@ class Database:
         if not self._has_ahead_view:
             self._cursor.execute(_ahead_view())
             self._has_ahead_view = True
-        self._cursor.execute(
-            f"INSERT INTO ahead VALUES (?, ?{', ?' * len(TABLES)})",
-            (batch.epoch, batch.number, *map(group.get, TABLES.values())),
-        )
+        self._cursor.execute(_PUT_AHEAD, (batch.epoch, batch.number, *map(group.get, TABLES.values())))
         self._written_ahead += group.values()
 
     def miscounts(self) -> list[str]:

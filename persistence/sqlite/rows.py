@@ -15,6 +15,7 @@ import apsw
 import orjson
 
 from ..schema import Row, Table
+from ..sql import counting
 from ..sql.indexes import (
     EXACT,
     FAILED_IN_RUN,
@@ -172,7 +173,12 @@ def put_statement(table: Table, rows: str = "?") -> str:
 
 
 def put(connection: apsw.Connection, table: Table, rows: bytes) -> None:
+    if table not in counting.ADDED_IN_BULK:
+        connection.execute(put_statement(table), (rows,))
+        return
+    last = connection.execute(counting.last_rowid(table)).get
     connection.execute(put_statement(table), (rows,))
+    connection.execute(counting.add_after(table, "?"), (last,))
 
 
 def delete(connection: apsw.Connection, query: Query) -> None:
