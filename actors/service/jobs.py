@@ -11,7 +11,7 @@ from ...workflow.state.states import LIVE_JOB
 from ...workflow.values.codec import Json, join_object
 from ..contract.requests import DeadLetterFilter, JobFilter, NewJob
 from ..contract.views import DeadLetterView, JobView, Page, Replayable
-from .base import Calls, key_reused, write
+from .base import Calls, key_reused, not_found, write
 from .view_builders import dead_letter_view, job_view
 
 _CANCELLED = "cancelled by user"
@@ -196,8 +196,13 @@ class JobCalls(Calls):
     async def replay_dead_letter(self, letter_id: int) -> str:
         job = await self._job((await self._letter(letter_id)).job_id)
         context = await self._context(job)
-        # Read again, since someone else may have replayed it while the job was loading.
-        return self._hub.dead_letters.replay(await self._letter(letter_id), job, context).id
+        with self._hub.row_cache.pinned():
+            # Read again, since someone else may have replayed it while the job was loading.
+            letter = await self._letter(letter_id)
+            # Closing the letter would store it again, without its job.
+            if self._hub.journal.is_deleting(DEAD_LETTERS, "job_id", job.id):
+                raise not_found("dead letter", letter_id)
+            return self._hub.dead_letters.replay(letter, job, context).id
 
 
 def _check_same_batch(key: str, first_tasks: list[str | None], jobs: Sequence[NewJob]) -> None:

@@ -67,6 +67,7 @@ class Journal:
         self._runs: list[Run] = []
         self._rows: Rows = {}
         self._deletions: list[Query] = []
+        self._deleting: dict[Waiter, tuple[Query, ...]] = {}
         self._callbacks: list[Callable[[], None]] = []
         self._waiters: list[Waiter] = []
         self._sealed_waiters: list[Waiter] = []
@@ -133,8 +134,17 @@ class Journal:
         self._policy.full_wanted = True
         waiter = self._new_waiter()
         self.evictor.waiting.append((self.number, waiter))
+        self._deleting[waiter] = queries
+        waiter.add_done_callback(self._deleting.pop)
         self.wake()
         return waiter
+
+    def is_deleting(self, table: Table, column: str, value: object) -> bool:
+        """Whether rows with that value are going, though a read that is still pinned may have seen them."""
+        queries = (query for each in self._deleting.values() for query in each if query.table is table)
+        return any(
+            test[:2] == (column, "in") and value in test[2] for query in queries for test in query.where
+        )
 
     async def admit(self, tenant: str = "") -> None:
         """Waits for room in the open batch. Refuses if the store is down. Workers give no tenant."""
