@@ -108,6 +108,13 @@ class Backlog:
                     return True
         return False
 
+    def unfinished(self, serves: Callable[[str], bool]) -> bool:
+        """For a claim that got nothing: whether a read, or passing over more jobs, may give it one."""
+        tasks = [task for task, why in self.lanes if not isinstance(why, Exclusion)]
+        return not self.paused and any(
+            serves(task) and task not in self._closed for task in (*tasks, *self.overflow.markers)
+        )
+
     def claimable(
         self,
         serves: Callable[[str], bool],

@@ -10,6 +10,7 @@ from ...workflow.state.outcome import Outcome
 from ..contract.requests import NewJob
 from .overflow import Overflow
 from .queue import Queue, QueueServices, planned_by_wrong_clock
+from .worker_registry import Claimant
 
 log = logging.getLogger("callboard.engine")
 
@@ -49,6 +50,15 @@ class LiveJobs(dict[str, Job]):
                 (due, delayed, running), (its_due, its_delayed) = sizes.get(tenant, (0, 0, 0)), each.depth
                 sizes[tenant] = (due + its_due, delayed + its_delayed, running + each.running)
         return sizes
+
+    def may_yet_serve(self, claimant: Claimant) -> bool:
+        """Whether a claim that got nothing was cut short, so that "no jobs" would be the wrong answer."""
+        for name in self.queues if claimant.queues is None else claimant.queues & self.queues.keys():
+            for backlog in self.queues[name].backlogs.values():
+                waits = backlog.lanes or backlog.overflow.markers
+                if waits and backlog.unfinished(self._services.workers.task_test(claimant, name)):
+                    return True
+        return False
 
     # These send mail to a queue, which handles it when the turn ends.
 

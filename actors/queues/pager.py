@@ -186,7 +186,11 @@ class Pager:
                     log.error("The waiting jobs of run %s are passed over: %s", run_id, error)
                 self._turns.drain()
                 current = (jobs.get(id) or found.get(id) for id in ids)
-                yield [job for job in current if job and job.ended_at is None and job.run_id not in failed]
+                live = [job for job in current if job and job.ended_at is None and job.run_id not in failed]
+                yield live
+                # Whatever the block read a job for, no claim may get it ahead of its stop.
+                for job in live if jobs.to_stop else ():
+                    self._stop_if_asked(job)
                 self._turns.drain()
                 self._turns.soon()
 
@@ -302,9 +306,6 @@ class Pager:
             self.adopt(job)
             overflow.take_in(stretch, job)
         jobs.queue(stretch.name.queue).tell(Queue.take_in, taken, stretch.name.kind)
-        if jobs.to_stop:
-            for job in taken:
-                self._stop_if_asked(job)
         # Others may have been placed since the plan was made.
         later = [job.place for job in stretch.leaving.values()]
         overflow.move_horizon(stretch, min(filter(None, (horizon, *later)), default=None))

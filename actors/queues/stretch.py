@@ -21,7 +21,7 @@ _SIGN: Final = 1 << 63
 _ALL_BITS: Final = (1 << 64) - 1
 
 _JOB_BYTES: Final = 1000
-_STEP_BYTES: Final = 3000
+_STEP_BYTES: Final = 4500
 """A step's job keeps its run in memory too."""
 
 Marker: TypeAlias = tuple[int, float, str, "Stretch"]
