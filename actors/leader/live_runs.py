@@ -116,8 +116,9 @@ class LiveRuns(dict[str, Supervisor]):
             run = self[job.run_id].run
             job.context = run.view(run.definition.by_name[job.step], job.position, job.compensation)
             job.held = run.state == PAUSED
-            if not run.live and not job.finishing:  # It was aborted, and a crash lost the job's stop.
-                self._services.jobs.stop(job.id, run.error or run.state, False)
+            # The run was aborted, and a crash lost the job's stop. It may have been retried since.
+            if not job.finishing and not (run.live and (job.place is None or parking.waits_for(run, job))):
+                self._services.jobs.stop(job.id, run.error or "its run no longer waits for it", False)
 
     def job_left(self, job: Job) -> None:
         """Call it when a job that has not ended leaves memory, since its run may then follow."""

@@ -3,6 +3,7 @@
 from collections.abc import Container, Iterator
 from itertools import islice
 
+from ..state.job import Job
 from ..state.run import NEVER, PendingOrder, Run
 from ..state.states import COMPENSATING, COMPLETED, PENDING, READY, RUNNING, UNSETTLED_STEP
 from ..state.step import UNDO_DUE
@@ -31,6 +32,16 @@ def job_among(run: Run, jobs: Container[str]) -> str | None:
                 if state == READY and id in jobs:
                     return id
     return None
+
+
+def waits_for(run: Run, job: Job) -> bool:
+    """For a step's job that is not a compensation."""
+    step = run.steps[run.definition.by_name[job.step or ""].index]
+    if step.state != READY and step.state != RUNNING:
+        return False
+    if job.item is None:
+        return step.job_id == job.id
+    return step.items is not None and job.id in step.items.ids[job.item : job.item + 1]
 
 
 def parked_until(turn: Turn) -> float | None:
