@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any, Final, TypeVar
 
 import orjson
@@ -24,6 +25,8 @@ _FIELDS: Final[dict[type, tuple[str, ...]]] = {
     RunSummary: ("metadata",),
     ScheduleView: ("payload",),
 }
+_GETTERS: Final = {kind: attrgetter(*names) for kind, names in _FIELDS.items()}
+"""Every wait for a job asks whether it has tags, and these are several times quicker than `_values`."""
 
 
 def _places(view: Any) -> Iterator[tuple[Any, str]]:
@@ -51,7 +54,7 @@ def _has_tags(values: Any) -> bool:
 
 
 def has_tags(view: View) -> bool:
-    return _has_tags(_values(view))
+    return _has_tags(_values(view) if type(view) is RunView else _GETTERS[type(view)](view))
 
 
 def _if_known(coded: Coded) -> Any:

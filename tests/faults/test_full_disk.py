@@ -83,7 +83,8 @@ def test_a_full_disk_is_reported_to_everyone_and_loses_nothing(disk, serve, tmp_
     disk.fill(server)
     for number in range(100):  # The log has some room of its own.
         text = Random(number).randbytes(250_000).hex()  # The journal would compress a repeated letter.
-        body = {"task_name": "later", "payload": {"text": text}, "idempotency_key": str(number)}
+        # As metadata, since a payload of this size would be stored apart, and never reach the journal.
+        body = {"task_name": "later", "metadata": {"text": text}, "idempotency_key": str(number)}
         status, reply = server.call("POST", "/api/v1/jobs", body)
         if status != 201:
             break

@@ -8,11 +8,13 @@ from pathlib import Path
 import pytest
 from callboard import App, Context, Engine, InvalidInput, Limits, NonRetryable, Workflow
 from callboard.workflow.size_limits import MIB
+from callboard.workflow.values.tags import LARGE_BYTES
 
 from tests.faults.conftest import slow
 from tests.transport.rig import served
 
-LIMITS = Limits()
+LIMITS = Limits(value_bytes=4 * MIB)
+"""The default for one value is tested by itself, with bytes, since as text it takes gigabytes."""
 
 app = App()
 
@@ -68,7 +70,7 @@ def capped_memory(request):
 
 @pytest.fixture
 async def engine(tmp_path):
-    async with Engine(tmp_path / "store.db", app) as engine:
+    async with Engine(tmp_path / "store.db", app, limits=LIMITS) as engine:
         yield engine
 
 
@@ -94,13 +96,30 @@ async def test_the_size_of_a_payload_or_of_a_context_value(engine):
 
 @pytest.mark.parametrize(
     ("task", "name", "limit"),
-    [(text, "size", "value_bytes"), (report_progress, "size", "value_bytes"), (nest, "depth", "value_depth")],
+    [(text, "size", "value_bytes"), (nest, "depth", "value_depth")],
 )
 async def test_the_size_and_depth_of_what_a_handler_gives(engine, task, name, limit):
     most = getattr(LIMITS, limit)
     assert (await outcome(engine, task, **{name: most})).state == "completed"
     over = await outcome(engine, task, **{name: most + 1})
     assert (over.state, len(over.attempts), limit in over.error) == ("failed", 1, True)
+
+
+@slow
+async def test_the_default_size_of_a_value(tmp_path):
+    one, most = Workflow("w").step("s", nothing), Limits().value_bytes
+    async with Engine(tmp_path / "store.db", app) as engine:
+        assert await ending(engine, one, {"a": bytes(most)}) == ("completed", "")
+        with pytest.raises(InvalidInput, match="value_bytes"):
+            await engine.submit(one, {"a": bytes(most + 1)})
+
+
+async def test_progress_is_held_to_the_limit_on_what_stays_inline(tmp_path):
+    most = Limits().inline_bytes
+    async with Engine(tmp_path / "store.db", app) as engine:
+        assert (await outcome(engine, report_progress, size=most)).state == "completed"
+        over = await outcome(engine, report_progress, size=most + 1)
+        assert (over.state, len(over.attempts), "inline_bytes" in over.error) == ("failed", 1, True)
 
 
 async def test_the_depth_of_a_payload(engine):
@@ -175,8 +194,10 @@ def child_of(total, limits):
 
 
 SMALL = Limits(value_bytes=1000, gathered_bytes=4000)
+INLINE = Limits(value_bytes=LARGE_BYTES)
+"""A larger value would be stored apart, and count only as its reference."""
 SCALES = pytest.mark.parametrize(
-    "limits", [SMALL, pytest.param(LIMITS, marks=slow)], ids=["small", "default"]
+    "limits", [SMALL, pytest.param(INLINE, marks=slow)], ids=["small", "default"]
 )
 
 
@@ -197,7 +218,7 @@ async def test_the_size_of_gathered_results(tmp_path, limits, gathering):
 @SCALES
 async def test_the_size_of_a_whole_context_or_definition(tmp_path, limits):
     count = limits.gathered_bytes // limits.value_bytes
-    context = {f"{number:02}": "x" * (limits.value_bytes - 4) for number in range(count)}
+    context = {f"{number:04}": "x" * (limits.value_bytes - 6) for number in range(count)}
     async with Engine(tmp_path / "store.db", app, limits=limits) as engine:
         one = Workflow("w").step("s", nothing)
         assert await ending(engine, one, context) == ("completed", "")
