@@ -90,6 +90,31 @@ async def test_a_writer_who_finds_its_hash_there_does_not_lose_it_to_a_sweep(fau
     assert await faulty._sql("SELECT count(*) FROM blob_chunks") == 1
 
 
+async def test_a_writer_who_read_the_row_just_before_its_deletion_keeps_the_bytes(faulty, monkeypatch):
+    name, valve, size = await faulty.put(content(0)), Valve(), ChunkTable.size
+
+    async def slow_size(*arguments):
+        found = await size(*arguments)
+        await valve.pass_through()
+        return found
+
+    await faulty.advance(0)
+    monkeypatch.setattr(ChunkTable, "size", slow_size)
+    faulty.location.before_commit.shut()
+    faulty.clock.advance(GRACE)
+    await faulty.location.before_commit.entered()
+    assert faulty.location.batches[-1].content.deletions
+    valve.shut()
+    writer = asyncio.create_task(faulty.put(content(0)))
+    await valve.entered()
+    faulty.location.before_commit.open()
+    await until(lambda: faulty.hub.retention.idle)
+    valve.open()
+    assert await writer == name
+    await faulty.advance(0)
+    assert await faulty.get(name) == content(0)
+
+
 @pytest.mark.parametrize("head_start", range(0, 120, 4))
 async def test_a_put_and_a_reference_at_any_point_of_a_sweep_are_safe(faulty, head_start):
     name = await faulty.put(content(0))
