@@ -1,5 +1,7 @@
 """The rules for going forward: when a step runs, what its ending does, and how a run stops."""
 
+from collections import deque
+from collections.abc import Iterator
 from typing import Any, Final
 
 from ..blobs.names import BlobError
@@ -23,7 +25,7 @@ from ..values.codec import Json, byte_length, error_text, recode
 from ..values.loading import NotLoaded
 from . import compensation, fan_out
 from .cache_key import cache_key
-from .turn import HoldJobs, Load, LookUp, StopJob, TellChildren, Turn, Wake
+from .turn import WHOLE_RUN, Expand, HoldJobs, Load, LookUp, StopJob, StopMore, TellChildren, Turn, Wake
 
 _STOP_ERRORS: Final = {
     HALT: "workflow halted by an upstream failure",
@@ -31,12 +33,14 @@ _STOP_ERRORS: Final = {
     DEADLINE: "workflow timed out",
 }
 PARENT_ENDED: Final = "parent workflow ended"
+STEPS_PER_TURN = 1000
+"""A run with more steps than this starts and stops them over several batches."""
 
 
 def recount(turn: Turn) -> None:
     """Derives what each step waits for from the states alone, after a restart or a retry."""
     run = turn.run
-    run.open = len(run.steps)
+    run.open, run.put_off = len(run.steps), None
     for step in run.steps:
         step.waiting = len(step.spec.predecessors)
     turn.due += [step for step in run.steps if not step.waiting]
@@ -49,7 +53,7 @@ def advance(turn: Turn) -> None:
         return
     run = turn.run
     steps = run.steps
-    for step in due:
+    for step in due if len(steps) <= STEPS_PER_TURN else _first_due(turn):
         if step.waiting:
             continue
         if step.state == PENDING:
@@ -65,6 +69,35 @@ def advance(turn: Turn) -> None:
     due.clear()
     if not run.open:
         compensation.conclude(turn)
+
+
+def _first_due(turn: Turn) -> Iterator[StepRun]:
+    """Puts off the rest. That is not stored, since a new leader counts again which steps are due."""
+    run = turn.run
+    for count, step in enumerate(turn.due):
+        if count == STEPS_PER_TURN:
+            if run.put_off is None:
+                run.put_off = deque()
+                turn.effects.append(Expand(WHOLE_RUN))
+            return run.put_off.extend(turn.due[count:])
+        # A step that a stop has yet to reach must not start meanwhile.
+        if step.state == PENDING and run.to_stop is not None and is_stopping(run, step):
+            cancel(turn, step)
+        yield step
+
+
+def take_up(turn: Turn) -> None:
+    """Goes on with the steps that were put off."""
+    run = turn.run
+    # A step can be due twice, so some may be left when all have closed.
+    put_off = run.put_off if run.put_off and run.open else deque()
+    turn.due += [put_off.popleft() for _ in range(min(len(put_off), STEPS_PER_TURN))]
+    turn.world.allowance -= STEPS_PER_TURN
+    if put_off:
+        turn.effects.append(Expand(WHOLE_RUN))
+    else:
+        run.put_off = None
+    advance(turn)
 
 
 def _lets_through(predecessor: StepRun) -> bool:
@@ -228,17 +261,38 @@ def stop(
     run = turn.run
     run.stopped(turn.now, cause, error, rollback_declined, order_number)
     resumes = cause != HALT and run.state == PAUSED
-    for step in run.steps:
-        if step.state not in UNSETTLED_STEP or not is_stopping(run, step):
-            continue
+    stop_steps(turn)
+    if resumes:  # Its children resume in the same way, when each is told to stop.
+        turn.effects.append(HoldJobs(_job_ids(run), held=False))
+        run.moved(turn.now, RUNNING)
+
+
+def stop_steps(turn: Turn) -> None:
+    run = turn.run
+    under_way = run.to_stop is not None
+    run.to_stop = (step for step in run.steps if step.state in UNSETTLED_STEP and is_stopping(run, step))
+    if not under_way:
+        stop_more_steps(turn)
+
+
+def stop_more_steps(turn: Turn) -> None:
+    run = turn.run
+    if run.state not in (RUNNING, PAUSED):
+        run.to_stop = None
+    for count, step in enumerate(run.to_stop or (), 1):
         if step.state == PENDING:
             cancel(turn, step)
         else:
             step.spec.traits.stop(turn, step)
-            if resumes and step.job_id is not None:
-                turn.effects.append(HoldJobs([step.job_id], held=False))
-    if resumes:  # Its children resume in the same way, when each is told to stop.
-        run.moved(turn.now, RUNNING)
+        if count == STEPS_PER_TURN < len(run.steps):
+            turn.world.stops -= count
+            return turn.effects.append(StopMore(WHOLE_RUN))
+    run.to_stop = None
+
+
+def _job_ids(run: Run) -> list[str]:
+    """Of the steps that are one job each."""
+    return [step.job_id for step in run.steps if step.job_id is not None and step.state in (READY, RUNNING)]
 
 
 def set_paused(turn: Turn, paused: bool) -> None:
@@ -246,11 +300,12 @@ def set_paused(turn: Turn, paused: bool) -> None:
     run = turn.run
     if paused != (run.state == PAUSED):
         run.moved(turn.now, PAUSED if paused else RUNNING)
+    if ids := _job_ids(run):
+        turn.effects.append(HoldJobs(ids, paused))
     for step in run.steps:
-        if step.state not in (READY, RUNNING):
+        if step.job_id is not None or step.state not in (READY, RUNNING):
             continue
         if step.spec.child is None:
-            ids = [step.job_id] if step.job_id is not None else list(fan_out.active_ids(step))
-            turn.effects.append(HoldJobs(ids, paused))
+            turn.effects.append(HoldJobs(list(fan_out.active_ids(step)), paused))
         else:
             turn.effects.append(TellChildren(step.spec.index, "pause" if paused else "resume"))

@@ -30,7 +30,7 @@ from ..values.codec import Json, error_text
 from . import advance, compensation, fan_out
 from .cache_key import cache_key
 from .retry import steps_to_reset
-from .turn import RUN_DEADLINE, ChildEnded, Order, Remember, StopJob, Turn, Wake
+from .turn import RUN_DEADLINE, WHOLE_RUN, ChildEnded, Order, Remember, StopJob, Turn, Wake
 
 _JOB_CANCELLED = "job was cancelled"
 
@@ -63,7 +63,12 @@ def recover(turn: Turn) -> None:
     if run.deadline_at is not None:
         turn.effects.append(Wake(RUN_DEADLINE, run.deadline_at))
     advance.recount(turn)
+    cut_short = run.stop is not None and len(run.steps) > advance.STEPS_PER_TURN
+    if cut_short:  # The last leader may not have reached every step.
+        advance.stop_steps(turn)
     for step in run.steps:
+        if cut_short and advance.is_stopping(run, step):
+            continue
         if step.state != PENDING and step.state in UNSETTLED_STEP:
             step.spec.traits.recover(turn, step)
             # Its job may have been waiting outside memory, where the stop had yet to reach it.
@@ -224,6 +229,8 @@ def wake(turn: Turn, index: int, at: float) -> None:
 
 
 def expand(turn: Turn, index: int) -> None:
+    if index == WHOLE_RUN:
+        return advance.take_up(turn)
     step = turn.run.steps[index]
     if step.state == RUNNING and step.fan.yielded:
         step.fan.yielded = False
@@ -232,6 +239,9 @@ def expand(turn: Turn, index: int) -> None:
 
 
 def stop_more(turn: Turn, index: int) -> None:
+    if index == WHOLE_RUN:
+        advance.stop_more_steps(turn)
+        return advance.advance(turn)
     step = turn.run.steps[index]
     if step.state == RUNNING and step.items is not None:
         fan_out.stop_more(turn, step)
@@ -255,6 +265,7 @@ def abort(turn: Turn, error: str) -> None:
     if not run.live:
         return
     turn.due.clear()
+    run.put_off = run.to_stop = None
     run.stopped(turn.now, HALT, error, False)
     for step in run.steps:
         if step.state == COMPENSATING:
