@@ -127,12 +127,16 @@ class Fault:
     victim: str
     cut_from: tuple[str, ...]
     vanishes: bool = False
+    splits_followers: bool = False
 
 
 EVERYTHING = ("database", "callers", "leader", "follower", "other")
 FAULTS = {
     "follower-vanishes": Fault("A follower vanishes", "follower", EVERYTHING, vanishes=True),
     "leader-vanishes": Fault("The leader vanishes", "leader", EVERYTHING, vanishes=True),
+    "leader-vanishes-split": Fault(
+        "The same, with the followers cut apart", "leader", EVERYTHING, vanishes=True, splits_followers=True
+    ),
     "leader-alone": Fault(
         "The leader is cut from all but callers", "leader", ("database", "follower", "other")
     ),
@@ -172,15 +176,15 @@ async def try_fault(name: str, nodes: list[Node], postgres: Postgres, ledger: Pa
     async with asyncio.timeout(FAULT_SECONDS + PATIENCE), asyncio.TaskGroup() as callers:
         await offer(2)
         began = time.time()
-        cut(nodes, [(victim.address, addresses[each]) for each in fault.cut_from if each != fault.victim])
+        gone = [(victim.address, addresses[each]) for each in fault.cut_from if each != fault.victim]
+        cut(nodes, gone + [(addresses["follower"], addresses["other"])] * fault.splits_followers)
         under_way = set(acknowledged)
         if fault.vanishes:
             victim.kill()
             nodes.remove(victim)
         await offer(FAULT_SECONDS)
         healed = time.time()
-        if not fault.vanishes:
-            cut(nodes, [])
+        cut(nodes, gone if fault.vanishes else [])
         await offer(3)
 
     ended, give_up_at = {}, time.monotonic() + PATIENCE

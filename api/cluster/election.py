@@ -220,7 +220,7 @@ class Election:
         if tried != epoch or now - last > _PROMPT_TRY:
             first = now
         self._failed_tries = (epoch, first, now)
-        self._location.cut_off = now - first > self._location.silence
+        self._location.cut_off = now - first > self._location.silence / 2
 
     async def _unfollow(self, why: str, for_good: bool = False) -> None:
         follower, self._follower = self._follower, None
