@@ -197,6 +197,9 @@ class Engine(Operations):
                 with disowned_in_children(self._disown):
                     await location.find_folder()
                     await self._take_part(location, opened)
+            except Exception as faults:  # Calls may come while the store is closing.
+                self._why_closed = error_text(f"the engine stopped: {first_cause(faults)}")
+                raise
             finally:
                 self._election = self._worker = None
                 with anyio.CancelScope(shield=True):

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
-from typing import cast
+from typing import Final, cast
 
 from ...persistence.journal.journal import release
 from ...persistence.schema import JOBS
@@ -20,6 +20,10 @@ from ..queues.queue import Queue
 from ..queues.worker_registry import Claimant, Member
 from .admin import LocalService
 from .parcels import PARCELS_BYTES, Excerpt, Packer, Parcel, excerpt
+
+LONGEST_SEARCH: Final = 2.0
+"""However short its wait, a claim may take this long while its jobs are being read from disk or found."""
+_SEARCH_AGAIN_AFTER: Final = 0.005
 
 
 def vouch_for(hub: Hub, worker_id: str, seconds: float) -> None:
@@ -82,6 +86,8 @@ class LocalWorkService:
 
         answered: asyncio.Future[None] = loop.create_future()
         deliveries: list[Delivery] = []
+        alarm: asyncio.TimerHandle
+        search_until = loop.time() + LONGEST_SEARCH
 
         def deliver(claimed: list[Delivery]) -> None:
             if answered.done():
@@ -91,7 +97,12 @@ class LocalWorkService:
                 release(answered)
 
         def give_up() -> None:
-            if not claimant.claimed:
+            nonlocal alarm
+            if claimant.claimed or answered.done():
+                return
+            if loop.time() < search_until and hub.jobs.may_yet_serve(claimant):
+                alarm = loop.call_later(_SEARCH_AGAIN_AFTER, give_up_after_a_dispatch)
+            else:
                 hub.workers.claimants.pop(claimant, None)
                 release(answered)
 

@@ -102,6 +102,7 @@ class Election:
 
     async def run(self) -> None:
         """Returns after `leave`. Cancelling it has the same effect as a crash."""
+        why = "the engine is closed"
         try:
             with self._scope:
                 while not self._leaving:
@@ -115,8 +116,11 @@ class Election:
             if self._follower is not None and self.embedded is not None and not self.embedded.unreported:
                 with anyio.move_on_after(_GOODBYE_SECONDS), suppress(Unavailable):
                     await self._follower.host.work.detach(self.embedded.profile.id)
+        except Exception as fault:
+            why = f"the engine stopped: {fault}"
+            raise
         finally:
-            self._why_no_leader = "the engine is closed"
+            self._why_no_leader = why
             self._any_leader.close()
             await self._unfollow(self._why_no_leader, for_good=True)
 

@@ -12,7 +12,7 @@ from ..actors.leader.options import LeaderOptions
 from ..persistence.store import Deposed, Store
 from ..transport.peers.handshake import Purpose
 from ..transport.peers.listener import Listener
-from ..workflow.errors import Unavailable
+from ..workflow.errors import StoreError, Unavailable
 from .roll_call import RollCall
 from .store_location import StoreLocation
 
@@ -46,7 +46,7 @@ async def term(
             )
             after_the_actors.push_async_callback(listener.close)
             await store.publish(address.text())
-            checks.start_soon(_await_rival, store)
+            checks.start_soon(_await_rival, store, leader)
             if not options.passive:
                 checks.start_soon(RollCall(leader, location, listener.lines).run)
 
@@ -73,6 +73,10 @@ def _retain(leader: Leader, options: LeaderOptions, of_followers: float) -> None
         leader.hub.retention.change_period(None if shortest == inf else shortest)
 
 
-async def _await_rival(store: Store) -> None:
-    await store.deposed()
+async def _await_rival(store: Store, leader: Leader) -> None:
+    try:
+        await store.deposed()
+    except StoreError as error:
+        leader.hub.journal.stop(f"the engine stopped: {error}")  # So that waiting callers learn the cause.
+        raise
     raise Deposed("another process has taken over the store, or the store has lost commits")

@@ -86,3 +86,15 @@ async def test_it_is_not_taken_after_anything_but_a_loss(rig, since):
     before = await job.get()
     assert await rig.report(late) == [before.state]
     assert await job.get() == before
+
+
+async def test_a_cancelled_handler_keeps_its_place_in_a_limit_while_its_worker_is_vouched_for(rig):
+    rig.declare("t", rig.app.limit("scarce", concurrent=1))
+    first, _ = await (await rig.start()).enqueue_many("t", [None, None])
+    assert len(await rig.claim(lease=1, tasks=["t"])) == 1
+    await first.cancel()
+    for vouched in (True, False):
+        for _ in range(12):
+            await rig.work.vouch("w" if vouched else "another", 1)
+            await rig.advance(0.25)
+        assert len(await rig.claim(tasks=["t"], worker="another")) == (0 if vouched else 1)
