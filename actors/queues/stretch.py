@@ -30,7 +30,9 @@ Marker: TypeAlias = tuple[int, float, str, "Stretch"]
 
 def weight(job: Job) -> int:
     """Roughly the bytes that a waiting job takes in memory."""
-    size = len(job.payload) + len(job.metadata) + len(job.args or "") + len(job.leading or "")
+    size = len(job.payload) + len(job.metadata)
+    if job.args is not None or job.leading is not None:
+        size += len(job.args or "") + len(job.leading or "")
     return size + (_JOB_BYTES if job.run_id is None or job.item is not None else _STEP_BYTES)
 
 

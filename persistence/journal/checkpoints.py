@@ -49,8 +49,8 @@ class CheckpointPolicy:
         changes = self._changes
         changes.add(jobs, runs, rows)
         covered, waiting = len(changes.next), changes.waiting
-        # Live work that is written will be written again, so it may add only a quarter to the rows.
-        little_live = waiting <= max(LIVE_ROWS_PER_BATCH, changes.rows_since_emptied) // 4
+        # Live work that is written will be written again, so it may add only a sixteenth to the rows.
+        little_live = waiting <= max(LIVE_ROWS_PER_BATCH // 4, changes.rows_since_emptied // 16)
         if changes.journal_bytes >= JOURNAL_BYTES or (little_live and covered + waiting >= checkpoint_rows):
             self.full_wanted = True
 
