@@ -356,8 +356,13 @@ async def test_an_engine_whose_store_is_deleted_acknowledges_nothing_more(path):
     engine = Engine(path)
     await engine.start()
     path.unlink()
-    with pytest.raises(Exception, match="deleted, moved or replaced"):
-        await engine.enqueue("t")
+    stopped = asyncio.gather(engine.wait_closed(), return_exceptions=True)
+    while True:  # A call at any moment of its stopping names the cause.
+        with pytest.raises(Exception, match="deleted, moved or replaced"):
+            await engine.enqueue("t")
+        if stopped.done():
+            break
+        await asyncio.sleep(0)
     await asyncio.gather(engine.close(), return_exceptions=True)
 
 

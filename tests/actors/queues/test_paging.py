@@ -4,14 +4,17 @@ import asyncio
 from random import Random
 
 import pytest
-from callboard import App, Conflict, Engine, Workflow
+from callboard import App, Conflict, Engine, NotFound, Workflow
 from callboard.actors.contract.requests import JobFilter, NewJob
 from callboard.actors.queues import backlog, overflow, pager
+from callboard.actors.service import workers
 from callboard.persistence.records import reader
-from callboard.persistence.store import StoreUnavailable
+from callboard.persistence.schema import JOBS
+from callboard.persistence.store import Query, StoreUnavailable
 from callboard.testing import TestEngine
+from callboard.workflow.rules import machine
 
-from tests.actors.leader_rig import START, leader_rig, payloads
+from tests.actors.leader_rig import START, leader_rig, payloads, spin
 
 
 def make_memory_tiny(monkeypatch, jobs=4, page=3):
@@ -35,27 +38,10 @@ def numbered(count, **same):
 
 
 async def claim_one(rig, **options):
-    """A claim that does not wait gets nothing while a page is read, so this tries until nothing moves."""
-    claimed = []
-    while not claimed:
-        before = _progress(rig)
-        claimed = await rig.claim(1, lease=10_000, **options)
-        await rig.settle()
-        if _progress(rig) == before:
-            break
+    """It does not wait, so every test here also shows that a read never makes a claim come back empty."""
+    claimed = await rig.claim(1, lease=10_000, **options)
+    await rig.settle()
     return claimed
-
-
-def _progress(rig):
-    backlogs = [each for queue in rig.hub.jobs.queues.values() for each in queue.backlogs.values()]
-    return [
-        (
-            [(key, len(lane)) for key, lane in each.lanes.items()],
-            [(it.horizon, it.shut) for it in each.overflow.stretches.values()],
-            [len(markers) for markers in each.overflow.markers.values()],
-        )
-        for each in backlogs
-    ]
 
 
 async def drain(rig, **options):
@@ -211,7 +197,8 @@ async def test_a_job_on_disk_can_be_read_awaited_and_cancelled(rig, tiny):
     assert (await last).state == "completed"
 
 
-async def test_a_read_holds_up_no_other_queue_or_tenant(rig, tiny):
+async def test_a_read_holds_up_no_other_queue_or_tenant(rig, tiny, monkeypatch):
+    monkeypatch.setattr(workers, "LONGEST_SEARCH", 0)
     engine = await rig.start()
     await engine.enqueue_many("t", numbered(40))
     await rig.evict()
@@ -404,3 +391,63 @@ async def test_a_paused_runs_jobs_stay_on_disk_until_it_resumes(rig, tiny, crash
     assert payloads(await drain(rig), "_index") == list(range(30))
     await rig.evict()
     assert not rig.hub.pager._memory.stretches
+
+
+async def test_a_job_read_back_for_a_resume_does_not_start_after_a_cancel(rig, tiny):
+    run = await (await rig.start()).submit(FAN, {"items": list(range(30))})
+    await run.pause()
+    assert await drain(rig) == []
+    await rig.evict()
+    rig.store.after_select.shut()
+    await run.resume()
+    await rig.store.after_select.entered()
+    await run.cancel()
+    claim = asyncio.ensure_future(rig.claim(wait=60))
+    await spin()
+    rig.store.after_select.open()
+    await rig.settle()
+    rig.hub.dispatcher.release_claims()
+    assert await claim == []
+    assert (await rig.engine.stats()).jobs == {"cancelled": 30}
+
+
+async def test_a_replay_does_not_bring_back_a_letter_that_is_being_deleted(rig):
+    engine = await rig.start()
+    job = await engine.enqueue("t")
+    await rig.report(await rig.claim(), "refused")
+    (letter,) = (await engine.list_dead_letters()).items
+    await rig.evict()
+    rig.store.before_commit.shut()
+    page = Query(JOBS, columns=["id", "ended_at"])
+    deletion = asyncio.ensure_future(rig.hub.pruner.jobs(page, rig.clock.now()))
+    await rig.store.before_commit.entered()
+    replay = asyncio.ensure_future(rig.leader.service().replay_dead_letter(letter.id))
+    for _ in range(5):
+        await spin()
+    rig.store.before_commit.open()
+    assert (await deletion)[0][0] == job.id
+    with pytest.raises(NotFound):
+        await replay
+    assert (await engine.list_dead_letters()).items == []
+    assert (await engine.stats()).dead_letters == 0
+
+
+@pytest.mark.parametrize("retried", [False, True])
+async def test_an_aborted_runs_jobs_on_disk_never_start_after_a_crash(rig, tiny, monkeypatch, retried):
+    await (await rig.start()).enqueue_many("t", [{"_index": -1}] * 20)
+    await rig.advance(1)
+    run = await rig.engine.submit(FAN, {"items": list(range(30))})
+    job = (await rig.engine.list_jobs(run_id=run.id)).items[0]
+    await rig.evict()
+    with monkeypatch.context() as patch:
+        patch.setattr(machine, "_item_job_changed", lambda *_: 1 / 0)
+        patch.setattr(rig.hub.pager, "_act_on_some", lambda *_: asyncio.Event().wait())
+        await rig.engine.job(job.id).cancel()
+        await spin()
+    assert (await run.get()).state == "failed"
+    engine = await rig.start()
+    assert (await engine.stats()).jobs["pending"] > 40
+    if retried:
+        await engine.run(run.id).retry()
+    assert payloads(await drain(rig), "_index") == [-1] * 20 + (list(range(30)) if retried else [])
+    assert (await engine.stats()).jobs == {"cancelled": 30, "completed": 50 if retried else 20}
