@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from callboard import App, Context, Engine, InvalidInput, Limits, NonRetryable, Workflow
 from callboard.workflow.size_limits import MIB
-from callboard.workflow.values.tags import LARGE_BYTES
+from callboard.workflow.values import tags
 
 from tests.faults.conftest import slow
 from tests.transport.rig import served
@@ -194,16 +194,20 @@ def child_of(total, limits):
 
 
 SMALL = Limits(value_bytes=1000, gathered_bytes=4000)
-INLINE = Limits(value_bytes=LARGE_BYTES)
-"""A larger value would be stored apart, and count only as its reference."""
 SCALES = pytest.mark.parametrize(
-    "limits", [SMALL, pytest.param(INLINE, marks=slow)], ids=["small", "default"]
+    "limits", [SMALL, pytest.param(LIMITS, marks=slow)], ids=["small", "default"]
 )
+
+
+@pytest.fixture
+def nothing_stored_apart(monkeypatch):
+    """A few large values stand for very many small ones. Stored apart, they would count as references."""
+    monkeypatch.setattr(tags, "LARGE_BYTES", LIMITS.value_bytes)
 
 
 @SCALES
 @pytest.mark.parametrize("gathering", [fan_out_of, chord_of, child_of])
-async def test_the_size_of_gathered_results(tmp_path, limits, gathering):
+async def test_the_size_of_gathered_results(nothing_stored_apart, tmp_path, limits, gathering):
     # A child's context also has the names of its steps.
     most = limits.gathered_bytes - (300 if gathering is child_of else 0)
     async with Engine(tmp_path / "store.db", app, limits=limits) as engine:
@@ -216,7 +220,7 @@ async def test_the_size_of_gathered_results(tmp_path, limits, gathering):
 
 
 @SCALES
-async def test_the_size_of_a_whole_context_or_definition(tmp_path, limits):
+async def test_the_size_of_a_whole_context_or_definition(nothing_stored_apart, tmp_path, limits):
     count = limits.gathered_bytes // limits.value_bytes
     context = {f"{number:04}": "x" * (limits.value_bytes - 6) for number in range(count)}
     async with Engine(tmp_path / "store.db", app, limits=limits) as engine:
