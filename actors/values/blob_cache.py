@@ -29,10 +29,14 @@ class BlobCache(Generic[T]):
             reading.add_done_callback(partial(self._keep, key))
         return (await asyncio.shield(reading))[0]
 
+    def add(self, tenant: str, name: str, value: T, size: int) -> None:
+        if size <= _MOST_BYTES:
+            self._kept[tenant, name] = value, size
+
     def _keep(self, key: tuple[str, str], reading: asyncio.Future[tuple[T, int]]) -> None:
         del self._reading[key]
-        if not reading.cancelled() and reading.exception() is None and reading.result()[1] <= _MOST_BYTES:
-            self._kept[key] = reading.result()
+        if not reading.cancelled() and reading.exception() is None:
+            self.add(*key, *reading.result())
 
     def close(self) -> None:
         self._kept.clear()

@@ -48,7 +48,7 @@ def _fill(view: View, values: list[Any]) -> View:
 
 def _has_tags(values: Any) -> bool:
     try:
-        return _QUOTED_KEY in orjson.dumps(values)
+        return orjson.dumps(values).find(_QUOTED_KEY) >= 0  # `in` first tries it as an integer, slowly.
     except orjson.JSONEncodeError:  # It is nested more deeply than orjson writes.
         return True
 
@@ -73,10 +73,8 @@ async def _loaded(
 
 
 async def whole(view: View, blobs: BlobAccess, tenant: str = "") -> View:
-    """Changes the view's values into those that were given, loading the large ones."""
-    if not _has_tags(values := _values(view)):
-        return view
-    return _fill(view, await _loaded(values, blobs, tenant, lambda loaded: loaded, _if_known))
+    """Changes the values of a view that `has_tags` into those that were given, loading the large ones."""
+    return _fill(view, await _loaded(_values(view), blobs, tenant, lambda loaded: loaded, _if_known))
 
 
 async def whole_json(shown: Any, blobs: BlobAccess, tenant: str) -> Any:

@@ -58,6 +58,12 @@ class LinkBridge:
     async def get(self, tenant: str, name: str) -> bytes:
         return await self._cache.get(tenant, name)
 
+    async def put(self, tenant: str, data: bytes) -> str:
+        """Keeps it at hand, since the next step of the run is likely to come here too."""
+        name = await self.blobs().put(tenant, data)
+        self._cache.add(tenant, name, data, len(data))
+        return name
+
     def _call(self, call: Callable[[], Coroutine[Any, Any, T]], refusal: str) -> Future[T]:
         answer: Future[T] = uncancellable_future()
         with self._guard:

@@ -322,7 +322,7 @@ class Worker:
     async def _store_result(self, attempt: Execution, outcome: Outcome) -> None:
         delivery = attempt.delivery
         try:
-            outcome.result = await store(outcome.result or "null", self._bridge.blobs(), delivery.tenant)
+            outcome.result = await store(outcome.result or "null", self._bridge, delivery.tenant)
         except Exception as error:
             outcome = not_stored(delivery, error, self._limits)
         attempt.runner = None

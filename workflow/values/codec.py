@@ -41,7 +41,7 @@ class NotQuick(Exception):
 
 
 class Unstored(str):
-    """Takes the place of a value's text until its large bytes are stored, which spares them base64.
+    """Takes the place of a value's text until it is stored. That spares bytes base64, and JSON a decoding.
 
     It has the value's length, its opening bracket and a mark, so code that tests for those need not know it.
     """
@@ -86,14 +86,14 @@ def encode(
             size = len(data)
             if size > most:
                 raise _too_large(what, size, limits, most)
-            if size > QUICK_BYTES and quick:
+            if (large := quick and size > tags.LARGE_BYTES) and size > QUICK_BYTES:
                 raise NotQuick(size)
             # Reading it back is the cheapest proof that no NaN became null and no Fragment was spliced in.
             if type(value) is str or (
-                _loads(data) == value
+                (copy := _loads(data)) == value
                 and (size <= 2 * limits.value_depth or not deeper_than(data, limits.value_depth))
             ):
-                return data.decode()
+                return _unstored(data, copy, size) if large and type(value) is not str else data.decode()
     except (orjson.JSONEncodeError, orjson.JSONDecodeError):
         pass
     if quick and _is_slow(value):
@@ -127,8 +127,10 @@ def _written(plain: Any, what: str, limits: Limits, apart: bool) -> Json:
     size = len(data) + sum(left_out) - len(b"{\t}") * len(left_out)
     if size > most:
         raise _too_large(what, size, limits, most)
-    if not left_out:
-        return data.decode()
+    return _unstored(data, plain, size) if left_out else data.decode()
+
+
+def _unstored(data: bytes, plain: Any, size: int) -> Unstored:
     text = Unstored(data[:2].decode(errors="ignore") + MARK)
     text.data, text.size = plain, max(size, tags.LARGE_BYTES + 1)
     return text
@@ -211,7 +213,7 @@ def parse(text: str | bytes, what: str, limits: Limits = DEFAULT_LIMITS, extra_d
     levels = min(limits.value_depth + extra_depth, _DEEPEST_READABLE - 1)
     read = partial(_read_exactly, data, what, limits, levels)
     value = read_in_pieces(data, read) if IN_PIECES.get() else read(data, 0)
-    if _QUOTED_KEY not in data:
+    if data.find(_QUOTED_KEY) < 0:
         return value
     try:
         return tags.from_public(value)

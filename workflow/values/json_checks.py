@@ -17,6 +17,8 @@ from .normalize import LARGEST_INT, SMALLEST_INT
 _NOT_BRACKETS: Final = bytes(set(range(256)) - set(b"[]{}"))
 _NOT_STRUCTURE: Final = bytes(set(range(256)) - set(b'[]{}"'))
 _INSIDE_CHARACTERS: Final = bytes(range(0x80, 0xC0))
+_QUICKER_TO_FIND: Final = 256
+"""`count` looks at about this many bytes in the time of one call to `find`, which hardly pauses at any."""
 _BRACKET_STEPS: Final = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 
 # Digits become 0 and whatever can come before a number becomes a minus sign.
@@ -36,8 +38,19 @@ def _outside_strings(unescaped: bytes) -> bytes:
     return b"".join(unescaped.replace(b'""', b"").split(b'"')[::2])
 
 
+def _has_few_brackets(data: bytes, most: int) -> bool:
+    if len(data) <= _QUICKER_TO_FIND * most:
+        return data.count(b"[") + data.count(b"{") <= most
+    for bracket in b"[{":
+        at = -1
+        while (at := data.find(bracket, at + 1)) >= 0:
+            if (most := most - 1) < 0:
+                return False
+    return True
+
+
 def deeper_than(data: bytes, levels: int) -> bool:
-    if len(data) <= levels or data.count(b"[") + data.count(b"{") <= levels:
+    if len(data) <= levels or _has_few_brackets(data, levels):
         return False
     structure = _outside_strings(_without_escapes(data).translate(None, _NOT_STRUCTURE))
     steps = memoryview(structure.translate(_BRACKET_STEPS, _NOT_BRACKETS)).cast("b")

@@ -24,8 +24,9 @@ _FEW_PARTS: Final = 16
 """Each blob costs a write, so a container gives up only this many parts, apart from its very large ones."""
 _VERY_LARGE: Final = 4
 """In multiples of `LARGE_BYTES`."""
+_SHORT: Final = 64
 _LEAST_MEAN_BYTES: Final = 256
-"""A long container whose parts are smaller than this on average is not worth looking into."""
+"""A container of over `_SHORT` parts is looked into only if it is very large, and its parts average this."""
 
 
 @dataclass(slots=True, eq=False)
@@ -97,7 +98,8 @@ def _shrunk(value: Any, whole: Piece, levels: int, keep_outline: bool = False) -
     most = tags.LARGE_BYTES
     if whole.size <= most:
         return whole
-    if levels and type(value) in (list, dict) and len(value) <= max(64, whole.size // _LEAST_MEAN_BYTES):
+    most_parts = whole.size // _LEAST_MEAN_BYTES if whole.size > _FEW_PARTS * most else 0
+    if levels and type(value) in (list, dict) and len(value) <= max(_SHORT, most_parts):
         whole = _with_parts_apart(value, whole.size, levels - 1)
     return whole if whole.size <= most or keep_outline else _apart(whole)
 
