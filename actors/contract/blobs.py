@@ -4,11 +4,14 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing
+from functools import cached_property
 from hashlib import sha256
 from io import BytesIO
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from ...workflow.blobs.check import CHUNK_BYTES, BlobCheck, Chunk
+
+_QUICK_BYTES: Final = 256 * 1024
 
 
 class Download(NamedTuple):
@@ -34,14 +37,24 @@ class Blobs(ABC):
 
     async def put(self, tenant: str, data: bytes) -> str:
         """Gives the blob's name once it is on disk. A commit must refer to it within the grace period."""
-        content = sha256()
-        async for chunk in _chunks_of(data):
-            content.update(chunk)
-        digest = content.hexdigest()
+        digest = sha256(data).hexdigest() if len(data) <= _QUICK_BYTES else await self._hash_in_turns(data)
         # Asking first costs a round trip, which only a long upload is worth.
         if len(data) > CHUNK_BYTES and (name := await self.pin(tenant, digest)):
             return name
         return await self.write(tenant, digest, len(data), _chunks_of(data))
+
+    @cached_property
+    def _hashing(self) -> asyncio.Lock:
+        return asyncio.Lock()
+
+    async def _hash_in_turns(self, data: bytes) -> str:
+        """One chunk in each pass of the loop, however many values are being put together."""
+        content = sha256()
+        for start in range(0, len(data), CHUNK_BYTES):
+            async with self._hashing:
+                content.update(memoryview(data)[start : start + CHUNK_BYTES])
+                await asyncio.sleep(0)
+        return content.hexdigest()
 
     async def get(self, tenant: str, name: str) -> bytes:
         whole = BytesIO()  # Gives up its buffer without a copy, whereas a join would stall the loop.
