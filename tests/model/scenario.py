@@ -23,6 +23,7 @@ _MOST_CALM_EVENTS = 3000
 _CRAMPED = {
     "actors.leader.live_runs.NEAR": 0,
     "actors.parking.loader.RUNS_PER_READ": 1,
+    "workflow.rules.advance.STEPS_PER_TURN": 1,
     "actors.parking.child_orders.ORDERS_PER_BATCH": 1,
     "actors.service.runs.CHILDREN_LOADED_FIRST": 0,
     "actors.queues.overflow.WAITING_BYTES": 0,
@@ -158,8 +159,8 @@ class Scenario:
     async def claim(self):
         most, claimable = self.random.choice((1, 2, 100)), self.model.claimable()
         deliveries = await self.rig.claim(most)
-        # A claim that does not wait stops at a job that is on disk, which is then read.
-        for _ in range(len(claimable) * 3 if self.placed else 0):
+        # A claim that does not wait stops where a better job may be on disk, until that has been read.
+        for _ in range(len(claimable) * 3 if self.cramped else 0):
             if len(deliveries) < min(most, len(claimable)):
                 await self.rig.settle()
                 deliveries += await self.rig.claim(most - len(deliveries))
