@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.simulation.users import User
 from tests.simulation.world import simulate
 
 
@@ -37,6 +38,8 @@ BUGS = {
 def test_a_planted_bug_is_caught_and_names_its_seed(bug, monkeypatch):
     target, replacement, promise = BUGS[bug]
     monkeypatch.setattr(f"callboard.{target}", replacement)
+    if promise in ("claim order", "limits"):  # These need deep queues, which plain jobs make soonest.
+        monkeypatch.setattr(User, "submit", User.enqueue)
     for seed in range(300):
         try:
             simulate(seed)
