@@ -72,7 +72,7 @@ class _Handle:
                 else:
                     kind, why = "job", f": {view.waiting_for}" if view.waiting_for else ""
                 raise TimeoutError(f"{kind} {self.id} is still {view.state} after {length:g}s{why}")
-        return await self._with_values(view, load)
+        return await self._with_values(view, load) if has_tags(view) else view
 
 
 def _event_number(after: int) -> int:

@@ -65,7 +65,7 @@ class LiveJobs(dict[str, Job]):
     def add(self, job: Job) -> None:
         self[job.id] = job
         self._journal.touch_job(job)
-        self.queue(job.options.queue).tell(Queue.add, job, True)
+        (self.queues.get(name := job.options.queue) or self.queue(name)).tell(Queue.add, job, True)
 
     def restore(self, job: Job) -> None:
         """As `add`, for a job that a new leader has read. It stays in memory, as it was in the last one's."""

@@ -1,5 +1,6 @@
 """One tenant's service on the leader: the calls on runs and jobs, and those on the engine as a whole."""
 
+import asyncio
 from collections import Counter
 from collections.abc import Sequence
 
@@ -15,6 +16,8 @@ from .jobs import JobCalls
 from .runs import RunCalls
 from .schedules import ScheduleCalls
 from .view_builders import queue_view, worker_view
+
+_QUEUES_PER_TURN = 1000
 
 
 class LocalService(RunCalls, JobCalls, ScheduleCalls):
@@ -36,10 +39,13 @@ class LocalService(RunCalls, JobCalls, ScheduleCalls):
 
     async def list_queues(self) -> list[QueueView]:
         await self._hub.pager.counted()
-        ours = [
-            (name, queue.backlogs.get(self._tenant)) for name, queue in sorted(self._hub.jobs.queues.items())
-        ]
-        return await self._once_stored([queue_view(name, each) for name, each in ours if each is not None])
+        queues, views = self._hub.jobs.queues, list[QueueView]()
+        for number, name in enumerate(sorted(queues), 1):
+            if (backlog := queues[name].backlogs.get(self._tenant)) is not None:
+                views.append(queue_view(name, backlog))
+            if number % _QUEUES_PER_TURN == 0:
+                await asyncio.sleep(0)
+        return await self._once_stored(views)
 
     @write
     async def set_queue_paused(self, queue: str, paused: bool) -> None:

@@ -8,7 +8,7 @@ from ...persistence.records.rows import StoredRun
 from ...persistence.schema import DeadLetterRow
 from ...workflow.state import states
 from ...workflow.state.context import ContextView
-from ...workflow.state.job import Job
+from ...workflow.state.job import Attempt, Job
 from ...workflow.state.run import Run
 from ...workflow.state.states import COMPLETED, LIVE_RUN, RUNNING, STEP_STATUS, run_status
 from ...workflow.state.step import CANCEL, StepRun
@@ -126,19 +126,14 @@ def gate_view(run: Run, step: StepRun) -> views.GateView:
     )
 
 
+def _attempt_view(attempt: Attempt) -> views.AttemptView:
+    times = moment(attempt.started_at), moment(attempt.ended_at)
+    return views.AttemptView(*times, attempt.ending, attempt.worker, attempt.error, attempt.traceback)
+
+
 def job_view(hub: Hub, job: Job) -> views.JobView:
-    created_at, ended_at = moment(job.created_at), optional_moment(job.ended_at)
-    attempts = [
-        views.AttemptView(
-            moment(each.started_at),
-            moment(each.ended_at),
-            each.ending,
-            each.worker,
-            each.error,
-            each.traceback,
-        )
-        for each in job.failures or ()
-    ]
+    created_at, ended_at = moment(job.created_at), None if job.ended_at is None else moment(job.ended_at)
+    attempts = list(map(_attempt_view, job.failures)) if job.failures else []
     if job.state == COMPLETED or job.state == RUNNING:
         ending = COMPLETED if ended_at else None
         attempts.append(views.AttemptView(moment(job.claimed_at), ended_at, ending, job.holder, None, None))
