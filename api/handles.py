@@ -8,10 +8,10 @@ from typing import Any, Literal, Protocol, TypeVar
 from .actors.contract.requests import Decision
 from .actors.contract.service import Host, Service
 from .actors.contract.views import Event, JobView, RunView
-from .actors.queues.deadlocks import watched
 from .actors.service.run_analysis import HISTORY_PAGE, RunAnalysis, read_analysis, read_history
 from .actors.values.transfer import is_large, store
 from .actors.values.views import has_tags, unloaded, whole
+from .actors.worker.deadlocks import watched
 from .workflow.definition.definition import Definition
 from .workflow.errors import InvalidInput
 from .workflow.messages import show

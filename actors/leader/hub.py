@@ -15,6 +15,8 @@ from ...workflow.rules.turn import World
 from ...workflow.size_limits import Limits
 from ..blobs.keeper import Keeper
 from ..blobs.sweeper import Sweeper
+from ..paging.overflow import Memory
+from ..paging.pager import Pager
 from ..parking.child_orders import ChildOrders
 from ..parking.claim_bar import ClaimBar
 from ..parking.loader import Loader
@@ -25,8 +27,6 @@ from ..queues.dispatcher import Dispatcher
 from ..queues.leases import Leases
 from ..queues.limiter import Limiter
 from ..queues.live_jobs import LiveJobs
-from ..queues.overflow import Memory
-from ..queues.pager import Pager
 from ..queues.queue import QueueServices
 from ..queues.stragglers import Stragglers
 from ..queues.worker_registry import WorkerRegistry

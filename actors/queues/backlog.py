@@ -19,10 +19,10 @@ from operator import attrgetter
 from typing import Final, TypeAlias
 
 from ...workflow.state.job import SUSPECT_AFTER_LOSSES, Job
+from ..paging.overflow import Memory, Overflow
 from ..runtime.timers import Timer
 from .compatibility import ClaimFilter, Exclusion
 from .limiter import Bucket, BucketKey
-from .overflow import Memory, Overflow
 from .rank import rank
 
 Entry: TypeAlias = tuple[int, float, str, Job]

@@ -8,7 +8,7 @@ from operator import attrgetter
 from ...workflow.state.job import Job
 from ...workflow.state.outcome import Outcome
 from ..contract.requests import NewJob
-from .overflow import Overflow
+from ..paging.overflow import Overflow
 from .queue import Queue, QueueServices, planned_by_wrong_clock
 from .worker_registry import Claimant
 

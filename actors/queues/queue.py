@@ -16,6 +16,8 @@ from ...workflow.state.outcome import Outcome
 from ...workflow.state.states import LIVE_JOB, RETRYING, RUNNING
 from ...workflow.values.codec import Json
 from ..leader.settings import Settings
+from ..paging.overflow import Memory
+from ..paging.stretch import Kind, is_held, weight
 from ..runtime.clock import Clock
 from ..runtime.runtime import Actor, Mail, Runtime
 from ..runtime.timers import CLOCK_WAS_WRONG, Timers
@@ -25,10 +27,8 @@ from .backlog import Backlog
 from .compatibility import Compatibility
 from .leases import Leases
 from .limiter import Limiter
-from .overflow import Memory
 from .shares import Shares
 from .stragglers import Stragglers
-from .stretch import Kind, is_held, weight
 from .worker_registry import Claimant, WorkerRegistry
 
 

@@ -9,7 +9,7 @@ from ...workflow.state.run import Run
 from ...workflow.state.states import COMPENSATING, PAUSED, PENDING, RETRYING, RUNNING, UNSETTLED_STEP
 from ...workflow.state.step import StepRun
 from ..leader.hub import Hub
-from ..queues.deadlocks import NO_FREE_WORKER, no_room
+from ..worker.deadlocks import NO_FREE_WORKER, no_room
 
 _MOST_LISTED: Final = 10
 _ENDINGS: Final = {"cancelled": "was cancelled", "timed_out": "timed out", "released": "was handed back"}

@@ -20,7 +20,6 @@ from ...workflow.values.codec import NotQuick
 from ...workflow.values.loading import NotLoaded
 from ..contract.delivery import Delivery, Key, Link
 from ..contract.requests import WorkerProfile
-from ..queues.deadlocks import Waits
 from ..runtime.clock import Alarm, Clock
 from ..runtime.off_loop import off_loop
 from ..tasks.context_reads import EVERYTHING
@@ -28,6 +27,7 @@ from ..tasks.task import Task
 from ..telemetry.logs import log, log_outcome, logger
 from ..telemetry.tracing import AttemptSpan, tracer
 from ..values.transfer import BlobAccess, store
+from .deadlocks import Waits
 from .django_connections import fresh_connections_for_task
 from .execution import Execution, LinkBridge
 from .executor_calls import watch_executor_calls

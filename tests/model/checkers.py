@@ -3,7 +3,7 @@
 import asyncio
 from dataclasses import fields
 
-from callboard.actors.queues import overflow
+from callboard.actors.paging import overflow
 from callboard.persistence.journal.journal import Journal
 from callboard.persistence.records.reader import Reader
 from callboard.persistence.schema import JOBS, RUNS

@@ -26,10 +26,10 @@ _CRAMPED = {
     "workflow.rules.advance.STEPS_PER_TURN": 1,
     "actors.parking.child_orders.ORDERS_PER_BATCH": 1,
     "actors.service.runs.CHILDREN_LOADED_FIRST": 0,
-    "actors.queues.overflow.WAITING_BYTES": 0,
-    "actors.queues.overflow.SHORT_LANE": 0,
-    "actors.queues.overflow.NEAR": 0,
-    "actors.queues.overflow.PAGE_BYTES": 1,
+    "actors.paging.overflow.WAITING_BYTES": 0,
+    "actors.paging.overflow.SHORT_LANE": 0,
+    "actors.paging.overflow.NEAR": 0,
+    "actors.paging.overflow.PAGE_BYTES": 1,
 }
 _ALL_RESULTS_LARGE = {"workflow.values.tags.LARGE_BYTES": 16}
 

@@ -3,9 +3,9 @@
 from unittest.mock import patch
 
 from callboard.actors.leader.live_runs import LiveRuns
+from callboard.actors.paging.overflow import Overflow
 from callboard.actors.parking.waker import Waker
 from callboard.actors.queues.live_jobs import LiveJobs
-from callboard.actors.queues.overflow import Overflow
 
 # Small values bring to a few jobs what otherwise takes thousands.
 _KNOBS = {
@@ -19,15 +19,15 @@ _KNOBS = {
     "callboard.actors.parking.waker.PAGES_AT_RECOVERY": (1, 4),
     "callboard.actors.parking.child_orders.ORDERS_PER_BATCH": (1, 250),
     "callboard.actors.service.runs.CHILDREN_LOADED_FIRST": (0, 250),
-    "callboard.actors.queues.overflow.WAITING_BYTES": (0, 0, 3000, 8000, 2**26),
-    "callboard.actors.queues.overflow.SHORT_LANE": (0, 0, 2),
-    "callboard.actors.queues.overflow.HEADS_BYTES": (1, 2**24),
-    "callboard.actors.queues.overflow.PAGE_BYTES": (1, 1, 4000),
-    "callboard.actors.queues.overflow.BUSY_KEY": (0, 1, 32),
-    "callboard.actors.queues.overflow.MOST_PASSED_OVER": (2, 1000),
-    "callboard.actors.queues.overflow.NEAR": (0, 0, 1, 5),
+    "callboard.actors.paging.overflow.WAITING_BYTES": (0, 0, 3000, 8000, 2**26),
+    "callboard.actors.paging.overflow.SHORT_LANE": (0, 0, 2),
+    "callboard.actors.paging.overflow.HEADS_BYTES": (1, 2**24),
+    "callboard.actors.paging.overflow.PAGE_BYTES": (1, 1, 4000),
+    "callboard.actors.paging.overflow.BUSY_KEY": (0, 1, 32),
+    "callboard.actors.paging.overflow.MOST_PASSED_OVER": (2, 1000),
+    "callboard.actors.paging.overflow.NEAR": (0, 0, 1, 5),
     "callboard.actors.queues.backlog.BLOCKED_KEPT": (1, 100),
-    "callboard.actors.queues.pager.PAGE_ROWS": (2, 1000),
+    "callboard.actors.paging.pager.PAGE_ROWS": (2, 1000),
     "callboard.actors.blobs.sweeper.PAGE_ROWS": (1, 1000),
     "callboard.actors.blobs.sweeper._TIME_TO_REPORT": (0, 60),
     "callboard.actors.leader.pruner._SMALLEST_SLICE": (2, 128),

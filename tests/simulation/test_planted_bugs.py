@@ -23,7 +23,7 @@ BUGS = {
     ),
     "an evicted run's timer is forgotten": ("actors.parking.waker.Waker.left_memory", nothing, "progress"),
     "a claim does not wait for a page": (
-        "actors.queues.overflow.Overflow.comes_first",
+        "actors.paging.overflow.Overflow.comes_first",
         nothing,
         "claim order",
     ),

@@ -2,8 +2,8 @@
 
 import pytest
 from callboard import Workflow
+from callboard.actors.paging import overflow
 from callboard.actors.parking import child_orders
-from callboard.actors.queues import overflow
 from callboard.workflow.rules import machine
 
 from tests.actors.parking.test_families import WORKING, crash, fan

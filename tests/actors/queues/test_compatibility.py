@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import pytest
 from callboard import Context, Workflow
 from callboard.actors.contract.requests import WorkerProfile
-from callboard.actors.queues import compatibility, overflow
+from callboard.actors.paging import overflow
+from callboard.actors.queues import compatibility
 from callboard.actors.queues.worker_registry import FORGOTTEN_AFTER
 from callboard.actors.tasks.task import Task
 from callboard.workflow.definition.task_spec import Parameter

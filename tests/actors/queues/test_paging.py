@@ -6,7 +6,8 @@ from random import Random
 import pytest
 from callboard import App, Conflict, Engine, NotFound, Workflow
 from callboard.actors.contract.requests import JobFilter, NewJob
-from callboard.actors.queues import backlog, overflow, pager
+from callboard.actors.paging import overflow, pager
+from callboard.actors.queues import backlog
 from callboard.actors.service import workers
 from callboard.persistence.records import reader
 from callboard.persistence.schema import JOBS

@@ -21,9 +21,9 @@ from ...persistence.store import Query, Test
 from ...workflow.errors import StoreError, Unavailable
 from ...workflow.state.job import Job
 from ...workflow.state.states import PENDING, RETRYING, RUNNING
-from .live_jobs import LiveJobs
+from ..queues.live_jobs import LiveJobs
+from ..queues.queue import Queue, planned_by_wrong_clock
 from .overflow import NEAR, Memory
-from .queue import Queue, planned_by_wrong_clock
 from .stretch import NAME_ENDS, Kind, Stretch, after, id_in, is_held, name_in, prefix_in, weight_in
 
 log = logging.getLogger("callboard.engine")

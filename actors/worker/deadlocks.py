@@ -14,7 +14,7 @@ from ..contract.delivery import Delivery, Key
 from ..contract.views import JobView, RunView
 from ..tasks.task import Task
 from ..telemetry.logs import log
-from ..worker.outcomes import current_delivery
+from .outcomes import current_delivery
 
 View = TypeVar("View", JobView, RunView)
 _Wait = Callable[[str, float | None], Awaitable[View]]

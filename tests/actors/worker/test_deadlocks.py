@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 from callboard import App, Context, Engine, Workflow, blocking
-from callboard.actors.queues import deadlocks
+from callboard.actors.worker import deadlocks
 
 from tests.behaviour.stage import PATIENCE
 from tests.transport.rpc.rig import until

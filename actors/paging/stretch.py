@@ -11,9 +11,9 @@ from math import inf
 from typing import Final, NamedTuple, TypeAlias
 
 from ...workflow.state.job import Job
+from ..queues.limiter import BucketKey
+from ..queues.rank import Rank, rank
 from ..runtime.timers import Timer
-from .limiter import BucketKey
-from .rank import Rank, rank
 
 NAME_ENDS: Final = "\x1f"
 _ABOVE_PRIORITIES: Final = 1 << 31

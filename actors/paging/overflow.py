@@ -17,11 +17,11 @@ from ...persistence.journal.journal import Journal
 from ...workflow.size_limits import MIB
 from ...workflow.state.job import Job
 from ..leader.settings import Settings
+from ..queues.limiter import Bucket, BucketKey, Limiter
+from ..queues.rank import rank
 from ..runtime.clock import Clock
 from ..runtime.timers import Timers
 from ..runtime.turns import Turns
-from .limiter import Bucket, BucketKey, Limiter
-from .rank import rank
 from .stretch import Kind, Marker, Name, Stretch, name_in, prefix_in, weight
 
 WAITING_BYTES: Final = 60 * MIB

@@ -1,0 +1,1 @@
+"""Waiting jobs that are only on disk: which ones leave memory, and how they come back in order."""
