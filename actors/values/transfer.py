@@ -1,11 +1,12 @@
 """Moves the large parts of values to and from blobs, without a long turn of the loop."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+import random
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextvars import copy_context
 from functools import partial
-from typing import Any, Protocol, TypeVar
+from typing import Any, Final, Protocol, TypeVar
 
 from ...persistence.native_threads import start_thread
 from ...workflow.json_pieces import IN_PIECES
@@ -18,6 +19,9 @@ from ..runtime.off_loop import off_loop
 
 T = TypeVar("T")
 
+_FIRST_PAUSE: Final = 0.02
+_LONGEST_PAUSE: Final = 1.0
+
 
 class BlobAccess(Protocol):
     """The part of `Blobs` that values need."""
@@ -25,6 +29,14 @@ class BlobAccess(Protocol):
     async def put(self, tenant: str, data: bytes) -> str: ...
 
     async def get(self, tenant: str, name: str) -> bytes: ...
+
+
+def pauses() -> Iterator[float]:
+    """The seconds to wait between the tries of a transfer, while the store is out of reach."""
+    length = _FIRST_PAUSE
+    while True:
+        yield length * random.uniform(0.7, 1)
+        length = min(2 * length, _LONGEST_PAUSE)
 
 
 async def by_size(size: int, work: Callable[[], T]) -> T:

@@ -2,10 +2,11 @@
 
 import asyncio
 import contextlib
+import logging
 import math
 import sys
 import threading
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextvars import copy_context
 from functools import partial
@@ -19,21 +20,26 @@ from ...workflow.values.loading import NotLoaded, blobs_of
 from ...workflow.values.tags import LargeValue
 from ..contract.delivery import Delivery, Link
 from ..contract.requests import NewJob
+from ..runtime.clock import Clock
 from ..tasks.task import Task
+from ..telemetry.logs import log
 from ..telemetry.tracing import AttemptSpan, current
 from ..values.blob_cache import BlobCache
-from ..values.transfer import BlobAccess, each_of, in_own_thread, large_jobs, store_jobs
+from ..values.transfer import BlobAccess, each_of, in_own_thread, large_jobs, pauses, store, store_jobs
 from . import forking
 from .context import uncancellable_future
 
 T = TypeVar("T")
 
+_WARNED_AT_TRY = 8
+
 
 class LinkBridge:
     """Carries handlers' calls, from any thread, to the link on its loop. Create it on the loop."""
 
-    def __init__(self, link: Link, limits: Limits, blobs: Callable[[], BlobAccess]) -> None:
+    def __init__(self, link: Link, limits: Limits, blobs: Callable[[], BlobAccess], clock: Clock) -> None:
         self.link = link
+        self.clock = clock
         self.blobs = blobs
         self._cache = BlobCache(self._read)
         self.limits = limits
@@ -52,8 +58,8 @@ class LinkBridge:
     def enqueue(self, tenant: str, jobs: list[NewJob]) -> Future[list[str]]:
         return self._call(partial(self._enqueue, tenant, jobs), "the job was not enqueued")
 
-    def fetch(self, tenant: str, names: Sequence[str]) -> Future[list[bytes]]:
-        return self._call(partial(each_of, names, partial(self.get, tenant)), "the value was not loaded")
+    def fetch(self, load: Callable[[str], Awaitable[bytes]], names: Sequence[str]) -> Future[list[bytes]]:
+        return self._call(partial(each_of, names, load), "the value was not loaded")
 
     async def get(self, tenant: str, name: str) -> bytes:
         return await self._cache.get(tenant, name)
@@ -130,6 +136,9 @@ class Execution:
     in_thread = False
     moving_values = False
     """Its runner is loading or storing large values, and is not in the handler."""
+    loads = 0
+    """How many loads of large values are under way. Their time does not count against the timeout."""
+    _excused_until = 0.0
     _loaded: dict[str, bytes | Exception] | None = None
     span: AttemptSpan | None = None
     verdict: Outcome | None = None
@@ -157,7 +166,47 @@ class Execution:
             return [_or_raise(loaded[name]) for name in names]
         if self.delivery is forking.inherited:
             raise Unavailable("this Context's attempt was forked, so it cannot load a large value")
-        return None if self.on_loop() else self.bridge.fetch(self.delivery.tenant, names).result()
+        return None if self.on_loop() else self.bridge.fetch(self.load, names).result()
+
+    async def load(self, name: str) -> bytes:
+        if not self.loads:
+            self._excused_until = max(self._excused_until, self.bridge.clock.monotonic())
+        self.loads += 1
+        wanted = not self.cancelled
+        try:
+            data = await self._insist(partial(self.bridge.get, self.delivery.tenant, name), "load a value")
+        finally:
+            self.loads -= 1
+            self.excuse_until(self.bridge.clock.monotonic())
+        if wanted and self.cancelled:  # Or a thread would start its handler, perhaps long afterwards.
+            raise Unavailable("the attempt was stopped while a large value was being loaded")
+        return data
+
+    def excuse_until(self, time: float) -> None:
+        """Moves the deadline by the time that is spent on loading, up to then."""
+        if time > self._excused_until and self.verdict is None:
+            self.deadline += time - self._excused_until
+            self._excused_until = time
+
+    async def stored(self, result: Json) -> Json:
+        """Each try puts every part, so that a long outage leaves none of them past its grace period."""
+        return await self._insist(
+            partial(store, result, self.bridge, self.delivery.tenant), "store its result"
+        )
+
+    async def _insist(self, transfer: Callable[[], Awaitable[T]], purpose: str) -> T:
+        """An outage is no fault of the job's, so the transfer is repeated while the attempt is held."""
+        tries = enumerate(pauses(), 1)
+        while True:
+            try:
+                return await transfer()
+            except Unavailable as error:
+                number, pause = next(tries)
+                if number == _WARNED_AT_TRY:
+                    log(logging.WARNING, self.delivery, f"is still trying to {purpose}: {str(error)!r}")
+                await asyncio.sleep(pause)
+                if self.cancelled or self.reported:
+                    raise
 
     async def preload(self, references: list[LargeValue]) -> None:
         """For `fetch` on the loop. An error is kept until the handler reads that value, as it may not."""
@@ -165,7 +214,7 @@ class Execution:
 
         async def load(name: str) -> None:
             try:
-                loaded[name] = await self.bridge.get(self.delivery.tenant, name)
+                loaded[name] = await self.load(name)
             except Exception as error:
                 loaded[name] = error
 

@@ -82,7 +82,7 @@ def returned(delivery: Delivery, value: object, limits: Limits, quick: bool = Fa
 
 
 def not_stored(delivery: Delivery, error: Exception, limits: Limits) -> Outcome:
-    """The handler returned a large result, which could not be written."""
+    """The handler returned a large result, which was refused, or met a fault that is not an outage."""
     ending: Ending = "refused" if isinstance(error, InvalidInput) else "failed"
     return ended(delivery, ending, f"the result could not be stored: {summary(error)}", limits)
 

@@ -7,6 +7,7 @@ import queue
 import signal
 import socket
 import threading
+import time
 from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import suppress
@@ -24,7 +25,7 @@ from ..contract.requests import NewJob
 from ..tasks.task import Task
 from ..telemetry.logs import configure_logging
 from ..telemetry.tracing import current, resume
-from ..values.transfer import is_large, store_blocking
+from ..values.transfer import is_large, pauses, store_blocking
 from . import forking
 from .context import uncancellable_future
 from .outcomes import call_blocking, finish_blocking, not_stored, raised
@@ -119,11 +120,16 @@ class _ChildAttempt:
         return str(self._parent.ask(self, "put", len(data), blob=data).result())
 
     def with_result_stored(self, delivery: Delivery, outcome: Outcome) -> Outcome:
+        """Waits out an outage. The worker kills this process once the attempt is no longer held."""
         self._parent.send(self, "storing")
-        try:
-            outcome.result = store_blocking(outcome.result or "null", self.put)
-        except Exception as error:
-            return not_stored(delivery, error, self.limits)
+        for pause in pauses():
+            try:
+                outcome.result = store_blocking(outcome.result or "null", self.put)
+                break
+            except errors.Unavailable:
+                time.sleep(pause)
+            except Exception as error:
+                return not_stored(delivery, error, self.limits)
         return outcome
 
     def get(self, name: str, /) -> Json | None:

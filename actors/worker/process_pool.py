@@ -224,7 +224,7 @@ class ProcessPool:
                     await _enqueue_for(child, attempt, number, jobs)
                 case ["get", number, name]:
                     try:
-                        await child.send_blob(number, await attempt.bridge.get(delivery.tenant, name))
+                        await child.send_blob(number, await attempt.load(name))
                     except Exception as error:
                         _send_error(child, number, error)
                 case ["put", number, size]:

@@ -26,7 +26,7 @@ from ..tasks.context_reads import EVERYTHING
 from ..tasks.task import Task
 from ..telemetry.logs import log, log_outcome, logger
 from ..telemetry.tracing import AttemptSpan, tracer
-from ..values.transfer import BlobAccess, store
+from ..values.transfer import BlobAccess
 from .deadlocks import Waits
 from .django_connections import fresh_connections_for_task
 from .execution import Execution, LinkBridge
@@ -48,6 +48,8 @@ CLEAN_UP_SECONDS = 2.0
 _CHILD_SIGNALLED = re.compile(
     r"BrokenProcessPool\b|CalledProcessError: .* died with <Signals\.SIG(TERM|INT|HUP)"
 )
+_LOAD_CHECK_SECONDS = 1.0
+"""The least time between looks at an attempt that is past its timeout only because it is loading."""
 _SIGNAL_SECONDS = 1.0
 """How far apart a service manager's signals to a worker and to its children are assumed to arrive."""
 
@@ -88,7 +90,7 @@ class Worker:
         self._clock = clock
         self._now = clock.monotonic
         self._limits = limits
-        self._bridge = LinkBridge(link, limits, blobs)
+        self._bridge = LinkBridge(link, limits, blobs, clock)
         self._loop = self._bridge.loop
         guard_spawned_tasks(self._loop)
         self._executor_calls = watch_executor_calls(self._loop)
@@ -320,11 +322,10 @@ class Worker:
         self._report(attempt, outcome)
 
     async def _store_result(self, attempt: Execution, outcome: Outcome) -> None:
-        delivery = attempt.delivery
         try:
-            outcome.result = await store(outcome.result or "null", self._bridge, delivery.tenant)
+            outcome.result = await attempt.stored(outcome.result or "null")
         except Exception as error:
-            outcome = not_stored(delivery, error, self._limits)
+            outcome = not_stored(attempt.delivery, error, self._limits)
         attempt.runner = None
         self._report(attempt, outcome)
 
@@ -430,7 +431,9 @@ class Worker:
         now = max(self._now(), self._alarm_at)
         self._threads.collect()
         for attempt in [each for each in self._attempts.values() if each.deadline <= now]:
-            if not attempt.reported:
+            if attempt.loads:
+                attempt.excuse_until(now + _LOAD_CHECK_SECONDS)
+            if attempt.deadline <= now and not attempt.reported:
                 self._time_out(attempt)
         self._set_alarm(min((each.deadline for each in self._attempts.values()), default=math.inf))
 
