@@ -1,19 +1,25 @@
 """The sizes past which input is refused."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 
 from .errors import InvalidInput
 from .messages import show
 
 KIB = 1024
 MIB = 1024 * KIB
+_MOST_IMPLIED_INLINE = 64 * MIB
+"""`value_bytes` alone raises `inline_bytes` no further, since the leader holds and commits such values."""
+
+
+class _Default(int):
+    """Tells a limit that was left out from one that was given the same number."""
 
 
 @dataclass(frozen=True, slots=True)
 class Limits:
     """Each limit is checked before any work is done, and is named in its error."""
 
-    value_bytes: int = 256 * MIB
+    value_bytes: int = field(default_factory=lambda: _Default(256 * MIB))
     """One payload, result or context value, as JSON, with bytes at their own length."""
     value_depth: int = 100
     request_bytes: int = 32 * MIB
@@ -32,20 +38,23 @@ class Limits:
     """Longer error text is cut, not refused."""
     batch_jobs: int = 1_000
     page_items: int = 100
-    inline_bytes: int = 4 * MIB
-    """One value that is never stored apart: metadata, progress, or one in a definition or a schedule."""
+    inline_bytes: int = field(default_factory=lambda: _Default(4 * MIB))
+    """One value that is never stored apart: metadata, progress, or one in a definition or a schedule.
+    If only `value_bytes` is given, this follows it up to 64 MiB."""
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            value = getattr(self, field.name)
-            if isinstance(value, float) and value.is_integer():  # Such as 1e6.
-                object.__setattr__(self, field.name, value := int(value))
-            least = 0 if field.name in ("edges", "nesting") else 1
+        implied = type(self.inline_bytes) is _Default and type(self.value_bytes) is not _Default
+        for limit in fields(self):
+            value = getattr(self, limit.name)
+            if type(value) is _Default or (isinstance(value, float) and value.is_integer()):  # Such as 1e6.
+                object.__setattr__(self, limit.name, value := int(value))
+            least = 0 if limit.name in ("edges", "nesting") else 1
             if type(value) is not int or not least <= value < 2**63:
                 raise InvalidInput(
-                    f"Limits: {field.name} must be a whole number from {least} to 2**63-1, not {show(value)}"
+                    f"Limits: {limit.name} must be a whole number from {least} to 2**63-1, not {show(value)}"
                 )
-        object.__setattr__(self, "inline_bytes", min(self.inline_bytes, self.value_bytes))
+        inline = _MOST_IMPLIED_INLINE if implied else self.inline_bytes
+        object.__setattr__(self, "inline_bytes", min(inline, self.value_bytes))
 
 
 DEFAULT_LIMITS = Limits()
