@@ -48,6 +48,8 @@ class Unstored(str):
 
     data: Any
     size: int
+    encoded: bytes | None
+    """All of its text, if it has no tags."""
 
     def __len__(self) -> int:
         return self.size
@@ -93,7 +95,9 @@ def encode(
                 (copy := _loads(data)) == value
                 and (size <= 2 * limits.value_depth or not deeper_than(data, limits.value_depth))
             ):
-                return _unstored(data, copy, size) if large and type(value) is not str else data.decode()
+                return (
+                    _unstored(data, copy, size, data) if large and type(value) is not str else data.decode()
+                )
     except (orjson.JSONEncodeError, orjson.JSONDecodeError):
         pass
     if quick and _is_slow(value):
@@ -130,9 +134,9 @@ def _written(plain: Any, what: str, limits: Limits, apart: bool) -> Json:
     return _unstored(data, plain, size) if left_out else data.decode()
 
 
-def _unstored(data: bytes, plain: Any, size: int) -> Unstored:
+def _unstored(data: bytes, plain: Any, size: int, encoded: bytes | None = None) -> Unstored:
     text = Unstored(data[:2].decode(errors="ignore") + MARK)
-    text.data, text.size = plain, max(size, tags.LARGE_BYTES + 1)
+    text.data, text.size, text.encoded = plain, max(size, tags.LARGE_BYTES + 1), encoded
     return text
 
 

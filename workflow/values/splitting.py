@@ -13,7 +13,7 @@ from typing import Any, Final
 import orjson
 
 from . import tags
-from .codec import Json, decode, is_large_bytes, loads
+from .codec import Json, Unstored, decode, is_large_bytes, loads
 from .tags import LargeValue
 
 _HOLE: Final = b"\0"
@@ -67,7 +67,9 @@ def split(text: Json, keep_outline: bool = False) -> Piece:
     """`text` is over the threshold. With `keep_outline`, an array stays one, however long."""
     if text[0] == '"':
         return _apart(Piece(text.encode(), []))
-    if tags.MARK in text:
+    if isinstance(text, Unstored) and text.encoded is not None:
+        whole, value = Piece(text.encoded, []), text.data
+    elif tags.MARK in text:
         whole = _piece(value := decode(text))
     else:
         whole = Piece(text.encode(), [])
