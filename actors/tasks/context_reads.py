@@ -33,6 +33,8 @@ class ContextReads(NamedTuple):
 
 
 EVERYTHING: Final = ContextReads(True, None)
+_REFLECTION: Final = frozenset({"locals", "vars", "eval", "exec", "f_locals", "getargvalues", "breakpoint"})
+"""Names by which code can reach a variable without mentioning it."""
 
 
 def context_reads(function: Any, parameters: list[str]) -> ContextReads | None:
@@ -44,6 +46,8 @@ def context_reads(function: Any, parameters: list[str]) -> ContextReads | None:
         return EVERYTHING
     code = function.__code__
     if any(name in code.co_cellvars or name not in code.co_varnames for name in parameters):
+        return EVERYTHING
+    if not _REFLECTION.isdisjoint(code.co_names):
         return EVERYTHING
     payload, names, any_name = False, set[str](), False
     for attribute, key in _uses(code, parameters):

@@ -94,7 +94,10 @@ def _names_a_codec(annotation: Any) -> bool:
 
 
 def _object_validator(annotation: Any) -> Callable[[Any], Any]:
-    """Strict mode would refuse the strings and lists that stand for datetimes and tuples in Python data."""
+    """Strict mode would refuse the strings and lists that stand for datetimes and tuples in Python data.
+
+    So it is turned off even for a model that asks for it, and `_refuse_changes` does its work.
+    """
 
     @cache
     def adapter() -> TypeAdapter[Any]:
@@ -106,7 +109,7 @@ def _object_validator(annotation: Any) -> Callable[[Any], Any]:
             return value
         secret = holds_secrets(annotation)
         try:
-            (built,) = adapter().validate_python((value,), by_alias=True, by_name=True)
+            (built,) = adapter().validate_python((value,), strict=False, by_alias=True, by_name=True)
         except ValidationError as error:
             raise Misfit(_explain(error, secret, skipped=1)) from None
         _refuse_changes(value, built, lenient=True, secret=secret)

@@ -7,7 +7,9 @@ so it is imported only for a value that needs it.
 import dataclasses
 import math
 import sys
-from collections.abc import Iterable, Mapping
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from datetime import date, time, timedelta
 from decimal import Decimal
 from enum import Enum
@@ -24,7 +26,6 @@ from .tags import Coded, LargeValue
 
 SMALLEST_INT: Final = -(2**63)
 LARGEST_INT: Final = 2**64 - 1
-_ANY_DEPTH: Final = 254
 
 _ADVICE: Final[tuple[tuple[tuple[type, ...], str], ...]] = (
     ((LargeValue,), "; it stands for a value in a list, which get() would load"),
@@ -215,8 +216,9 @@ def _dump_model(model: Any, levels: int) -> Any:
             model, mode="json", by_alias=by_alias, round_trip=True, warnings=False, fallback=_from_numpy
         )
     except Exception as error:
-        if _has_tags(plain := to_plain(_fields(model), levels)):
-            return _checked_fields(model, plain)
+        if _has_tags(data := _parts_as_delivered(model, _fields(model).items(), levels)):
+            return _checked_fields(model, data, levels)
+        to_plain(_fields(model), levels)  # Its error has the path to the cause.
         if holds_secrets(kind):
             raise Unencodable(f"{kind.__name__} could not be serialized") from None
         raise Unencodable(f"{kind.__name__} could not be serialized: {error}") from error
@@ -232,24 +234,78 @@ def _dump_model(model: Any, levels: int) -> Any:
     return data
 
 
-def _has_tags(plain: Any) -> bool:
-    if type(plain) in (list, dict):
-        return any(map(_has_tags, plain.values() if type(plain) is dict else plain))
-    return type(plain) in (bytes, Coded)
+def _is_tag(value: Any) -> bool:
+    return type(value) in BY_TYPE or isinstance(value, bytes | bytearray | memoryview | Coded)
 
 
-def _checked_fields(model: Any, plain: Any) -> Any:
-    """For a model that pydantic cannot write as JSON, because it has binary data or a codec's type."""
-    kind, given = type(model), _fields(model)
+def _has_tags(data: Any) -> bool:
+    if type(data) in (list, dict):
+        return any(map(_has_tags, data.values() if type(data) is dict else data))
+    return _is_tag(data)
+
+
+def _as_delivered(value: Any, levels: int) -> Any:
+    """A part of a model as a parameter's validator will be given it: JSON data, bytes and codecs' types."""
+    if _is_tag(value):
+        return (
+            bytes(value)
+            if isinstance(value, bytearray | memoryview) and type(value) not in BY_TYPE
+            else value
+        )
+    if _is_model(value):
+        return _dump_model(value, levels)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return _parts_as_delivered(value, _fields(value).items(), levels)
+    if isinstance(value, Mapping):
+        return _parts_as_delivered(value, [(_json_key(key), part) for key, part in value.items()], levels)
+    if isinstance(value, list | tuple | set | frozenset | deque):
+        return list(_parts_as_delivered(value, enumerate(value), levels).values())
     try:
-        rebuilt = _fields(kind.__pydantic_validator__.validate_python(given, by_alias=True, by_name=True))
+        return to_plain(value, levels)
+    except Unencodable:
+        from pydantic_core import to_jsonable_python
+
+        with suppress(Exception):  # pydantic writes paths, URLs and the like as text.
+            if not isinstance(value, Iterator) and type(text := to_jsonable_python(value)) is str:
+                return text
+        raise
+
+
+def _parts_as_delivered(owner: object, parts: Iterable[tuple[Any, Any]], levels: int) -> dict[Any, Any]:
+    if levels <= 0:
+        raise TooDeep
+    data = {}
+    for key, part in parts:
+        try:
+            data[key] = _as_delivered(part, levels - 1)
+        except Unencodable as error:
+            error.trail.append((owner, key))
+            raise
+    return data
+
+
+def _json_key(key: Any) -> str:
+    from pydantic_core import to_jsonable_python
+
+    try:
+        return key if type(key) is str else str(*to_jsonable_python({key: None}))
+    except Exception:
+        raise Unencodable(f"the key {show(key)} is not a string") from None
+
+
+def _checked_fields(model: Any, data: Any, levels: int) -> Any:
+    """For a model that pydantic cannot write as JSON, because it has binary data or a codec's type."""
+    kind = type(model)
+    if getattr(kind, "__pydantic_root_model__", False):
+        data = data["root"]
+    copy = _as_delivered(data, levels)  # A validator may change its input.
+    try:
+        rebuilt = kind.__pydantic_validator__.validate_python(copy, strict=False, by_alias=True, by_name=True)
     except Exception as error:
         cause = None if holds_secrets(kind) else error
         raise Unencodable(f"{kind.__name__} would not validate again: {_first_problem(error)}") from cause
-    for name, member in given.items():
-        if rebuilt.get(name) is not member and to_plain(rebuilt.get(name), _ANY_DEPTH) != plain[name]:
-            raise Unencodable(f"the field {name!r} of {kind.__name__} would be read back changed")
-    return plain
+    _require_same(model, rebuilt, levels, holds_secrets(kind))
+    return data
 
 
 def _first_problem(error: Exception) -> str:
@@ -263,8 +319,9 @@ def _first_problem(error: Exception) -> str:
 
 def _require_same(given: Any, rebuilt: Any, levels: int, secret: bool) -> None:
     """Passes differences that JSON always makes, such as an untyped tuple that returns as a list."""
-    if given == rebuilt:
-        return
+    with suppress(ValueError, TypeError):  # Arrays and data frames do not compare to one truth value.
+        if given is rebuilt or given == rebuilt:
+            return
     if levels <= 0:
         raise TooDeep
     pairs: list[tuple[Any, Any, Any]]
