@@ -1,7 +1,10 @@
 import itertools
 import os
+import shutil
 from contextlib import AsyncExitStack
 from importlib.util import find_spec
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pytest
 
@@ -14,14 +17,26 @@ from tests.pgbouncer import pgbouncer as pgbouncer
 _prefixes = itertools.count(1)
 
 
+def quick_folder():
+    """In memory, if there is room. These tests flush thousands of times, and none of them cuts the power."""
+    roomy = os.access("/dev/shm", os.W_OK) and shutil.disk_usage("/dev/shm").free > 1 << 30
+    return TemporaryDirectory(prefix="callboard-", dir="/dev/shm" if roomy else None)
+
+
+@pytest.fixture
+def tmp_path():
+    with quick_folder() as folder:
+        yield Path(folder).resolve()
+
+
 @pytest.fixture(scope="session")
-def s3_server(tmp_path_factory):
+def s3_server():
     give_up = pytest.fail if os.environ.get("CI", "").lower() == "true" else pytest.skip
     if not s3.is_installed():
         give_up(s3.HOW_TO_GET_IT)
     if find_spec("obstore") is None:
         give_up("obstore is not installed: pip install -e '.[s3]'")
-    with s3.S3Server(tmp_path_factory.mktemp("s3")) as server:
+    with quick_folder() as folder, s3.S3Server(Path(folder)) as server:
         yield server
 
 
