@@ -198,7 +198,7 @@ class Sweeper:
         places, sources, all_there = await keeper.places(), set[str](), True
         async for rows in self._pages(BLOBS):
             for row in rows:
-                if row.place != places.current:
+                if row.size is not None and row.place != places.for_size(row.size):
                     sources.add(row.place)
                     try:
                         await keeper.move_in(row.id)

@@ -41,7 +41,7 @@ class Blobs(ABC):
         # Asking first costs a round trip, which only a long upload is worth.
         if len(data) > CHUNK_BYTES and (name := await self.pin(tenant, digest)):
             return name
-        return await self.write(tenant, digest, len(data), _chunks_of(data))
+        return await self.write(tenant, digest, len(data), chunks_of(data))
 
     @cached_property
     def _hashing(self) -> asyncio.Lock:
@@ -57,14 +57,17 @@ class Blobs(ABC):
         return content.hexdigest()
 
     async def get(self, tenant: str, name: str) -> bytes:
+        size, chunks = await self.open(tenant, name)
+        if size <= CHUNK_BYTES:  # A join of one chunk copies nothing.
+            return b"".join([chunk async for chunk in chunks])
         whole = BytesIO()  # Gives up its buffer without a copy, whereas a join would stall the loop.
-        async with aclosing((await self.open(tenant, name)).chunks) as chunks:
+        async with aclosing(chunks):
             async for chunk in chunks:
                 whole.write(chunk)
         return whole.getvalue()
 
 
-async def _chunks_of(data: bytes) -> AsyncIterator[Chunk]:
+async def chunks_of(data: bytes) -> AsyncGenerator[Chunk, None]:
     if len(data) <= CHUNK_BYTES:
         yield data
         return

@@ -2,7 +2,6 @@
 
 import os
 import sys
-from collections import OrderedDict
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -17,7 +16,6 @@ from .place import GroupWriter, Piece, gathered
 
 T = TypeVar("T")
 
-_MOST_RECENT: Final = 1024
 _WRITERS: Final = 3
 """The system merges flushes that are asked for at the same time."""
 _FLUSH_EVERY: Final = 16 * CHUNK_BYTES
@@ -33,8 +31,6 @@ class Folder:
         self._threads: dict[str, CallThread] = {}
         self._closed = False
         self._flushed_folders: set[str] = set()
-        self._recent = OrderedDict[str, None]()
-        """Small files that were just written, and so are likely to be in the system's cache."""
         self._small = GroupWriter(
             *[partial(self._call, f"writer-{n}", self._write_files) for n in range(_WRITERS)]
         )
@@ -60,9 +56,6 @@ class Folder:
     async def write(self, key: str, size: int, chunks: AsyncIterator[Chunk]) -> None:
         if size <= CHUNK_BYTES:
             await self._small.write(Piece(key, await gathered(chunks)))
-            self._recent[key] = None
-            if len(self._recent) > _MOST_RECENT:
-                self._recent.popitem(last=False)
             return
         file = await self._call("bulk", self._create, key)
         try:
@@ -119,9 +112,6 @@ class Folder:
                     folder.chmod(mode)
 
     async def read(self, key: str, size: int) -> AsyncGenerator[Chunk, None]:
-        if key in self._recent and (cached := _read_if_cached(self._path(key), size)):
-            yield cached
-            return
         for start in range(0, size, CHUNK_BYTES):
             chunk = await self._call("reader", _read, self._path(key), start, min(CHUNK_BYTES, size - start))
             if not chunk:
@@ -161,15 +151,6 @@ def _read(path: str, start: int, count: int) -> bytes:
             file.seek(start)
         return file.read(count)
     return b""
-
-
-def _read_if_cached(path: str, size: int) -> Chunk | None:
-    """Never waits for the file's data, so the loop can do it, which is far quicker than asking a thread."""
-    if hasattr(os, "RWF_NOWAIT"):
-        with suppress(OSError), FileIO(path) as file:
-            if os.preadv(file.fileno(), [buffer := bytearray(size)], 0, os.RWF_NOWAIT) == size:
-                return memoryview(buffer)
-    return None
 
 
 def _size(path: str) -> int | None:

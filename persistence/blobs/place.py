@@ -38,7 +38,7 @@ class Home:
     table: Place
     """Inside the database."""
     file: Path | None = None
-    """The database, if it is a file. Blobs then go in a folder beside it."""
+    """The database, if it is a file. All but small blobs then go in a folder beside it."""
 
 
 class Piece(NamedTuple):

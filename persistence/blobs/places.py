@@ -7,6 +7,7 @@ from typing import Final, NamedTuple
 
 from ...workflow.blobs.names import split_name
 from ...workflow.errors import InvalidInput, StoreError
+from ...workflow.size_limits import KIB
 from ..schema import SettingRow
 from .folder import Folder
 from .place import Home, Place
@@ -16,6 +17,9 @@ FOLDER: Final = "folder"
 
 SETTING_ID: Final = "blobs"
 """Of the setting that records where new blobs go."""
+
+SMALL_BYTES: Final = 256 * KIB
+"""Up to this size a file of its own costs more than its bytes, so SQLite keeps a blob in its table."""
 
 _FILES_PER_FOLDER: Final = 16_384
 _URL: Final = re.compile(r"s3://[a-z0-9][a-z0-9._-]*(/[\w=-][\w.=-]*)*", re.ASCII)
@@ -60,7 +64,7 @@ class Places:
         self._folder = None if home.file is None else Folder(home.file)
         self._open: dict[str, Place] = {TABLE: home.table}
         self.current = TABLE
-        """Where new blobs go."""
+        """Where new blobs go, apart from the small ones that `for_size` keeps out of a folder."""
         if self._folder is not None:
             self._open[FOLDER], self.current = self._folder, FOLDER
         if url is not None:
@@ -76,6 +80,9 @@ class Places:
 
             self._open[name] = Bucket(name)
         return self._open[name]
+
+    def for_size(self, size: int) -> str:
+        return TABLE if self.current == FOLDER and size <= SMALL_BYTES else self.current
 
     def owns(self, name: str) -> bool:
         """Any other place may belong to the store that this one was copied from."""

@@ -1,4 +1,4 @@
-"""Blobs inside the database, a row for each chunk: in PostgreSQL, in memory, and in a backup."""
+"""Blobs inside the database, a row for each chunk. A SQLite file in use has only its small ones there."""
 
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
 from functools import partial

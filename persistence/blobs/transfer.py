@@ -1,6 +1,7 @@
 """Takes a store's blobs along when it is copied or backed up, and reads them all when it is checked."""
 
 import asyncio
+import re
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, suppress
 from typing import Any, Final
@@ -8,7 +9,7 @@ from typing import Any, Final
 import orjson
 
 from ...workflow.blobs.check import BlobCheck, Chunk
-from ...workflow.blobs.names import BlobError, damaged, missing, names_in, split_name
+from ...workflow.blobs.names import LINK, BlobError, damaged, missing, names_in, split_name
 from ...workflow.errors import StoreError
 from ..journal.compression import entry_text
 from ..schema import BLOB_TOMBSTONES, BLOB_USES, BLOBS, SETTINGS, BlobRow, Table
@@ -18,6 +19,9 @@ from .places import SETTING_ID, Places, Whereabouts
 
 _AT_ONCE: Final = 16
 _TABLES: Final = (BLOBS, BLOB_TOMBSTONES, BLOB_USES, SETTINGS)
+_LINK: Final = LINK.encode()
+_REFERENCE: Final = re.compile(rb'\{(?:\t|\\+t)\\*"\$callboard[^}]*')
+"""A tag, however often its text is escaped. A link in a user's own string need not lead anywhere."""
 
 
 async def has_blobs(store: Store) -> bool:
@@ -41,12 +45,17 @@ class Carrier:
         self._done: set[str] = set()
         self._faults: dict[str, str] = {}
         self._used: set[str] = set()
+        self._referred_to: set[str] = set()
+        self._whole: set[str] = set()
         self.finished = False
 
     @property
     def problems(self) -> list[str]:
         """A blob that nothing refers to is no loss: a running leader may have just swept it."""
-        return [fault for name, fault in self._faults.items() if name in self._used]
+        lost = sorted(self._referred_to - self._whole)
+        return [fault for name, fault in self._faults.items() if name in self._used] + [
+            str(missing(name, "a row refers to it, but the store has no record of it")) for name in lost
+        ]
 
     async def carry(self, parts: AsyncIterator[Part]) -> AsyncGenerator[Part, None]:
         """Gives the parts as the target must have them."""
@@ -54,6 +63,8 @@ class Carrier:
             match part:
                 case (table, text) if table in _TABLES and (rows := _loaded(text)):
                     part = (table, orjson.dumps(await self._carry_rows(table, rows)))
+                case (_, text):
+                    self._note_references(text)
                 case bytes(entry):
                     part = await self._carry_entry(entry)
             yield part
@@ -62,11 +73,16 @@ class Carrier:
             yield SETTINGS, orjson.dumps([tuple(row)])
         self.finished = True
 
+    def _note_references(self, text: bytes) -> None:
+        for tag in _REFERENCE.findall(text) if _LINK in text else ():
+            self._referred_to.update(names_in(tag.decode(errors="replace")))
+
     async def _carry_entry(self, entry: bytes) -> bytes:
         try:
             text = entry_text(entry)
         except ValueError:
             return entry
+        self._note_references(text)
         if b'"blob' in text and (tables := _loaded(text)):
             for table in _TABLES:
                 if table.name in tables:
@@ -91,12 +107,14 @@ class Carrier:
                         raise outcome
         if self._target is None:
             return rows
-        return [tuple(record._replace(place=self._target.current)) for record in records]
+        place_for = self._target.for_size  # A tombstone has no size, and no bytes in the target.
+        return [tuple(each._replace(place=place_for(getattr(each, "size", 0) or 0))) for each in records]
 
     async def _carry_blob(self, row: BlobRow) -> None:
         if row.size is None or row.key in self._done:
             return
         self._done.add(row.key)
+        self._whole.add(row.id)
         self._faults.pop(row.id, None)  # Of bytes that these have replaced.
         async with aclosing(self._read(row, row.size)) as chunks:
             if self._target is None:
@@ -105,7 +123,7 @@ class Carrier:
             elif await self._source[row.place].size(row.key) is None:
                 self._faults[row.id] = str(_missing(row))
             else:
-                place = self._target[self._target.current]
+                place = self._target[self._target.for_size(row.size)]
                 if await place.size(row.key) is not None:  # From a copy that was killed.
                     await place.delete([row.key])
                 await place.write(row.key, row.size, chunks)
@@ -121,7 +139,7 @@ class Carrier:
             self._faults[row.id] = str(_missing(row) if gone else damaged(row.id, f"{fault} ({_where(row)})"))
 
     async def undo(self) -> None:
-        """Deletes what a copy that failed has written."""
+        """Deletes what a copy that failed has written. SQLite has rolled back what went in its table."""
         if self._target is not None and self._done:
             with suppress(StoreError):
                 await self._target[self._target.current].delete(list(self._done))

@@ -15,6 +15,8 @@ from tests.actors.worker_rig import HandClock
 TENANT = "default"
 LONG = 2_500_000
 """Bytes: several chunks."""
+MEDIUM = 300_000
+"""One chunk, but too long for SQLite to keep in its table."""
 
 
 def content(seed, size=30_000):
@@ -99,6 +101,7 @@ class Site:
         (row,) = [row for row in await self.rows() if row.id == name]
         place = (await self.hub.blobs.places())[row.place]
         await place.delete([row.key])
+        self.hub.blobs.recent.clear()
 
         async def chunks():
             for start in range(0, len(data), 1 << 20):

@@ -7,9 +7,12 @@ from pathlib import Path
 import pytest
 from callboard import StoreError
 from callboard.persistence import admin
+from callboard.persistence.schema import BLOBS
+from callboard.persistence.store import Query
+from callboard.workflow.blobs.names import blob_name, link
 
 from tests.actors.leader_rig import until
-from tests.blobs.rig import LONG, content, objects
+from tests.blobs.rig import LONG, TENANT, content, objects
 from tests.serving import CALLBOARD
 
 VALUES = [content(0), content(1, LONG), content(2)]
@@ -52,7 +55,8 @@ async def test_a_backup_of_a_running_store_is_one_file_with_every_value(site, ne
     assert await admin.check(restored.location) == []
     await settled_in(restored)
     assert [await restored.get(name) for name in names] == VALUES
-    assert sum(file.stat().st_size for file in restored.files()) == await restored.held() == LONG + 60_000
+    assert [file.stat().st_size for file in restored.files()] == [LONG]
+    assert await restored.held() == LONG + 60_000
 
 
 @pytest.mark.parametrize(
@@ -129,6 +133,18 @@ async def test_check_and_backup_name_each_value_that_is_lost_and_needed(site, ne
     assert sorted(await admin.backup(site.location, tmp_path / "backup.db")) == sorted(problems)
     restored = await new_site(location=str(tmp_path / "backup.db")).start()
     assert await restored.get(names[2]) == VALUES[2]
+
+
+@pytest.mark.parametrize("kind", ["sqlite", "postgres"])
+async def test_check_names_a_reference_whose_value_has_no_row_but_not_a_users_text(new_site, kind):
+    site = await new_site(kind).start()
+    await site.engine.enqueue("idle", {"note": link("0" * 64), "kept": content(1)})
+    await site.engine.enqueue("idle", {"lost": content(0)})
+    assert await admin.check(site.location) == []
+    await site.hub.journal.delete(Query(BLOBS, [("id", "=", name := blob_name(TENANT, content(0)))]))
+    assert await admin.check(site.location) == [
+        f"the large value {name} is missing: a row refers to it, but the store has no record of it"
+    ]
 
 
 async def test_the_backup_command_fails_if_a_value_is_lost_but_keeps_the_rest(new_site, tmp_path):

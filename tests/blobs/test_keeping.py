@@ -2,14 +2,18 @@
 
 import asyncio
 import os
+from hashlib import sha256
 from pathlib import Path
 
 import pytest
 from callboard import Engine, InvalidInput, Limits, Unavailable
+from callboard.actors.blobs.recent import KEPT_SECONDS
+from callboard.actors.contract.blobs import chunks_of
 from callboard.persistence.blobs import folder
+from callboard.persistence.blobs.places import SMALL_BYTES
 from callboard.workflow.blobs.names import BlobError, blob_name
 
-from tests.blobs.rig import LONG, TENANT, content
+from tests.blobs.rig import LONG, MEDIUM, TENANT, content
 
 
 @pytest.mark.parametrize("kind", ["memory", "sqlite", "postgres", "pooled", "s3"])
@@ -18,6 +22,7 @@ async def test_a_value_is_stored_once_for_each_tenant(new_site, kind):
     values = [b"", content(1), content(2, 1 << 20), content(3, 9_000_000 if kind == "s3" else LONG)]
     names = await asyncio.gather(*[site.put(data) for data in values * 3])
     assert names == [blob_name(TENANT, data) for data in values] * 3
+    site.hub.blobs.recent.clear()
     assert [await site.get(name) for name in names[:4]] == values
     assert await site.held() == sum(map(len, values))
 
@@ -48,6 +53,32 @@ async def test_a_lost_or_damaged_value_says_so_and_is_mended_by_putting_it_again
     assert await site.held() == size
 
 
+async def test_a_small_value_goes_in_the_database_with_one_commit_of_its_row(new_site):
+    site = await new_site("sqlite").start()
+    await site.put(b"first")
+    await site.settle()
+    before = site.hub.journal.committed
+    name = await site.put(data := content(0, SMALL_BYTES))
+    assert (site.hub.journal.committed - before, site.files()) == (1, [])
+    await site.put(content(0, SMALL_BYTES + 1))
+    assert len(site.files()) == 1
+    await site.start()
+    assert await site.get(name) == data
+
+
+async def test_a_value_just_written_is_not_taken_for_one_like_it_nor_trusted_for_long(new_site):
+    site, data = await new_site("memory").start(), content(0)
+    alike = data[:1000] + bytes(1000) + data[2000:]
+    for tenant, each in ((TENANT, data), (TENANT, alike), ("another", alike), (TENANT, data)):
+        assert await site.put(each, tenant) == blob_name(tenant, each)
+    with pytest.raises(BlobError, match="this tenant has no such value"):
+        await site.get(blob_name(TENANT, data), "another")
+    await site._sql("DELETE FROM blob_chunks")
+    site.clock.advance(KEPT_SECONDS)
+    with pytest.raises(BlobError, match="its bytes are not where the store put them"):
+        await site.get(blob_name(TENANT, data))
+
+
 async def test_a_value_past_the_limit_is_refused_before_it_is_written(new_site):
     site = await new_site("memory").start(limits=Limits(value_bytes=1000))
     await site.put(bytes(1000))
@@ -59,9 +90,12 @@ async def test_a_value_past_the_limit_is_refused_before_it_is_written(new_site):
 async def test_files_are_flushed_with_their_folders_before_their_names_are_given(new_site, monkeypatch):
     site, flushed, flush = await new_site("sqlite").start(), [], folder.flush
     monkeypatch.setattr(folder, "flush", lambda fd: (flush(fd), flushed.append(os.fstat(fd).st_ino)))
-    await asyncio.gather(*[site.put(content(seed)) for seed in range(20)], site.put(content(0, LONG)))
+    await site.put(b"opens the places")
+    values = [*[content(seed, MEDIUM) for seed in range(12)], content(0, LONG)]
+    write = site.engine.host.blobs.write  # `put` would hash them one after another.
+    await asyncio.gather(*[write(TENANT, sha256(v).hexdigest(), len(v), chunks_of(v)) for v in values])
     seen, files = list(flushed), site.files()
-    assert len(files) == 21
+    assert len(files) == 13
     for file in files:
         assert {path.stat().st_ino for path in (file, *file.parents[:4])} <= set(seen)
     assert files[0].parents[3] == Path(site.location).parent
@@ -72,10 +106,10 @@ async def test_a_place_that_cannot_be_written_fails_only_that_put(new_site):
     site = await new_site("sqlite").start()
     (obstacle := Path(f"{site.location}-blobs")).touch()
     with pytest.raises(Unavailable, match="-blobs cannot be used now"):
-        await site.put(b"value")
+        await site.put(bytes(MEDIUM))
     await site.engine.enqueue("idle")
     obstacle.unlink()
-    assert await site.get(await site.put(b"value")) == b"value"
+    assert await site.get(await site.put(bytes(MEDIUM))) == bytes(MEDIUM)
 
 
 async def test_wrong_keys_for_the_object_store_are_named_as_the_cause(new_site, monkeypatch):

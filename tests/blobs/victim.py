@@ -16,7 +16,7 @@ from callboard.persistence.sqlite.store import FileStore
 
 from tests.blobs.rig import Site, content
 
-KEPT, SWEPT = content(0, 1_100_000), content(1)
+KEPT, SWEPT = content(0), content(1, 1_100_000)
 
 
 def kill_at(point, url, location):
@@ -61,6 +61,7 @@ def kill_at(point, url, location):
         place = ChunkTable
     else:
         place = Folder
+        watch_place(ChunkTable, ChunkTable.write, ChunkTable.delete)
         watch_store(FileStore, FileStore.commit)  # The commits are the same whatever the place.
     watch_place(place, place.write, place.delete)
 
