@@ -50,7 +50,7 @@ class Backlog:
         """Each is a heap whose first entry, its head, is also in a lane."""
         self._group_heads: dict[str, GroupKey] = {}
         self._closed: set[str] = set()
-        """Tasks with a full limit that has no key, so none of their jobs need be looked at."""
+        """Tasks with a full limit that has no key, or a key that is being loaded. Claims skip their jobs."""
         self._stale = self._set_aside = 0
 
     @property
@@ -209,7 +209,8 @@ class Backlog:
         full = self._limiter.admit(job, keys, now)
         if full is None:
             return True
-        if (full.name, full.key) in self._limiter.shared_keys(job.task):
+        # A later job may have the very key that is being loaded, and must not take its turn.
+        if full.awaits_load or (full.name, full.key) in self._limiter.shared_keys(job.task):
             self._closed.add(job.task)
             full.on_room.append(partial(self._open, job.task))
         group = self._groups.setdefault((job.task, keys), [])

@@ -40,6 +40,11 @@ class Bucket:
     on_room: list[Callable[[], None]] = field(default_factory=list)
     timer: Timer | None = None
 
+    @property
+    def awaits_load(self) -> bool:
+        """Whether it stands in for buckets that are not known yet."""
+        return self.name == _UNREAD
+
     def wake(self) -> None:
         while self.on_room:
             self.on_room.pop()()

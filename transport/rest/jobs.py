@@ -23,6 +23,7 @@ from . import queueflow_views
 from .job_requests import CREATES, BulkFilter, CreateJob
 from .leases import context_size, whole_context
 from .queueflow_shapes import Closed, JobCreated, Paged, QueueFlowJob
+from .whole_pages import whole_page
 
 routes = Routes("jobs")
 
@@ -111,10 +112,14 @@ class JobPage(Paged):
     jobs: list[QueueFlowJob]
 
 
-@routes.on("GET", "/jobs", query=JobListQuery, reply=JobPage, full=Page[JobView])
+class JobsQuery(JobListQuery, LoadQuery):
+    pass
+
+
+@routes.on("GET", "/jobs", query=JobsQuery, reply=JobPage, full=Page[JobView])
 async def list_jobs(call: ApiCall) -> object:
-    """List jobs. Their payloads here have no `_context`."""
-    query = call.query(JobListQuery)
+    """List jobs. Their payloads here have no `_context`. The full view loads no large value."""
+    query = call.query(JobsQuery)
     if query.state and query.status and query.state != query.status:
         raise InvalidInput("state and status mean the same for a job, but are given different values")
     where = JobFilter(
@@ -128,7 +133,12 @@ async def list_jobs(call: ApiCall) -> object:
     page = await call.service.list_jobs(where)
     if call.full:
         return page
-    return query.queueflow_page("jobs", [queueflow_views.job(job) for job in page.items], page, call.limits)
+
+    async def show(job: JobView) -> object:
+        return queueflow_views.job(job)
+
+    shown = query.queueflow_page("jobs", page.items, page, call.limits)
+    return await whole_page(call, shown, "jobs", show, query.load)
 
 
 async def _shown(call: ApiCall, job: JobView, load: bool = True) -> object:

@@ -14,6 +14,7 @@ from ...actors.runtime.off_loop import over_steps
 from ...actors.service.run_analysis import RunAnalysis, read_analysis
 from ...actors.values.transfer import is_large, store, store_members
 from ...actors.values.views import has_tags, whole_as_json
+from ...workflow.definition.definition import Definition
 from ...workflow.errors import InvalidInput, NotFound
 from ...workflow.formats.parse import WireModel, WireWorkflow, envelope_depth, from_wire
 from ...workflow.messages import show
@@ -27,6 +28,7 @@ from ..http.sse import EVENT_STREAM, run_history, run_snapshots, send_events
 from . import queueflow_views
 from .job_requests import CREATES
 from .queueflow_shapes import Closed, Paged, QueueFlowWorkflow, WorkflowEvent, WorkflowStepState
+from .whole_pages import whole_page
 
 routes = Routes("workflows")
 
@@ -75,10 +77,14 @@ class WorkflowPage(Paged):
     workflows: list[QueueFlowWorkflow]
 
 
-@routes.on("GET", "/workflows", query=RunListQuery, reply=WorkflowPage, full=Page[RunSummary])
+class RunsQuery(RunListQuery, LoadQuery):
+    pass
+
+
+@routes.on("GET", "/workflows", query=RunsQuery, reply=WorkflowPage, full=Page[RunSummary])
 async def list_workflows(call: ApiCall) -> object:
     """List runs. The full view gives summaries, and so loads no run's steps or context."""
-    query = call.query(RunListQuery)
+    query = call.query(RunsQuery)
     where = RunFilter(
         name=query.name,
         state=query.state and query.state.value,
@@ -91,16 +97,22 @@ async def list_workflows(call: ApiCall) -> object:
     page = await call.service.list_runs(where)
     if call.full:
         return page
-    workflows = []
+    runs, definitions = [], {}
     for summary in page.items:
         with suppress(NotFound):  # Retention has just deleted it.
-            workflows.append(await _workflow(call, await call.service.get_run(summary.id)))
-    return query.queueflow_page("workflows", workflows, page, call.limits)
+            definitions[summary.id] = await call.service.get_definition(summary.id)
+            runs.append(await call.service.get_run(summary.id))
+    shown = query.queueflow_page("workflows", runs, page, call.limits)
+    return await whole_page(call, shown, "workflows", partial(_in_shape, definitions), query.load)
+
+
+async def _in_shape(definitions: dict[str, Definition], run: RunView) -> object:
+    definition = definitions[run.id]
+    return await over_steps(definition.size.steps, queueflow_views.workflow, run, definition)
 
 
 async def _workflow(call: ApiCall, run: RunView) -> object:
-    definition = await call.service.get_definition(run.id)
-    return await over_steps(definition.size.steps, queueflow_views.workflow, run, definition)
+    return await _in_shape({run.id: await call.service.get_definition(run.id)}, run)
 
 
 class RunQuery(WaitQuery, LoadQuery):

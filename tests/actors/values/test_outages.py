@@ -1,10 +1,13 @@
 """An outage of the place where large values are kept costs a job nothing."""
 
 import asyncio
+import time
+from types import SimpleNamespace
 
 import pytest
 from callboard import App, Context, InvalidInput, OutcomeUnknown, Unavailable
 from callboard.actors.values.transfer import store
+from callboard.cli.runners.apart import split_worker
 from callboard.workflow.values.codec import encode
 from callboard.workflow.values.loading import load
 
@@ -110,3 +113,19 @@ async def test_a_result_that_the_store_refuses_is_not_offered_again():
     async with working(on_the_loop) as rig:
         Outage(rig, "put", InvalidInput("too large"))
         assert (await rig.attempt(payload={"text": TEXT})).ending == "refused"
+
+
+async def test_a_servers_child_that_waits_for_the_store_is_not_taken_for_hung(monkeypatch):
+    clock = SimpleNamespace(monotonic=time.monotonic)
+    monkeypatch.setattr(split_worker, "time", clock)
+    async with working(in_a_thread) as rig:
+        child = split_worker._Child(rig, {}, {}, lambda: rig)
+        child.ready()
+        child.deliver([rig.delivery()])
+        Outage(rig, "put", Unavailable("full"))
+        later = time.monotonic() + 1000
+        clock.monotonic = lambda: later
+        with pytest.raises(Unavailable):
+            await child.put("acme", b"result")
+        assert not child.time_out_overdue(later + 10)
+        assert child.time_out_overdue(later + 100)

@@ -1,4 +1,4 @@
-"""Plain HTTP callers and workers give and get whole values, and lists load none."""
+"""Plain HTTP callers and workers give and get whole values, unless they ask for references."""
 
 from base64 import b64encode
 
@@ -9,7 +9,7 @@ BYTES = {"$callboard": "bytes", "base64": b64encode(RAW).decode()}
 ESCAPED = {"$callboard": "object", "value": {"$callboard": "large"}}
 
 
-async def test_a_job_is_leased_and_read_whole_and_listed_by_reference(api):
+async def test_a_job_is_leased_and_read_whole_or_by_reference(api):
     payload = {"text": TEXT, "raw": BYTES, "alike": ESCAPED}
     id = await api.enqueue(payload=payload)
     (lease,) = await api.lease()
@@ -18,7 +18,7 @@ async def test_a_job_is_leased_and_read_whole_and_listed_by_reference(api):
     job = await api.get(f"jobs/{id}")
     assert (job["payload"], job["result"]) == (payload, {"raw": BYTES})
 
-    (listed,) = (await api.get("jobs"))["jobs"]
+    (listed,) = (await api.get("jobs", load="false"))["jobs"]
     assert listed == await api.get(f"jobs/{id}", load="false")
     reference = listed["result"]["raw"]
     assert (reference["size"], listed["payload"]["raw"]) == (len(RAW), reference)

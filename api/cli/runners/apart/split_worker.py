@@ -8,8 +8,8 @@ import asyncio
 import json
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any, Final
@@ -39,6 +39,7 @@ CHECK_EVERY: Final = 1.0
 _TIME_TO_HAND_BACK: Final = 1.0
 _TIME_TO_EXIT: Final = 5.0
 """For the app's exit handlers, such as the one that sends the last spans."""
+_SLOW_TRANSFER: Final = 1.0
 _SCRAPE_TIMEOUT: Final = 2.0
 
 
@@ -70,6 +71,7 @@ class _Child:
         self._channel: Channel | None = None
         self._unsent: dict[Key, Delivery] = {}
         self._overdue_at: dict[Key, float] = {}
+        self._transfers = 0
         self.attempts: dict[Key, Delivery] = {}
         self.is_ready = asyncio.Event()
         self.changed = asyncio.Event()
@@ -94,12 +96,15 @@ class _Child:
         self.attempts.update(by_key)
         if not self.is_ready.is_set():
             return self._unsent.update(by_key)
+        self._start_timing(by_key)
+        self.tell("deliver", [replace(each, context=self._named_values(each)) for each in deliveries])
+
+    def _start_timing(self, deliveries: dict[Key, Delivery]) -> None:
         now = time.monotonic()
-        for key, each in by_key.items():
+        for key, each in deliveries.items():
             # The child waits that long for a timed-out handler, before it lets the retry start.
             wait = 0 if each.last_attempt else min(max(each.timeout, SHORTEST_GRACE), LONGEST_GRACE)
             self._overdue_at[key] = now + each.timeout + wait + TIMEOUT_GRACE
-        self.tell("deliver", [replace(each, context=self._named_values(each)) for each in deliveries])
 
     def _named_values(self, delivery: Delivery) -> Any:
         if (context := delivery.context) is None:
@@ -123,7 +128,7 @@ class _Child:
 
     def time_out_overdue(self, now: float) -> bool:
         """Whether there were any, which shows that the child has stopped enforcing timeouts."""
-        overdue = [key for key, at in self._overdue_at.items() if at <= now]
+        overdue = [key for key, at in self._overdue_at.items() if at <= now and not self._transfers]
         for key in overdue:
             self.tell("revoke", *key)
             error = f"timed out after {self.attempts[key].timeout:g} s, and its process does not answer"
@@ -176,10 +181,27 @@ class _Child:
         return await self._link.enqueue(tenant, requests)
 
     async def put(self, tenant: str, data: bytes) -> str:
-        return await self._blobs().put(tenant, data)
+        with self._transferring():
+            return await self._blobs().put(tenant, data)
 
     async def get(self, tenant: str, name: str) -> bytes:
-        return await self._blobs().get(tenant, name)
+        with self._transferring():
+            return await self._blobs().get(tenant, name)
+
+    @contextmanager
+    def _transferring(self) -> Iterator[None]:
+        """A child that waits for the store has not hung, and its timeouts leave that wait out."""
+        self._transfers += 1
+        began, failed = time.monotonic(), False
+        try:
+            yield
+        except Unavailable:
+            failed = True
+            raise
+        finally:
+            self._transfers -= 1
+            if failed or time.monotonic() - began > _SLOW_TRANSFER:
+                self._start_timing({key: self.attempts[key] for key in self._overdue_at})
 
     async def value(self, job_id: str, token: int, name: str) -> Json | None:
         return self._context(job_id, token).get(name)
