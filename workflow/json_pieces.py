@@ -4,10 +4,10 @@ orjson holds the GIL for the whole of a call, so one long call stalls the event 
 """
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from itertools import islice
-from typing import Any, Final, NamedTuple
+from typing import Any, Final, NamedTuple, TypeAlias
 
 import orjson
 
@@ -16,6 +16,8 @@ IN_PIECES: Final = ContextVar("callboard.in_pieces", default=False)
 
 PIECE_BYTES: Final = 64 * 1024
 PIECE_VALUES: Final = 20_000
+PIECES_CHECKED_FIRST: Final = 16
+"""Text of more pieces is checked to its end before any is kept, since values can take 30 times its size."""
 _MEMBERS_AT_ONCE: Final = 256
 
 _ARRAY: Final = ord("[")
@@ -23,6 +25,8 @@ _NOT_BRACKETS: Final = bytes(set(range(256)) - set(b"[]{}"))
 # Keys for the stand-ins that make a piece a whole document.
 _BEFORE: Final = b'"\\u0000before this piece"'
 _AFTER: Final = b'"\\u0000after this piece"'
+
+_Read: TypeAlias = Callable[[bytes, int], Any]
 
 
 class _Piece(NamedTuple):
@@ -35,16 +39,36 @@ class _Piece(NamedTuple):
     open_after: bytes
 
 
-def read_in_pieces(data: bytes, read: Callable[[bytes, int], Any]) -> Any:
+def read_in_pieces(data: bytes, read: _Read) -> Any:
     """`read` is given whole documents, and what to add to an offset in one to get its place in `data`.
 
     It must refuse a repeated key: it is also shown those that are repeated across pieces.
     """
+    if len(data) <= PIECES_CHECKED_FIRST * PIECE_BYTES:
+        return _joined(data, _cut(data), read, read)
+    pieces = []
+    for piece in _cut(data):
+        _read_piece(data, piece, [_BEFORE] * len(piece.open_before), read)
+        pieces.append(piece)
+    return _joined(data, pieces, _load, read)
+
+
+def load_in_pieces(data: bytes) -> Any:
+    """For text that we wrote ourselves, which needs no checks."""
+    return _joined(data, _cut(data), _load, _load)
+
+
+def _load(text: bytes, shift: int) -> Any:
+    return orjson.loads(text)
+
+
+def _joined(data: bytes, pieces: Iterable[_Piece], read: _Read, refuse: _Read) -> Any:
+    """`refuse` is shown a key that is repeated across pieces."""
     root: list[Any] = []
     containers = [root]  # Those that are open, outermost first.
     try:
-        for piece in _cut(data):
-            _join(containers, data, piece, read)
+        for piece in pieces:
+            _join(containers, data, piece, read, refuse)
     except Exception:
         while containers:  # Innermost first, since the traceback may refer to any of them.
             free_in_pieces(containers.pop())
@@ -52,12 +76,7 @@ def read_in_pieces(data: bytes, read: Callable[[bytes, int], Any]) -> Any:
     return root[0]
 
 
-def load_in_pieces(data: bytes) -> Any:
-    """For text that we wrote ourselves, which needs no checks."""
-    return read_in_pieces(data, lambda text, _: orjson.loads(text))
-
-
-def _join(containers: list[Any], data: bytes, piece: _Piece, read: Callable[[bytes, int], Any]) -> None:
+def _join(containers: list[Any], data: bytes, piece: _Piece, read: _Read, refuse: _Read) -> None:
     keys = [_BEFORE] * len(piece.open_before)
     # What the piece adds to each container that was open before it.
     parts: list[Any] = [[_read_piece(data, piece, keys, read)]]
@@ -72,7 +91,7 @@ def _join(containers: list[Any], data: bytes, piece: _Piece, read: Callable[[byt
             continue
         for key in filter(container.__contains__, part):
             keys[depth - 1] = orjson.dumps(key)
-            _read_piece(data, piece, keys, read)
+            _read_piece(data, piece, keys, refuse)
         container.update(part)
     del containers[1:]
     for _ in piece.open_after:
@@ -82,7 +101,7 @@ def _join(containers: list[Any], data: bytes, piece: _Piece, read: Callable[[byt
         _pop(containers[-1])
 
 
-def _read_piece(data: bytes, piece: _Piece, keys: list[bytes], read: Callable[[bytes, int], Any]) -> Any:
+def _read_piece(data: bytes, piece: _Piece, keys: list[bytes], read: _Read) -> Any:
     """Reopens the containers before the piece and closes those after it, around a stand-in at each end."""
     before = after = b""
     if piece.start:

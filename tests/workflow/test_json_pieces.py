@@ -2,6 +2,7 @@
 
 import json
 import sys
+import tracemalloc
 from contextvars import copy_context
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -84,6 +85,16 @@ def test_no_piece_is_much_longer_than_asked(monkeypatch):
         orjson.dumps(value), lambda text, _: lengths.append(len(text)) or orjson.loads(text)
     )
     assert read == value and max(lengths) < 250
+
+
+def test_long_text_that_is_refused_at_its_end_is_never_held_as_values():
+    text = b"[" + b'{"a":1},' * 50_000 + b'{"a":1,"a":2}]'
+    tracemalloc.start()
+    try:
+        assert "appears twice" in outcome(parse, text, "it", size=4096)
+        assert tracemalloc.get_traced_memory()[1] < 4 * len(text)  # As values it takes over 20 times.
+    finally:
+        tracemalloc.stop()
 
 
 def test_records_are_written_as_orjson_writes_them(monkeypatch):
