@@ -7,6 +7,7 @@ from pydantic import Field
 
 from ...actors.contract.requests import optional_name
 from ...actors.contract.views import ActivityView, QueueView, Stats, WorkerView
+from ...actors.runtime.off_loop import over_steps
 from ...workflow.definition.task_spec import TaskDeclaration
 from ...workflow.formats.parse import WireModel
 from ...workflow.options import check_queue_name
@@ -31,7 +32,9 @@ class QueueViews(Closed):
 async def list_queues(call: ApiCall) -> object:
     """List the queues that this tenant has used, by name."""
     queues, now = await call.service.list_queues(), datetime.now(UTC)
-    return {"queues": queues if call.full else [queueflow_views.queue(queue, now) for queue in queues]}
+    if call.full:
+        return {"queues": queues}
+    return {"queues": await over_steps(len(queues), lambda: [queueflow_views.queue(q, now) for q in queues])}
 
 
 async def _set_paused(call: ApiCall, name: str, paused: bool) -> object:
