@@ -89,6 +89,10 @@ class _Later:
     """Fan-outs that may have jobs left to stop."""
     orders_stored: bool = False
     """The run's row has orders."""
+    new_pauses: bool = False
+    """This turn has added a pause or a resume to them."""
+    resetting: bool = False
+    """A retry has steps left to reset."""
     barred: bool = False
 
 
@@ -214,7 +218,9 @@ class Supervisor(Actor[Turn]):
         if len(run.steps) <= LARGE_RUN_STEPS:
             return None if self.has_job_in_memory() else parking.parked_until(turn)
         self._services.runs.park_when_quiet(run)
-        return run.wake_at if run.journaled == run.log_start + len(run.log) else None
+        # If it left memory while it had asked for something, the answer would go to a run that is not there.
+        asked = any(type(effect) is not Wake for effect in turn.effects)
+        return None if asked or run.journaled != run.log_start + len(run.log) else run.wake_at
 
     def park_if_idle(self) -> None:
         """For a large run, between turns."""
@@ -241,25 +247,23 @@ class Supervisor(Actor[Turn]):
         run = self.run
         if run.orders is None:
             run.orders = []
-        elif pending["order"] in ("pause", "resume"):
-            # The later of the two decides, since it reaches every child.
-            run.orders = [
-                each
-                for each in run.orders
-                if each["to"] != pending["to"] or each["order"] not in ("pause", "resume")
-            ]
         run.orders.append(pending)
-        self._for_later()
+        self._for_later().new_pauses |= pending["order"] in parking.PAUSING
 
     def _catch_up(self, later: _Later) -> None:
         services, run = self._services, self.run
         if run.orders:
+            if later.new_pauses:
+                run.orders, later.new_pauses = parking.without_overruled(run.orders), False
             services.send_orders(self)
         if run.orders or later.orders_stored:
             run.row_changed = run.may_park = True
             later.orders_stored = bool(run.orders)
             if not run.orders:
                 services.changes.notify(run.id)  # Commands to its descendants were waiting for this.
+        if later.resetting and run.to_reset is None:
+            services.changes.notify(run.id)  # Commands to it were waiting for this.
+        later.resetting = run.to_reset is not None
         while later.expansions and not run.orders:
             services.turns.expansions.append((self, later.expansions.pop(0)))
         later.stopping = {index for index in later.stopping if _has_more_to_stop(run, index)}
@@ -267,7 +271,7 @@ class Supervisor(Actor[Turn]):
         if barred != later.barred:
             later.barred = barred
             (services.bar.impose if barred else services.bar.lift)(self)
-        if not (run.orders or later.stopping):
+        if not (run.orders or later.stopping or later.resetting):
             self._later = None
 
     def _log_failure(self) -> None:

@@ -90,7 +90,7 @@ class Calls:
         supervisor = hub.runs.get(run_id)
         if supervisor is None:
             # One reader at a time, so that the others find its copy and do not replay the run again.
-            async with _exclusive(hub, f"run {run_id}"):
+            async with exclusive(hub, f"run {run_id}"):
                 run = await self._stored_run(run_id)
         else:
             run = supervisor.run
@@ -228,7 +228,7 @@ def write(
 
 async def _once(calls: Calls, call_id: str, act: Callable[[], Awaitable[T]]) -> T:
     hub, id = calls._hub, calls._receipt_id("call", call_id)
-    async with _exclusive(hub, id):
+    async with exclusive(hub, id):
         if calls._repeated:
             receipt = (await hub.reader.find(RECEIPTS, [id])).get(id)
         else:
@@ -241,7 +241,7 @@ async def _once(calls: Calls, call_id: str, act: Callable[[], Awaitable[T]]) -> 
 
 
 @asynccontextmanager
-async def _exclusive(hub: Hub, id: str) -> AsyncIterator[None]:
+async def exclusive(hub: Hub, id: str) -> AsyncIterator[None]:
     while id in hub.calls:
         await hub.calls[id].wait()
     done = hub.calls[id] = asyncio.Event()

@@ -19,7 +19,7 @@ from ..contract.requests import Decision, NewRun, RunFilter
 from ..contract.views import Event, Page, RunSummary, RunView
 from ..leader.supervisor import Supervisor
 from ..runtime.off_loop import STEPS_AT_ONCE, over_steps
-from .base import key_reused, write
+from .base import exclusive, key_reused, write
 from .gates import GateCalls
 from .history import events
 from .large_runs import STEPS_PER_SLICE, view_in_slices
@@ -119,9 +119,8 @@ class RunCalls(GateCalls):
             while ids := list(islice(chain.from_iterable(map(reachable_children, level)), room)):
                 await family.enter_async_context(hub.loader.holding(ids))
                 level, room = [hub.runs[id].run for id in ids if id in hub.runs], room - len(ids)
-            # An ancestor's order that is still on its way was given first, and must arrive first.
-            while (sender := _ancestor_with_orders(supervisor)) is not None:
-                await hub.changes.wait(sender.id, None)
+            while (busy := _must_finish_first(supervisor)) is not None:
+                await hub.changes.wait(busy.id, None)
                 await hub.journal.admit(self._tenant)
             yield supervisor
 
@@ -170,9 +169,11 @@ class RunCalls(GateCalls):
             def find(id: str) -> Run | None:
                 return hub.runs[id].run if id in hub.runs else stored.get(id)
 
-            async with self._commanded(run_id) as supervisor:
+            # One at a time, since only a retry could change the run while a thread looks through it.
+            async with self._commanded(run_id) as supervisor, exclusive(hub, f"retry {run_id}"):
                 hub.turns.drain()
-                replaced = list(redone(supervisor.run, find)) if letters else []
+                machine.check_retry(run := supervisor.run)
+                replaced = await over_steps(len(run.steps), set, redone(run, find)) if letters else ()
                 supervisor.ask(machine.retry)
                 hub.dead_letters.settle(letters, replaced)
 
@@ -183,7 +184,10 @@ class RunCalls(GateCalls):
         return Page([run_summary(StoredRun(row)) for row in page.items], page.next_cursor, page.total)
 
 
-def _ancestor_with_orders(supervisor: Supervisor) -> Run | None:
+def _must_finish_first(supervisor: Supervisor) -> Run | None:
+    """The run if it is part way through a retry, or an ancestor whose earlier order is still on its way."""
+    if supervisor.run.to_reset is not None:
+        return supervisor.run
     ancestor = supervisor.parent
     while ancestor is not None and not ancestor.run.orders:
         ancestor = ancestor.parent

@@ -21,6 +21,8 @@ from .turn import ChildEnded, Remember, TellChild, TellChildren, Turn
 
 CHILDREN_AT_ONCE = 500
 """How many of a step's child runs are undone together, so that no turn is long."""
+STEPS_AT_ONCE = 1000
+"""How many steps a rollback looks at in one turn."""
 _NOTHING_OF_ITS_OWN = {CACHE_HIT, COMPENSATING, COMPENSATED, COMPENSATION_FAILED}
 
 
@@ -126,6 +128,7 @@ def _standing(children: Children, wanted: str, most: int | None = None) -> list[
 
 def begin(turn: Turn) -> None:
     """Starts a rollback from the leaves, or continues one that was interrupted."""
+    turn.run.put_off = None
     for step in turn.run.steps:
         step.waiting = len(step.spec.successors)
     advance(turn, [step for step in turn.run.steps if not step.waiting])
@@ -145,7 +148,9 @@ def resume(turn: Turn) -> None:
 
 def advance(turn: Turn, reached: list[StepRun]) -> None:
     run = turn.run
-    for step in reached:
+    for count, step in enumerate(reached):
+        if count == STEPS_AT_ONCE:
+            return turn.put_off(reached[count:])
         if step.waiting == 0 and _undo(turn, step):
             step.waiting = CLOSED
             for index in step.spec.predecessors:
@@ -153,7 +158,7 @@ def advance(turn: Turn, reached: list[StepRun]) -> None:
                 predecessor.waiting -= 1
                 if predecessor.waiting == 0:
                     reached.append(predecessor)
-    if run.undoing:
+    if run.undoing or run.put_off:
         return
     if any(map(_is_stuck, run.steps)):
         end(turn, COMPENSATION_FAILED)

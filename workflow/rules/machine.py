@@ -29,8 +29,8 @@ from ..state.step import CANCEL, DEADLINE, FAILURE, HALT, UNDO_BUSY, StepRun
 from ..values.codec import Json, error_text
 from . import advance, compensation, fan_out
 from .cache_key import cache_key
-from .retry import steps_to_reset
-from .turn import RUN_DEADLINE, WHOLE_RUN, ChildEnded, Order, Remember, StopJob, Turn, Wake
+from .retry import last_first, steps_to_reset
+from .turn import RUN_DEADLINE, WHOLE_RUN, ChildEnded, Expand, Order, Remember, StopJob, Turn, Wake
 
 _JOB_CANCELLED = "job was cancelled"
 
@@ -60,6 +60,8 @@ def recover(turn: Turn) -> None:
     run = turn.run
     if run.state == COMPENSATING:
         return compensation.begin(turn)
+    if run.stored_in_retry and _retries_in_slices(run):
+        return _reset_in_slices(turn)
     if run.deadline_at is not None:
         turn.effects.append(Wake(RUN_DEADLINE, run.deadline_at))
     advance.recount(turn)
@@ -221,7 +223,7 @@ def parent_orders(turn: Turn, order: Order, number: int | None) -> None:
 def wake(turn: Turn, index: int, at: float) -> None:
     run = turn.run
     if index == RUN_DEADLINE:
-        if run.deadline_at == at and run.state in (RUNNING, PAUSED):
+        if run.deadline_at == at and run.state in (RUNNING, PAUSED) and run.to_reset is None:
             advance.stop(turn, DEADLINE, f"workflow timed out after {run.definition.timeout:.10g}s")
     elif (step := run.steps[index]).due_at == at:
         step.spec.traits.wake(turn, step)
@@ -230,12 +232,22 @@ def wake(turn: Turn, index: int, at: float) -> None:
 
 def expand(turn: Turn, index: int) -> None:
     if index == WHOLE_RUN:
-        return advance.take_up(turn)
+        return _go_on(turn)
     step = turn.run.steps[index]
     if step.state == RUNNING and step.fan.yielded:
         step.fan.yielded = False
         advance.advance_items(turn, step)
         advance.advance(turn)
+
+
+def _go_on(turn: Turn) -> None:
+    """With whatever had too many steps for one turn."""
+    if turn.run.to_reset is not None:
+        _reset_more(turn)
+    elif turn.run.state == COMPENSATING:
+        compensation.advance(turn, turn.take_up(compensation.STEPS_AT_ONCE))
+    else:
+        advance.take_up(turn)
 
 
 def stop_more(turn: Turn, index: int) -> None:
@@ -265,7 +277,7 @@ def abort(turn: Turn, error: str) -> None:
     if not run.live:
         return
     turn.due.clear()
-    run.put_off = run.to_stop = None
+    run.put_off = run.to_stop = run.to_reset = None
     run.stopped(turn.now, HALT, error, False)
     for step in run.steps:
         if step.state == COMPENSATING:
@@ -318,10 +330,39 @@ def _retry(turn: Turn, paused: bool) -> None:
     if turn.run.state == COMPENSATION_FAILED:
         return compensation.resume(turn)
     turn.run.revived(turn.now, _set_deadline(turn))
+    if _retries_in_slices(turn.run):
+        return _reset_in_slices(turn)
     for step, undone, afresh in steps_to_reset(turn.run):
         turn.run.step_reset(turn.now, step.spec.index, undone, afresh)
     advance.recount(turn)
     _go(turn, paused)
+
+
+def _retries_in_slices(run: Run) -> bool:
+    """A child's retry is one turn, because its parent's next order cannot wait as a command can."""
+    return run.parent is None and len(run.steps) > advance.STEPS_PER_TURN
+
+
+def _reset_in_slices(turn: Turn) -> None:
+    turn.run.put_off, turn.run.to_reset = None, last_first(turn.run)
+    _reset_more(turn)
+
+
+def _reset_more(turn: Turn) -> None:
+    """Nothing starts, and the deadline does not strike, until the last step is reset."""
+    run = turn.run
+    for count, reset in enumerate(run.to_reset or (), 1):
+        if reset is not None:
+            step, undone, afresh = reset
+            run.step_reset(turn.now, step.spec.index, undone, afresh)
+        if count == advance.STEPS_PER_TURN:
+            turn.world.allowance -= count
+            return turn.effects.append(Expand(WHOLE_RUN))
+    run.to_reset = None
+    if run.deadline_at is not None:
+        turn.effects.append(Wake(RUN_DEADLINE, run.deadline_at))
+    advance.recount(turn)
+    advance.advance(turn)
 
 
 def decide(
@@ -341,8 +382,10 @@ def decide(
         verdict = "approved" if step.decision.approved else "rejected"
         decider = f" by {step.decision.by}" if step.decision.by else ""
         raise Conflict(f"gate {name!r} was already {verdict}{decider}", "already_decided")
-    if step.state not in UNSETTLED_STEP:
-        raise Conflict(f"gate {name!r} can no longer be reached: it is {step.state}", "unreachable")
+    # In a large run, a stop may not have reached the gate yet.
+    state = CANCELLED if step.state in UNSETTLED_STEP and advance.is_stopping(run, step) else step.state
+    if state not in UNSETTLED_STEP:
+        raise Conflict(f"gate {name!r} can no longer be reached: it is {state}", "unreachable")
     run.decided(turn.now, step.spec.index, approved, by, data, reason, key)
     if step.state == WAITING_APPROVAL:
         advance.apply_decision(turn, step)

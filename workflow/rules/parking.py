@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Iterator
 from itertools import islice
+from typing import Final
 
 from ..state.job import Job
 from ..state.run import NEVER, PendingOrder, Run
@@ -9,6 +10,8 @@ from ..state.states import COMPENSATING, COMPLETED, PENDING, READY, RUNNING, UNS
 from ..state.step import UNDO_DUE
 from . import advance, fan_out
 from .turn import RUN_DEADLINE, Turn
+
+PAUSING: Final = ("pause", "resume")
 
 
 def timers(run: Run) -> list[tuple[float, int]]:
@@ -50,7 +53,7 @@ def parked_until(turn: Turn) -> float | None:
     What it is in the middle of is not stored, so a new leader must load the run to start that again.
     """
     run = turn.run
-    if run.state == COMPENSATING or run.put_off is not None or run.to_stop is not None:
+    if run.state == COMPENSATING or (run.put_off, run.to_stop, run.to_reset) != (None, None, None):
         return None
     for step in run.steps:
         if step.state == PENDING:
@@ -62,6 +65,12 @@ def parked_until(turn: Turn) -> float | None:
         ):
             return None
     return min([NEVER, *(at for at, _ in timers(run))])
+
+
+def without_overruled(orders: list[PendingOrder]) -> list[PendingOrder]:
+    """Of a pause and a resume to the same children the later decides, since it reaches them all."""
+    last = {each["to"]: each for each in orders if each["order"] in PAUSING}
+    return [each for each in orders if each["order"] not in PAUSING or last[each["to"]] is each]
 
 
 def recipients(run: Run, pending: PendingOrder) -> Iterator[tuple[int, str]]:

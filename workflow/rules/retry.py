@@ -1,15 +1,38 @@
 """The rules for which steps a retry resets."""
 
 from collections.abc import Callable, Iterator
+from typing import TypeAlias
 
 from ..state.run import Run
-from ..state.states import CACHE_HIT, COMPENSATED, COMPENSATION_FAILED, COMPLETED
+from ..state.states import CACHE_HIT, COMPENSATED, COMPENSATION_FAILED, COMPLETED, PENDING
 from ..state.step import UNDO_DONE, UNDO_STUCK, WHEN, StepRun
 from .compensation import can_be_undone, is_undone
 
+Reset: TypeAlias = tuple[StepRun, bool, bool]
+"""A step to reset, whether it was undone, and whether it forgets its items."""
 
-def steps_to_reset(run: Run) -> Iterator[tuple[StepRun, bool, bool]]:
-    """Each step to reset, whether it was undone, and whether it forgets its items."""
+
+def steps_to_reset(run: Run) -> Iterator[Reset]:
+    return filter(None, _verdicts(run))
+
+
+def last_first(run: Run) -> Iterator[Reset | None]:
+    """The same steps, for a retry that takes several batches. It gives None while it is still looking.
+
+    Whether a step is reset depends only on its ancestors. They are reset after it, so a new leader that
+    finds the retry half done picks exactly the steps that are left.
+    """
+    found: list[Reset] = []
+    for verdict in _verdicts(run):
+        if verdict is not None and verdict[0].state != PENDING:
+            found.append(verdict)
+        yield None
+    while found:
+        yield found.pop()
+
+
+def _verdicts(run: Run) -> Iterator[Reset | None]:
+    """One for each step, ancestors first."""
     # The steps that were undone or reset, and their descendants.
     undone_above: set[int] = set()
     reset_above: set[int] = set()
@@ -30,8 +53,7 @@ def steps_to_reset(run: Run) -> Iterator[tuple[StepRun, bool, bool]]:
             undone_above.add(index)
         if reset or after_reset:
             reset_above.add(index)
-        if reset:
-            yield step, undone, step.result is not None or after_undone
+        yield (step, undone, step.result is not None or after_undone) if reset else None
 
 
 def redone(run: Run, find: Callable[[str], Run | None]) -> Iterator[str]:

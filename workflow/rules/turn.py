@@ -1,5 +1,6 @@
 """What the rules work with while they handle a run's mail, and the effects that they ask for."""
 
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Final, TypeAlias
@@ -151,6 +152,24 @@ class Turn:
         self.effects: list[Effect] = []
         self.due: list[StepRun] = []
         """Steps that have just settled or become ready, which `advance` has yet to look at."""
+
+    def put_off(self, steps: list[StepRun]) -> None:
+        """Leaves them for a later batch. That is not stored: a new leader counts again which are due."""
+        if self.run.put_off is None:
+            self.run.put_off = deque()
+            self.effects.append(Expand(WHOLE_RUN))
+        self.run.put_off.extend(steps)
+
+    def take_up(self, most: int) -> list[StepRun]:
+        """The next of the steps that were put off. It asks for another turn if more are left."""
+        left = self.run.put_off or deque()
+        steps = [left.popleft() for _ in range(min(len(left), most))]
+        self.world.allowance -= most
+        if left:
+            self.effects.append(Expand(WHOLE_RUN))
+        else:
+            self.run.put_off = None
+        return steps
 
     def handler_key(self, step: StepRun) -> str:
         return f"{self.run.key_scope}-{step.spec.index}.{step.generation}"

@@ -121,6 +121,10 @@ class Run:
     """Steps that are due, and that were too many for one turn."""
     to_stop: Iterator[StepRun] | None = None
     """The steps that a stop has yet to reach, if they were too many for one turn."""
+    to_reset: Iterator[tuple[StepRun, bool, bool] | None] | None = None
+    """The rest of a retry, if the steps were too many for one turn. Commands wait until it is done."""
+    stored_in_retry: bool = False
+    """The last fact that was replayed is one of a retry's, so that may have been cut short."""
     lineage: dict[int, bytes] | None = None
     """By step: a digest of its result and its ancestors', for cache keys."""
     log: list[Fact] = field(init=False)
@@ -169,6 +173,8 @@ class Run:
         """Applies facts that a checkpoint holds."""
         for fact in facts:
             _FACTS[fact[0]](self, *fact[1:])
+        if self.log:
+            self.stored_in_retry = self.log[-1][0] in ("revived", "reset")
         self.journaled = self.tabled = self.log_start = self.log_start + len(self.log)
         self.log = []
         self.row_changed = False

@@ -2,9 +2,11 @@
 
 import pytest
 from callboard import Workflow
+from callboard.actors.leader import supervisor
 from callboard.actors.paging import overflow
 from callboard.actors.parking import child_orders
-from callboard.workflow.rules import machine
+from callboard.actors.runtime import turns
+from callboard.workflow.rules import fan_out, machine
 
 from tests.actors.parking.test_families import WORKING, crash, fan
 
@@ -74,3 +76,26 @@ async def test_the_job_of_an_aborted_run_does_not_start_after_a_crash(rig, monke
     await crash(rig)
     assert await drain(rig) == [run.id for run in others]
     assert (await rig.engine.stats()).jobs == {"completed": 19, "cancelled": 1}
+
+
+async def test_a_large_run_that_comes_back_stays_until_it_has_started_the_items_that_it_asked_to(
+    rig, monkeypatch
+):
+    monkeypatch.setattr(supervisor, "LARGE_RUN_STEPS", 0)
+    monkeypatch.setattr(fan_out, "MOST_UNCLAIMED", 2)
+    engine = await rig.start()
+    await engine.enqueue_many("t", [{}] * 20)
+    run = await engine.submit(Workflow("fan").fan_out("all", "t", items_from="n"), {"n": [*range(6)]})
+    for _ in range(3):
+        await rig.evict()
+    assert not rig.hub.runs
+    with monkeypatch.context() as busy:  # As if other fan-outs took every batch's allowance.
+        busy.setattr(turns, "ITEMS_PER_BATCH", 0)
+        rig.hub.world.allowance = 0
+        async with rig.hub.loader.holding([run.id]):
+            pass
+        for _ in range(2):
+            rig.hub.runs.evict_unused()
+        assert run.id in rig.hub.runs
+    assert (await drain(rig)).count(run.id) == 6
+    assert (await run.get()).state == "completed"

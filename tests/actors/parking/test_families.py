@@ -113,6 +113,21 @@ async def test_other_work_is_claimed_while_orders_wait_for_the_store(rig):
     assert rig.hub.runs[run.id].run.orders
 
 
+async def test_of_the_pauses_and_resumes_still_to_be_sent_only_each_steps_last_is_kept(rig):
+    workflow = Workflow("many")
+    for number in range(30):
+        workflow.sub_workflow(f"s{number}", WORKING)
+    run = await (await rig.start()).submit(workflow)
+    await rig.settle()
+    for command in (run.pause, run.resume, run.pause):
+        await command()
+    orders = rig.hub.runs[run.id].run.orders
+    assert {each["order"] for each in orders} == {"pause"}
+    assert len({each["to"] for each in orders}) == len(orders)
+    await rig.settle()
+    assert (await rig.engine.stats()).runs == {"paused": 31}
+
+
 async def test_a_child_that_is_resumed_alone_stays_so_whatever_is_still_on_its_way(rig):
     run, children = await fan(rig, WORKING)
     await run.pause()
