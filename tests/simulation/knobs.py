@@ -13,6 +13,8 @@ _KNOBS = {
     "callboard.actors.runtime.turns.STOPS_PER_BATCH": (1, 1, 1000),
     "callboard.workflow.rules.compensation.CHILDREN_AT_ONCE": (1, 500),
     "callboard.workflow.rules.advance.STEPS_PER_TURN": (1, 1000),
+    "callboard.workflow.rules.compensation.STEPS_AT_ONCE": (1, 1000),
+    "callboard.actors.leader.supervisor.LARGE_RUN_STEPS": (0, 64),
     "callboard.actors.leader.live_runs.NEAR": (0.01, 0.01, 1, 5),
     "callboard.actors.parking.loader.RUNS_PER_READ": (1, 2, 250),
     "callboard.actors.parking.waker.PAGES_AHEAD": (1, 20),

@@ -1,6 +1,5 @@
 """The rules for going forward: when a step runs, what its ending does, and how a run stops."""
 
-from collections import deque
 from collections.abc import Iterator
 from typing import Any, Final
 
@@ -25,7 +24,7 @@ from ..values.codec import Json, byte_length, error_text, recode
 from ..values.loading import NotLoaded
 from . import compensation, fan_out
 from .cache_key import cache_key
-from .turn import WHOLE_RUN, Expand, HoldJobs, Load, LookUp, StopJob, StopMore, TellChildren, Turn, Wake
+from .turn import WHOLE_RUN, HoldJobs, Load, LookUp, StopJob, StopMore, TellChildren, Turn, Wake
 
 _STOP_ERRORS: Final = {
     HALT: "workflow halted by an upstream failure",
@@ -34,7 +33,7 @@ _STOP_ERRORS: Final = {
 }
 PARENT_ENDED: Final = "parent workflow ended"
 STEPS_PER_TURN = 1000
-"""A run with more steps than this starts and stops them over several batches."""
+"""A run with more steps than this starts, stops and resets them over several batches."""
 
 
 def recount(turn: Turn) -> None:
@@ -72,14 +71,11 @@ def advance(turn: Turn) -> None:
 
 
 def _first_due(turn: Turn) -> Iterator[StepRun]:
-    """Puts off the rest. That is not stored, since a new leader counts again which steps are due."""
+    """Puts off the rest."""
     run = turn.run
     for count, step in enumerate(turn.due):
         if count == STEPS_PER_TURN:
-            if run.put_off is None:
-                run.put_off = deque()
-                turn.effects.append(Expand(WHOLE_RUN))
-            return run.put_off.extend(turn.due[count:])
+            return turn.put_off(turn.due[count:])
         # A step that a stop has yet to reach must not start meanwhile.
         if step.state == PENDING and run.to_stop is not None and is_stopping(run, step):
             cancel(turn, step)
@@ -88,15 +84,9 @@ def _first_due(turn: Turn) -> Iterator[StepRun]:
 
 def take_up(turn: Turn) -> None:
     """Goes on with the steps that were put off."""
-    run = turn.run
-    # A step can be due twice, so some may be left when all have closed.
-    put_off = run.put_off if run.put_off and run.open else deque()
-    turn.due += [put_off.popleft() for _ in range(min(len(put_off), STEPS_PER_TURN))]
-    turn.world.allowance -= STEPS_PER_TURN
-    if put_off:
-        turn.effects.append(Expand(WHOLE_RUN))
-    else:
-        run.put_off = None
+    if not turn.run.open:  # A step can be due twice, so some may be left when all have closed.
+        turn.run.put_off = None
+    turn.due += turn.take_up(STEPS_PER_TURN)
     advance(turn)
 
 
