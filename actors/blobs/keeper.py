@@ -17,8 +17,8 @@ from typing import Final
 
 from cachetools import LRUCache
 
-from ...persistence.blobs.place import gathered
-from ...persistence.blobs.places import SETTING_ID, SMALL_BYTES, TABLE, Places, Whereabouts, new_key
+from ...persistence.blobs.place import SMALL_BYTES, gathered
+from ...persistence.blobs.places import SETTING_ID, TABLE, Places, Whereabouts, new_key
 from ...persistence.journal.journal import Journal
 from ...persistence.records.reader import Reader
 from ...persistence.schema import BLOB_TOMBSTONES, BLOBS, SETTINGS, BlobRow, BlobTombstoneRow

@@ -7,7 +7,10 @@ from pathlib import Path
 from typing import Final, NamedTuple, Protocol
 
 from ...workflow.blobs.check import Chunk
-from ...workflow.size_limits import MIB
+from ...workflow.size_limits import KIB, MIB
+
+SMALL_BYTES: Final = 256 * KIB
+"""Up to this size a file of its own costs more than its bytes, so SQLite keeps a blob in its table."""
 
 _GROUP_BYTES: Final = 4 * MIB
 _GROUP_PIECES: Final = 32

@@ -7,19 +7,15 @@ from typing import Final, NamedTuple
 
 from ...workflow.blobs.names import split_name
 from ...workflow.errors import InvalidInput, StoreError
-from ...workflow.size_limits import KIB
 from ..schema import SettingRow
 from .folder import Folder
-from .place import Home, Place
+from .place import SMALL_BYTES, Home, Place
 
 TABLE: Final = "table"
 FOLDER: Final = "folder"
 
 SETTING_ID: Final = "blobs"
 """Of the setting that records where new blobs go."""
-
-SMALL_BYTES: Final = 256 * KIB
-"""Up to this size a file of its own costs more than its bytes, so SQLite keeps a blob in its table."""
 
 _FILES_PER_FOLDER: Final = 16_384
 _URL: Final = re.compile(r"s3://[a-z0-9][a-z0-9._-]*(/[\w=-][\w.=-]*)*", re.ASCII)

@@ -1,16 +1,28 @@
-"""Blobs inside the database, a row for each chunk. A SQLite file in use has only its small ones there."""
+"""Blobs inside the database, a row for each chunk. A SQLite file in use has only its small ones there.
+
+A row's id is the blob's key and the chunk's offset. A small blob is one row, and is compressed if that saves
+much, since a write's time follows the pages that it fills. Its id then ends with its whole size.
+"""
 
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, TypeAlias
 
+import zstandard
+
 from ...workflow.blobs.check import Chunk
-from .place import GroupWriter, Piece
+from .place import SMALL_BYTES, GroupWriter, Piece, gathered
 
 Execute: TypeAlias = Callable[[str, Sequence[Any]], Awaitable[Any]]
 """Runs one statement with parameters $1, $2 and so on, commits it, and gives its first value."""
 
 _KEYS_PER_DELETE = 16
+_OFFSET_DIGITS = 12
+_LEAST_COMPRESSED = 4096
+_READ = "SELECT data FROM blob_chunks WHERE id >= $1 AND id < $2"
+_SIZE_IN_ID = f"CAST(nullif(substr(id, length($1) + {_OFFSET_DIGITS + 1}), '') AS integer)"
+_SIZE = f"SELECT sum(coalesce({_SIZE_IN_ID}, length(data))) FROM blob_chunks WHERE id > $1 AND id < $2"
 
 
 def create_chunks(text: str, binary: str) -> str:
@@ -24,22 +36,29 @@ class ChunkTable:
         self._read = read
         self._write = writers[0]
         self._group = GroupWriter(*[partial(_insert, each) for each in writers])
+        self._compress = zstandard.ZstdCompressor(level=1).compress
 
     async def write(self, key: str, size: int, chunks: AsyncIterator[Chunk]) -> None:
+        if size <= SMALL_BYTES:
+            id, data = _chunk_id(key, 0), await gathered(chunks)
+            if len(data) == size >= _LEAST_COMPRESSED and len(packed := self._compress(data)) < size * 3 // 4:
+                id, data = f"{id}{size}", packed
+            return await self._group.write(Piece(id, data))
         start = 0
         async for chunk in chunks:
             await self._group.write(Piece(_chunk_id(key, start), chunk))
             start += len(chunk)
 
     async def read(self, key: str, size: int) -> AsyncGenerator[Chunk, None]:
-        start, statement = 0, "SELECT data FROM blob_chunks WHERE id = $1"
-        while start < size and (chunk := await self._read(statement, [_chunk_id(key, start)])):
+        start = 0
+        while start < size and (chunk := await self._read(_READ, [id := _chunk_id(key, start), f"{id}:"])):
+            if len(chunk) < size <= SMALL_BYTES:
+                chunk = _decompressed(chunk, size)
             start += len(chunk)
             yield chunk
 
     async def size(self, key: str) -> int | None:
-        statement = "SELECT sum(length(data)) FROM blob_chunks WHERE id > $1 AND id < $2"
-        total: int | None = await self._read(statement, _bounds(key))
+        total: int | None = await self._read(_SIZE, _bounds(key))
         return total
 
     async def delete(self, keys: Sequence[str]) -> None:
@@ -50,7 +69,15 @@ class ChunkTable:
 
 
 def _chunk_id(key: str, start: int) -> str:
-    return f"{key}:{start:012}"
+    return f"{key}:{start:0{_OFFSET_DIGITS}}"
+
+
+def _decompressed(stored: bytes, size: int) -> bytes:
+    """Damaged bytes are given as they are, for the reader's check to refuse."""
+    with suppress(zstandard.ZstdError):
+        if zstandard.frame_content_size(stored) == size:
+            return zstandard.decompress(stored)
+    return stored
 
 
 def _bounds(key: str) -> list[str]:

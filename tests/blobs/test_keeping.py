@@ -6,11 +6,12 @@ from hashlib import sha256
 from pathlib import Path
 
 import pytest
+import zstandard
 from callboard import Engine, InvalidInput, Limits, Unavailable
 from callboard.actors.blobs.recent import KEPT_SECONDS
 from callboard.actors.contract.blobs import chunks_of
 from callboard.persistence.blobs import folder
-from callboard.persistence.blobs.places import SMALL_BYTES
+from callboard.persistence.blobs.place import SMALL_BYTES
 from callboard.workflow.blobs.names import BlobError, blob_name
 
 from tests.blobs.rig import LONG, MEDIUM, TENANT, content
@@ -64,6 +65,22 @@ async def test_a_small_value_goes_in_the_database_with_one_commit_of_its_row(new
     assert len(site.files()) == 1
     await site.start()
     assert await site.get(name) == data
+
+
+@pytest.mark.parametrize("kind", ["sqlite", "postgres"])
+async def test_small_text_is_stored_compressed_and_comes_back_as_it_was_given(new_site, kind):
+    site, text = await new_site(kind).start(), str(list(range(15_000))).encode()
+    name = await site.put(text)
+    assert await site.held() < len(text) * 3 // 4
+    frame = zstandard.compress(content(0))  # A user's own is not undone.
+    other = await site.put(frame)
+    await site.start()
+    assert (await site.get(name), await site.get(other)) == (text, frame)
+    assert await site.engine.host.blobs.pin(TENANT, sha256(text).hexdigest()) == name
+    await site._sql("UPDATE blob_chunks SET data = substr(data, 1, 500)")
+    with pytest.raises(BlobError, match="is damaged"):
+        await site.get(name)
+    assert await site.get(await site.put(text)) == text
 
 
 async def test_a_value_just_written_is_not_taken_for_one_like_it_nor_trusted_for_long(new_site):
