@@ -3,6 +3,8 @@ from callboard.persistence.open import open_store
 
 
 async def test_reading_small_jobs_in_order_loads_no_large_neighbour(location, monkeypatch):
+    # As in a store of an older format, whose large results are in their rows.
+    monkeypatch.setattr("callboard.workflow.values.tags.LARGE_BYTES", 1 << 20)
     app = App()
 
     @app.task
