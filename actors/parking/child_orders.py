@@ -21,7 +21,7 @@ from .loader import Loader
 
 log = logging.getLogger("callboard.supervisor")
 
-ORDERS_PER_BATCH: Final = 250
+ORDERS_PER_BATCH: Final = 100
 """Of those to all of a step's children. The rules themselves bound the orders to single children."""
 _TRY_AGAIN_AFTER: Final = 1.0
 

@@ -27,7 +27,7 @@ from .view_builders import run_summary, run_view
 
 Values = TypeVarTuple("Values")
 
-CHILDREN_LOADED_FIRST: Final = 250
+CHILDREN_LOADED_FIRST: Final = 100
 """How many of a run's descendants are brought into memory before a command that may reach them."""
 
 
