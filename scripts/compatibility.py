@@ -16,7 +16,7 @@ SHORT_SUITE = [
     "tests/behaviour/test_kinds.py",
     "tests/api/cli/test_frame.py",
     "tests/api/cli/test_run.py",
-    "tests/observability",
+    "tests/actors/telemetry",
     "tests/persistence/formats",
     "tests/transport/http/test_auth.py",
     "tests/workflow/values/test_codec.py",
