@@ -20,7 +20,6 @@ Those are the bytes that SQLite locks in `-shm`, where a process's connections s
 database each has its own, and one may release what another took, so those locks stay as they are.
 """
 
-import os
 import platform
 import sys
 from collections.abc import Iterator
@@ -87,10 +86,14 @@ def _load(code: bytes) -> int:
     import fcntl
     import mmap
 
-    map_file = ctypes.CDLL(None).mmap
+    # From the C library, since Pythons that were built on an old system, as conda's are, lack memfd_create.
+    libc = ctypes.CDLL(None)
+    if not hasattr(libc, "memfd_create") or (descriptor := libc.memfd_create(b"callboard-fcntl", 0)) < 0:
+        raise OSError("cannot make a file in memory")
+    map_file = libc.mmap
     map_file.argtypes = [ctypes.c_long] * 6
     map_file.restype = ctypes.c_long
-    with open(os.memfd_create("callboard-fcntl"), "r+b", buffering=0) as file:
+    with open(descriptor, "r+b", buffering=0) as file:
         fcntl.fcntl(file, fcntl.F_OFD_GETLK, bytes(32))  # Fails where there are no such locks.
         file.write(code)
         address: int = map_file(
