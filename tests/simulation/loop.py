@@ -1,11 +1,23 @@
 """An event loop whose time jumps to the next timer, and the clock that the engine reads from it."""
 
 import asyncio
+from itertools import count
 
 from tests.model.rig import START
 
 _MOST_ROUNDS_IN_AN_INSTANT = 100_000
 _SHORTEST_DELAY = 1e-6
+
+
+class _NumberedTask(asyncio.Task):
+    """anyio cancels a group's tasks in the order of a set, which must not depend on their addresses."""
+
+    def __init__(self, loop, coroutine, **options):
+        self._number = next(loop.task_numbers)
+        super().__init__(coroutine, loop=loop, **options)
+
+    def __hash__(self):
+        return self._number
 
 
 class VirtualLoop(asyncio.BaseEventLoop):
@@ -16,6 +28,8 @@ class VirtualLoop(asyncio.BaseEventLoop):
         self._selector = self
         self._now = 0.0
         self._rounds = 0
+        self.task_numbers = count()
+        self.set_task_factory(_NumberedTask)
 
     def time(self):
         return self._now

@@ -35,7 +35,9 @@ def simulate(seed):
     # When a weak reference dies must not depend on the garbage that earlier seeds left.
     gc.disable()
     try:
-        with asyncio.Runner(loop_factory=VirtualLoop) as runner:
+        # anyio keeps nested cancel scopes in a set too. With one hash they keep the order of their entry.
+        in_order = patch("anyio._backends._asyncio.CancelScope.__hash__", lambda _: 0)
+        with in_order, asyncio.Runner(loop_factory=VirtualLoop) as runner:
             runner.run(world.play())
     except Exception as violation:
         violation.add_note(f"To replay: python -m tests.simulation --from {seed} --seeds 1 --trace")
