@@ -20,6 +20,7 @@ from .registration import declare_workflow
 from .workflow.definition.call import Buildable
 from .workflow.definition.task_spec import HookEvent, Limit
 from .workflow.errors import InvalidInput
+from .workflow.messages import show, suggest
 from .workflow.options import Duration, Options, check_name, check_options, seconds
 from .workflow.rules.releases import DeclaredWorkflow
 from .workflow.size_limits import DEFAULT_LIMITS
@@ -142,6 +143,10 @@ class App:
         return hook
 
     def _declarer(self, options: dict[str, Any]) -> Callable[[Callable[P, R]], Task[P, R]]:
+        for option in options:
+            if option not in TaskOptions.__annotations__:
+                hint = suggest(option, TaskOptions.__annotations__)
+                raise InvalidInput(f"unknown option {show(option)}{hint}")
         own = {key: options.pop(key) for key in _NOT_JOB_OPTIONS if key in options}
         if options.get("retry_delay") is None:
             options["retry_delay"] = FIRST_RETRY_DELAY

@@ -9,9 +9,11 @@ from typing import Any, Literal, TypeAlias, TypedDict, TypeGuard, TypeVar, Unpac
 from .actors.contract.new_jobs import EnqueueOptions, new_jobs, task_name
 from .actors.contract.registered import Registered
 from .actors.contract.requests import JobFilter, NewJob, NewRun, NewSchedule, Paging, RunFilter, members_bytes
+from .actors.flows.function import WorkflowFunction
 from .actors.leader.schedule import check_schedule
 from .actors.values.transfer import is_large
 from .workflow.definition.call import BoundCall, Buildable, unchanged
+from .workflow.definition.inputs import check_given
 from .workflow.definition.task_spec import Declared, TaskDeclaration
 from .workflow.errors import InvalidInput
 from .workflow.messages import bare, past_limit, show, suggest
@@ -52,6 +54,8 @@ def new_run(
             raise InvalidInput("a bound call has its arguments already: give it no context")
         context, workflow = workflow.values, workflow.workflow()
     if not hasattr(workflow, "build"):
+        if hasattr(workflow, "declaration"):
+            raise InvalidInput(f"{workflow!r} is not a workflow: start a task with enqueue()")
         raise InvalidInput(f"expected a Workflow or a built definition, not {type(workflow).__name__}")
     run = NewRun(
         workflow.build(),
@@ -143,6 +147,8 @@ def new_schedule(
         search_tags = encode_tags(given.pop("tags", None))
         plan.run = new_run(started, limits, **given)
         plan.run.tags = search_tags
+        if isinstance(target, WorkflowFunction):  # Or every firing would fail.
+            check_given(target.name, target.caller.required, plan.run.context)
         plan.by_name = sorted(plan.run.context) if isinstance(target, Registered) else None
     else:
         (plan.job,) = new_jobs(started, [given.pop("payload", None)], limits, False, **given)

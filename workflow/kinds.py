@@ -83,6 +83,8 @@ class _ItemsKind(StepKind):
 
 
 def _items_path(value: object, what: str, limits: Limits) -> tuple[str, ...]:
+    if isinstance(value, Place):
+        return _path(value, what, limits)
     if isinstance(value, list | tuple) and value and not isinstance(value[0], str):
         raise InvalidInput(
             f"{what} is a path to an array in the context, not the items: "

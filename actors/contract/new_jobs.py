@@ -1,10 +1,10 @@
 """From what a caller passes to `enqueue` to checked requests."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Coroutine, Iterable, Mapping, Sequence
 from datetime import MAXYEAR, MINYEAR, datetime
 from typing import Any, Unpack
 
-from ...workflow.definition.call import BoundCall
+from ...workflow.definition.call import BoundCall, Buildable
 from ...workflow.definition.definition import EMPTY_OBJECT
 from ...workflow.definition.task_spec import Declared
 from ...workflow.errors import InvalidInput
@@ -103,7 +103,14 @@ def task_name(task: Declared | str) -> str:
     try:
         return task.declaration.name
     except AttributeError:
-        raise InvalidInput(f"{task!r} is not a task: decorate it with @app.task, or give a name") from None
+        cure = "decorate it with @app.task, or give a name"
+        if isinstance(task, BoundCall):
+            cure = "give the task itself, without bind()"
+        elif isinstance(task, Buildable):
+            cure = "start a workflow with submit()"
+        elif isinstance(task, Coroutine):
+            cure = "write task.bind(...) in place of task(...)"
+        raise InvalidInput(f"{task!r} is not a task: {cure}") from None
 
 
 def start_time(

@@ -81,7 +81,7 @@ class Workflow:
         name: str,
         task_or_workflow: TaskRef | Buildable,
         *,
-        items_from: str | Sequence[str | int] | None = None,
+        items_from: str | Sequence[str | int] | Place | None = None,
         item_key: str | None = None,
         max_items: int | None = None,
         max_parallel: int | None = None,

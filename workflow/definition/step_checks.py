@@ -10,6 +10,7 @@ from ..messages import show, suggest
 from ..options import check_choice, check_name, check_options, seconds
 from ..size_limits import Limits
 from ..values.codec import Json, decode, encode, encode_object
+from .call import BoundCall, Buildable
 from .definition import Condition, Definition, Policy
 from .predicate import Predicate
 from .step_kind import Kind, Settings, StepKind
@@ -122,7 +123,13 @@ def _task_name(value: object, what: str, limits: Limits) -> str:
     declaration = getattr(value, "declaration", None)
     if isinstance(declaration, TaskDeclaration):
         return check_name(declaration.name, what)
-    hint = "; decorate the function with @app.task" if callable(value) else ""
+    hint = ""
+    if isinstance(value, BoundCall):
+        hint = "; leave out bind(), and give any values as payload="
+    elif isinstance(value, Buildable):
+        hint = "; a step starts a workflow with sub_workflow()"
+    elif callable(value):
+        hint = "; decorate the function with @app.task"
     raise InvalidInput(f"{what} must be a task or a task's name, not {show(value)}{hint}")
 
 
