@@ -8,7 +8,7 @@ from traceback import walk_tb
 from types import FrameType
 from typing import Any, Final
 
-OUR_FOLDER: Final = os.path.dirname(os.path.dirname(__file__)) + os.sep
+OUR_FOLDER: Final = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 
 
 def running_place(frame: FrameType | None = None) -> str:

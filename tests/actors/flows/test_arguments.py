@@ -51,7 +51,9 @@ async def test_an_unstorable_argument_names_its_line_and_the_cure():
 
 
 async def test_a_missing_await_is_named():
-    assert (await error_of(unawaited.bind())).endswith("An `await` is missing")
+    error = await error_of(unawaited.bind())
+    assert error.startswith("EncodingError: the result of workflow 'unawaited'")
+    assert error.endswith("An `await` is missing")
 
 
 @pytest.mark.parametrize("arguments", [("\ud800", 1), ("a", 2**70), ("a", True), (1, 1)])
