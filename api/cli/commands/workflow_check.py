@@ -57,7 +57,7 @@ async def check(target: Target, run_ids: tuple[str, ...], app: str, as_json: boo
     else:
         for each in mismatches:
             show("{run_id} ({workflow}): {mismatch}".format_map(each))
-        show(f"Checked {plural(checked, 'run')}: {len(mismatches) or 'none'} would not go on with this code.")
+        show(f"Checked {plural(checked, 'run')}: {len(mismatches) or 'none'} would be paused by this code.")
     if mismatches:
         raise click.exceptions.Exit(Exit.NOT_COMPLETED)
 

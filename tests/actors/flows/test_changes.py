@@ -143,7 +143,8 @@ async def test_the_check_finds_a_mismatch_beforehand(tmp_path):
     for name in ("ab", "ba"):
         (tmp_path / f"{name}.py").write_text(NEW_CODE.format(names=repr(name)))
     fits = callboard(*check, "ab:app", cwd=tmp_path)
-    assert (fits.returncode, fits.stderr) == (0, "") and "Checked 1 run: none" in fits.stdout
+    assert (fits.returncode, fits.stderr) == (0, "")
+    assert fits.stdout == "Checked 1 run: none would be paused by this code.\n"
     differs = callboard(*check, "ba:app", "--json", cwd=tmp_path)
     (found,) = json.loads(differs.stdout)["mismatches"]
     assert (differs.returncode, found["run_id"]) == (1, id) and "ba.py:9" in found["mismatch"]
