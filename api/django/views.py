@@ -49,7 +49,8 @@ def _serve(request: Any, rest: str) -> Any:
     assert engine._loop is not None
     exchange = Exchange(engine._loop, _gateway(engine), _visit(request, rest, access))
     reply = exchange.head()
-    headers = HttpResponse(headers=dict(reply.headers)).headers
+    # aiohttp's names are of a subclass of str, which runserver refuses.
+    headers = HttpResponse(headers={str(name): value for name, value in reply.headers}).headers
     if int(headers.get("Content-Length", _IN_MEMORY)) < _IN_MEMORY or reply.status in (204, 304):
         response = HttpResponse(b"".join(exchange), status=reply.status, headers=headers)
     else:

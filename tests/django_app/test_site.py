@@ -1,7 +1,7 @@
 """A real Django site: its web servers, its worker, its transactions, its tests and its checks."""
 
 import json
-from urllib.request import ProxyHandler, build_opener
+from urllib.request import HTTPCookieProcessor, ProxyHandler, build_opener
 
 import pytest
 from callboard import blocking
@@ -22,6 +22,15 @@ def test_views_start_work_that_the_worker_runs(working_site, server):
     with working_site.web(server) as url:
         assert get(f"{url}/order/{server}")["result"] == server
         assert get(f"{url}/async/a-{server}") == {"result": f"a-{server}", "state": "completed"}
+
+
+def test_runserver_serves_the_dashboard_and_the_api(working_site):
+    """Its wsgiref takes a header's name only as an exact str."""
+    browser = build_opener(ProxyHandler({}), HTTPCookieProcessor())
+    with working_site.web("runserver") as url:
+        for path in ("sign-in/admin", "ops/", "ops/dashboard/", "ops/api/v1/whoami"):
+            with browser.open(f"{url}/{path}", timeout=60) as reply:
+                assert reply.status == 200 and reply.read()
 
 
 def test_the_worker_runs_every_kind_of_handler_and_commands_use_the_sites_store(working_site):
