@@ -1,6 +1,7 @@
 """Who a bearer token stands for, and what that caller may do."""
 
 import re
+from base64 import urlsafe_b64encode
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from hashlib import sha256
@@ -77,6 +78,8 @@ class Credentials:
         dev: bool = False,
     ) -> None:
         keys = parse_api_keys(api_keys) if isinstance(api_keys, str) else list(api_keys)
+        if not all(isinstance(key, ApiKey) for key in keys):
+            raise InvalidInput('api_keys must be text, such as "token:tenant,other:tenant", or a list of ApiKey')
         if jwt_secret is not None and len(jwt_secret.strip().encode(errors="replace")) < _JWT_SECRET_BYTES:
             raise InvalidInput(
                 f"the JWT secret must have at least {_JWT_SECRET_BYTES} bytes, or a token's holder could "
@@ -155,7 +158,9 @@ def _from_jwt(token: str, secret: str) -> Caller:
         InvalidInput: _BAD_SUBJECT,
     }
     try:
-        claims = jwt.decode(token, secret, ["HS256"], options, leeway=_JWT_LEEWAY)
+        # PyJWT 3 takes no bare secret, and a JWK is the form that every supported version does take.
+        key = jwt.PyJWK({"kty": "oct", "k": urlsafe_b64encode(secret.encode()).decode()}, "HS256")
+        claims = jwt.decode(token, key, ["HS256"], options, leeway=_JWT_LEEWAY)
         tenant = check_name(claims["sub"], "sub")
     except jwt.MissingRequiredClaimError as error:
         raise unauthorized(f"the token has no {error.claim}") from None

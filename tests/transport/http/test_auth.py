@@ -223,6 +223,20 @@ async def test_a_jwt_is_judged_only_by_the_claims_that_grant_something_and_a_ref
             assert reply.status == 401 and cause in reply.headers["Callboard-Reason"]
 
 
+def test_a_jwt_is_checked_without_the_raw_key_that_pyjwt_3_refuses(monkeypatch):
+    decode = jwt.decode
+
+    def as_in_version_3(token, key, *args, **options):
+        if isinstance(key, str | bytes):
+            raise TypeError("not a key")
+        return decode(token, key, *args, **options)
+
+    monkeypatch.setattr(jwt, "decode", as_in_version_3)
+    secret = "é~?" * 20
+    caller = Credentials(jwt_secret=secret).admit(f"Bearer {signed(key=secret)}", "tenant", writes=True)
+    assert caller.tenant == "acme"
+
+
 @pytest.mark.parametrize("secret", ["", " " * 40, "x" * 31])
 def test_a_jwt_secret_that_could_be_guessed_is_refused(secret):
     with pytest.raises(InvalidInput, match="at least 32 bytes"):
