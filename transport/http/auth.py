@@ -79,7 +79,9 @@ class Credentials:
     ) -> None:
         keys = parse_api_keys(api_keys) if isinstance(api_keys, str) else list(api_keys)
         if not all(isinstance(key, ApiKey) for key in keys):
-            raise InvalidInput('api_keys must be text, such as "token:tenant,other:tenant", or a list of ApiKey')
+            raise InvalidInput(
+                'api_keys must be text, such as "token:tenant,other:tenant", or a list of ApiKey'
+            )
         if jwt_secret is not None and len(jwt_secret.strip().encode(errors="replace")) < _JWT_SECRET_BYTES:
             raise InvalidInput(
                 f"the JWT secret must have at least {_JWT_SECRET_BYTES} bytes, or a token's holder could "
