@@ -19,13 +19,13 @@ from cachetools import LRUCache
 from ...actors.runtime.off_loop import off_loop
 from ...workflow.definition.definition import Definition
 from ...workflow.errors import CallboardError, Conflict, InvalidInput, OutcomeUnknown, Unavailable
-from ...workflow.json_pieces import load_in_pieces
 from ...workflow.messages import past_limit
 from ...workflow.size_limits import KIB
 from . import protocol
+from .answers import read_answer, read_large_answer, received_error
 from .channel import Channel
 from .endpoint import NETWORK_ERRORS, Endpoint, short_body
-from .protocol import CallError, Greeting, Operation, Regrouped, received_error, without_definition
+from .protocol import Greeting, Operation, Regrouped, without_definition
 
 _SHARED_BYTES: Final = 512 * KIB
 """A call that would take a request past this goes in the next."""
@@ -180,18 +180,18 @@ class Connection:
             except asyncio.CancelledError:
                 self._withdraw(call)
                 raise
-            large = len(line) > _LARGE_ANSWER
             try:
-                answer = await off_loop(len(line), load_in_pieces, line) if large else orjson.loads(line)
-            except orjson.JSONDecodeError:
-                raise self.unreadable() from None
-            if "error" not in answer:
+                if len(line) > _LARGE_ANSWER:
+                    answer = await off_loop(len(line), read_large_answer, operation, line)
+                else:
+                    answer = read_answer(operation, line)
+            except ValueError as error:
+                raise self.unreadable() from error
+            if answer.error is None:
                 if definition is not None:
                     self._known[definition.digest] = None
-                if large:
-                    return await off_loop(len(line), operation.read_large_reply, answer["value"])
-                return operation.read_reply(answer["value"])
-            refusal = received_error(CallError(**answer["error"]))
+                return answer.value
+            refusal = received_error(answer.error)
             if resend or not isinstance(refusal, Conflict) or refusal.reason != protocol.UNKNOWN_DEFINITION:
                 raise refusal
             resend = True

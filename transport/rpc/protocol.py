@@ -12,22 +12,17 @@ import struct
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Annotated, Any, Final, Literal, TypeAlias, get_type_hints
-
-from pydantic import AfterValidator, TypeAdapter
+from typing import Any, Final, Literal, TypeAlias, get_type_hints
 
 from ...actors.contract.operation import Traits
 from ...actors.contract.requests import NewRun, NewSchedule
 from ...actors.contract.service import Service, WorkService
-from ...actors.contract.views import RunView, StepView
-from ...workflow import errors
 from ...workflow.definition.definition import EMPTY_OBJECT, Definition
-from ...workflow.errors import CallboardError, Conflict, Unavailable
-from ...workflow.formats.parse import from_graph
+from ...workflow.errors import Unavailable
 from ...workflow.rules.keys import Keyed
 from ...workflow.size_limits import KIB, Limits
-from ...workflow.values.codec import Json, error_text
-from ..worker.courier import Courier, Haul
+from ...workflow.values.codec import Json
+from ..worker.courier import Courier
 
 VERSION: Final = 2
 ANSWERS_TYPE: Final = "application/x-ndjson"
@@ -70,23 +65,8 @@ class Operation:
 
     @cached_property
     def reply_type(self) -> Any:
-        kind = self.types["return"]
-        return Annotated[Json, AfterValidator(from_graph)] if kind is Definition else kind
-
-    @cached_property
-    def read_reply(self) -> Callable[[Any], Any]:
-        if self.reply_type is Haul:  # Every job passes here, and its parcel needs no converting.
-            return lambda members: Haul(**members)
-        return TypeAdapter(self.reply_type).validator.validate_python
-
-    def read_large_reply(self, value: Any) -> Any:
-        """A run's steps are read one at a time, since pydantic holds the GIL for the whole of a call."""
-        if self.reply_type is not RunView:
-            return self.read_reply(value)
-        run, steps = self.read_reply({**value, "steps": {}}), value["steps"]
-        read_step = TypeAdapter(StepView).validator.validate_python
-        run.steps = {name: read_step(steps.pop(name)) for name in list(steps)}
-        return run
+        """A definition is sent as its graph's text."""
+        return Json if self.types["return"] is Definition else self.types["return"]
 
     def waits_for(self, arguments: dict[str, Any]) -> float | None:
         """Seconds, or None for as long as it takes."""
@@ -185,25 +165,3 @@ def _sent_run(run: NewRun) -> SentRun:
     return SentRun(
         given.digest, context, metadata, run.queue, run.idempotency_key, run.trace, run.tags, keyed=run.keyed
     )
-
-
-@dataclass(slots=True)
-class CallError:
-    kind: str
-    """The name of the Python exception."""
-    message: str
-    reason: str | None = None
-    """A conflict's."""
-
-
-def sent_error(error: CallboardError) -> CallError:
-    kind = next(kind for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
-    return CallError(kind.__name__, error_text(str(error)), getattr(error, "reason", None))
-
-
-def received_error(sent: CallError) -> CallboardError:
-    kind: Any = getattr(errors, sent.kind, None)
-    if kind is Conflict:
-        return Conflict(sent.message, sent.reason or "conflict")
-    known = isinstance(kind, type) and issubclass(kind, CallboardError)
-    return (kind if known else CallboardError)(sent.message)

@@ -15,8 +15,9 @@ from ..http.call import ApiCall, validate
 from ..http.openapi import version
 from ..http.routing import Routes
 from . import protocol
+from .answers import CallError
 from .channel_server import ServedChannel
-from .protocol import ANSWERS_TYPE, MOST_CALLS, PATHS, CallError, Greeting, Operation, Role
+from .protocol import ANSWERS_TYPE, MOST_CALLS, PATHS, Greeting, Operation, Role
 from .server import CallBatch
 from .validation import arguments_model, title
 

@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any, Final, TypeAlias
 
 import anyio
-import orjson
 from aiohttp import web
 
 from ...actors.contract.requests import check_batch_size
@@ -25,12 +24,12 @@ from ..http.call import LARGE_BODY, LARGE_GRAPH, ApiCall
 from ..http.replies import dumps_off_loop, log
 from ..http.sse import LONGEST_STREAM
 from ..worker.courier import Courier, Haul
-from .protocol import ANSWERS_TYPE, CHANNEL_HEADER, COURIER, KEEP_ALIVE_EVERY, Operation, sent_error
+from .answers import answer_line, sent_error
+from .protocol import ANSWERS_TYPE, CHANNEL_HEADER, COURIER, KEEP_ALIVE_EVERY, Operation
 from .shared_waits import SHARED, SharedWaits
 from .validation import Checker
 
 WRITTEN_AT_ONCE: Final = 256 * KIB
-_LINE: Final = orjson.OPT_UTC_Z | orjson.OPT_APPEND_NEWLINE
 _HEADERS: Final = {
     "Content-Type": ANSWERS_TYPE,
     "Cache-Control": "no-store",
@@ -239,8 +238,9 @@ class CallBatch:
                         yield text[start : start + WRITTEN_AT_ONCE], False
                     piece = bytearray(b"\n")
                 else:
-                    piece += orjson.dumps({"call": number, key: value}, None, _LINE)
-            except orjson.JSONEncodeError as error:
+                    piece += answer_line(number, key, value)
+                    piece += b"\n"
+            except (TypeError, ValueError) as error:
                 self._failed(number, CallboardError(f"the answer cannot be written as JSON: {error}"))
         yield bytes(piece), not self._running and not self._answers
 

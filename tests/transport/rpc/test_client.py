@@ -43,6 +43,14 @@ async def listening(rig, app, path=None):
     return path or f"http://127.0.0.1:{runner.addresses[0][1]}"
 
 
+async def test_a_subclass_of_str_that_the_leader_was_given_reaches_a_client(rig):
+    class Text(str):
+        pass
+
+    run = await rig.engine.submit(GATED, idempotency_key=Text("once"))
+    assert (await (await rig.client()).run(run.id).get()).idempotency_key == "once"
+
+
 async def test_every_view_equals_the_engines_own(rig):
     stage, client, engine = Stage(), await rig.client(), rig.engine
     stage.broken.add("bad")

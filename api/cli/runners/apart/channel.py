@@ -10,7 +10,7 @@ import orjson
 
 from ....actors.telemetry.logs import logger
 from ....actors.worker.execution import keep
-from ....transport.rpc.protocol import CallError, received_error, sent_error
+from ....transport.rpc.answers import CallError, received_error, sent_error
 from ....workflow.blobs.names import BlobError
 from ....workflow.errors import CallboardError, OutcomeUnknown
 
