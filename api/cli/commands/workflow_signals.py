@@ -16,7 +16,8 @@ from ..target import Target, mention_if_alone, with_target
 @click.option("--key", metavar="KEY", help="Send it to this key's active run, and give no RUN_ID.")
 @click.option("--hold", type=duration, metavar="TIME", help="With no active run, keep it for the next.")
 @click.option("--start", type=FILE, help="With no active run, start this workflow file.")
-@click.option("--context", type=json_object, metavar="JSON", help="Values laid over that file's context.")
+@click.option("--start-name", metavar="NAME", help="Or start this registered workflow.")
+@click.option("--context", type=json_object, metavar="JSON", help="The input of the run that it starts.")
 @key_option
 @with_target
 async def signal(
@@ -25,6 +26,7 @@ async def signal(
     key: str | None,
     hold: float | None,
     start: str | None,
+    start_name: str | None,
     context: dict[str, Any] | None,
     as_json: bool,
     **options: Any,
@@ -32,16 +34,19 @@ async def signal(
     """Send a signal to a run, by its id or its key."""
     if len(words) != (2 if key is None else 1):
         raise click.UsageError("give a run's id and the signal's name, or --key and the name")
-    if key is None and (hold is not None or start is not None):
-        raise click.UsageError("--hold and --start need --key")
-    if context is not None and start is None:
-        raise click.UsageError("--context needs --start")
+    if start is not None and start_name is not None:
+        raise click.UsageError("give either --start or --start-name")
+    starts = start is not None or start_name is not None
+    if key is None and (hold is not None or starts):
+        raise click.UsageError("--hold, --start and --start-name need --key")
+    if context is not None and not starts:
+        raise click.UsageError("--context needs --start or --start-name")
     name = words[-1]
-    if key is not None and start is not None:
+    if key is not None and starts:
         from ...workflow.definition.call import BoundCall
 
-        async with target.open_for(start) as (engine, read):
-            call = BoundCall(read, context or {})
+        async with target.open_for_either(start, start_name) as (engine, read):
+            call = BoundCall(await engine._registered(read) if isinstance(read, str) else read, context or {})
             run = await engine.signal(name, key=key, hold=hold, start=call, **options)
             mention_if_alone(engine)
     else:

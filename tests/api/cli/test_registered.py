@@ -43,6 +43,10 @@ def test_the_command_line(server):
     assert run["context"]["pay"] == "4 EUR"
     assert "either --file or --name" in shell("workflow", "create", code=2).stderr
     assert "needs 'total'" in shell("workflow", "create", "--name", "order", code=2).stderr
+    signal = ("workflow", "signal", "--key", "k", "paid", "--start-name", "order")
+    assert "needs 'total'" in shell(*signal, code=2).stderr
+    started = shell.json(*signal, "--context", '{"total": 5}')["run_id"]
+    assert shell.json("workflow", "wait", started)["context"]["pay"] == "5 EUR"
     create = ("cron", "create", "c", "0 0 1 1 *", "--replace")
     assert shell.json(*create, "--workflow", "order", "--context", '{"total": 4}')["workflow"] == "order"
     assert shell.json(*create, "--task", "order")["task"] == "order"
