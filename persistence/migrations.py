@@ -168,7 +168,10 @@ def current_format() -> int:
 
 def require_current(found: int, store: str) -> None:
     if migrations_from(found, store):
-        raise StoreError(f"{store} is in the older format {found}: start an engine on it once to migrate it")
+        raise StoreError(
+            f"{store} is in the older format {found}: start an engine on it once to migrate it. That cannot"
+            " be undone, so first back it up with the release that wrote it"
+        )
 
 
 def migrations_from(found: int, store: str) -> list[Migration]:

@@ -241,3 +241,10 @@ def test_a_jwt_is_checked_without_the_raw_key_that_pyjwt_3_refuses(monkeypatch):
 def test_a_jwt_secret_that_could_be_guessed_is_refused(secret):
     with pytest.raises(InvalidInput, match="at least 32 bytes"):
         Credentials(jwt_secret=secret)
+
+
+@pytest.mark.parametrize("keys", [["s3cret"], {"s3cret": "acme"}])
+def test_keys_in_another_form_are_refused_without_being_shown(keys):
+    with pytest.raises(InvalidInput, match="a list of ApiKey") as refusal:
+        Credentials(keys)
+    assert "s3cret" not in str(refusal.value)
