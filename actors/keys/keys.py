@@ -73,6 +73,7 @@ class RunLines(Lines[Run]):
                 return id, False
             if run is not None and keys.can_be_replaced(run, new.definition):
                 starts_at = new.keyed.quiet_at(run.created_at, self._services.clock.now())
+                self._runs.check(new)
                 inputs = self._runs.inputs_of(new)
                 if run.tags not in (None, new.tags):
                     self._services.journal.put(TAG_INDEX, retagged(id))

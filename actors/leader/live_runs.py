@@ -63,13 +63,20 @@ class LiveRuns(dict[str, Supervisor]):
         """The definition, context and metadata of a run that is about to be stored."""
         services, given = self._services, new.definition
         context, metadata = given.context | new.context, new.metadata or given.metadata
-        given.size.check(services.world.limits)
         services.journal.backpressure.charge(sum(map(len, context.values())) + len(metadata))
         return services.reader.keep(given), context, metadata
 
-    def submit(
+    def check(self, new: NewRun) -> None:
+        new.definition.size.check(self._services.world.limits)
+
+    def submit(self, tenant: str, new: NewRun, steps: list[StepRun] | None = None) -> Run:
+        self.check(new)
+        return self.start(tenant, new, steps)
+
+    def start(
         self, tenant: str, new: NewRun, steps: list[StepRun] | None = None, awaits_held: bool = False
     ) -> Run:
+        """Refuses nothing, so it is safe within a turn."""
         services, now = self._services, self._services.clock.now()
         definition, context, metadata = self.inputs_of(new)
         id, trace = new.chosen_id or services.world.ids.next(now), new.trace or new_trace(definition.name)

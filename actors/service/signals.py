@@ -34,6 +34,8 @@ class SignalCalls(RunCalls):
     ) -> str | None:
         check_signal_options(hold, start)
         hub, tenant = self._hub, self._tenant
+        if start is not None:
+            hub.runs.check(start)
         receipts = [] if signal.idempotency_key is None else [receipt_id(tenant, key, signal.idempotency_key)]
         # Asking as if to replace it brings the workflow's last run in the key's line to hand.
         ask = (Keyed(key), "") if start is None else (Keyed(key, "replace"), start.definition.name)

@@ -52,7 +52,8 @@ class Starts:
     _bundles: Bundles
 
     def start(self, tenant: str, key: str, new: NewRun, awaits_held: bool = False) -> Run:
-        return self._runs.submit(tenant, replace(new, keyed=Keyed(key)), awaits_held=awaits_held)
+        """The run was checked when its signal was sent. It starts even if the limits are lower by now."""
+        return self._runs.start(tenant, replace(new, keyed=Keyed(key)), awaits_held=awaits_held)
 
     def pass_on(self, run: Run) -> Run | None:
         """For a keyed run that reads no more. Gives the run that it starts, if it has such signals."""

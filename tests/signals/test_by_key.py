@@ -6,7 +6,7 @@ from datetime import timedelta
 from pathlib import Path
 
 import pytest
-from callboard import App, Engine, Flow, InvalidInput, NotFound, Workflow, blocking
+from callboard import App, Engine, Flow, InvalidInput, Limits, NotFound, Workflow, blocking
 from callboard.actors.signals import bundles, held
 from callboard.actors.signals.held import HeldSignals
 from callboard.persistence.schema import RECEIPTS
@@ -264,6 +264,18 @@ async def test_many_held_signals_are_given_in_slices_and_stay_ahead_of_a_new_one
     await engine.settle()
     assert await unread(run) == [0, 1, 4, 5, 6, 7, 8, 9]
     assert max(slices) == 2
+
+
+async def test_a_run_to_start_is_held_to_the_limits_when_its_signal_is_sent_and_not_later(tmp_path):
+    large = Workflow("large").wait_for("s").wait_for("t").wait_for("u").build()
+    async with Engine(tmp_path / "db") as engine:
+        first = await engine.submit(IDLE, key="k")
+        await engine.signal("s", 1, key="k", start=large)
+    async with Engine(tmp_path / "db", limits=Limits(steps=2)) as engine:
+        with pytest.raises(InvalidInput, match="too many steps"):
+            await engine.signal("s", 2, key="k", start=large)
+        await engine.run(first.id).approve("end")
+        assert (await (await engine.signal("t", key="k")).get()).context == {"s": 1, "t": None}
 
 
 async def test_options_that_make_no_sense_are_refused(engine, stage):
