@@ -193,7 +193,7 @@ class Backlog:
                 admitted = self._admit(entry, now)
             else:
                 admitted = True
-            if left is not None and (first := self._promote(left)) is not None:
+            for first in () if left is None else self._promote(left):
                 key, lane = (job.task, None), self._rejoin(first)
                 heappush(heads, (lane[0], key, lane))
             if admitted:
@@ -244,7 +244,7 @@ class Backlog:
             del self.due[job.id]
             return False
         if not group or entry < group[0]:
-            if group and group[0][3].id in self._group_heads:
+            if group and self._group_heads.get(group[0][3].id) == (job.task, keys):
                 del self._group_heads[group[0][3].id]
                 heappop(group)  # The old head is in a lane, and joins again if it is blocked again.
             self._group_heads[job.id] = (job.task, keys)
@@ -262,15 +262,17 @@ class Backlog:
             heappop(self._groups[key])
         return key
 
-    def _promote(self, key: GroupKey) -> Entry | None:
-        """Returns the group's new head, unless it still has one or is empty."""
+    def _promote(self, key: GroupKey) -> Iterator[Entry]:
+        """Yields what must go back to a lane: the group's new head, unless it still has one or is empty."""
         group = self._groups[key]
+        # A replaced job can be in two groups, but it can head only one.
+        while group and self._group_heads.get(group[0][3].id, key) != key:
+            yield heappop(group)
         if not group:
             del self._groups[key]
         elif group[0][3].id not in self._group_heads:
             self._group_heads[group[0][3].id] = key
-            return group[0]
-        return None
+            yield group[0]
 
     def _rejoin(self, entry: Entry) -> list[Entry]:
         lane = self.lanes.setdefault((entry[3].task, None), [])

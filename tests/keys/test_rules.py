@@ -404,6 +404,46 @@ async def test_a_replacement_moves_to_its_own_queue(engine, shop, away, behind):
     assert not any(each.pending or each.scheduled or each.running for each in await engine.list_queues())
 
 
+@asynccontextmanager
+async def two_busy_customers(shop, *customers):
+    """Gives a function that enqueues for a customer, and one that frees a customer's limit."""
+    gates, started = {each: asyncio.Event() for each in customers}, asyncio.Queue()
+
+    @shop.app.task(limits=[shop.app.limit("each", concurrent=1, key="customer")])
+    async def bill(customer: str, name: str | None):
+        if name is None:
+            started.put_nowait(None)
+            await gates[customer].wait()
+        else:
+            shop.log.append(name)
+
+    async with TestEngine(shop.app) as engine:
+
+        async def enqueue(customer, name, **options):
+            await engine.enqueue(bill.bind(customer, name), **options)
+            await asyncio.sleep(0.05)  # The engine cannot settle while a handler waits.
+
+        async def free(customer):
+            gates[customer].set()
+            await (engine.settle() if all(each.is_set() for each in gates.values()) else asyncio.sleep(0.05))
+
+        for customer in customers:
+            await enqueue(customer, None)
+            await started.get()
+        yield enqueue, free
+
+
+async def test_a_job_that_is_replaced_into_another_limit_strands_none_behind_it(shop):
+    async with two_busy_customers(shop, "a", "b") as (enqueue, free):
+        await enqueue("a", "before")
+        await enqueue("a", "old", key="k")
+        await enqueue("a", "behind")
+        await enqueue("b", "new", key="k", on_conflict="replace")
+        await free("a")
+        await free("b")
+        assert sorted(shop.log) == ["before", "behind", "new"]
+
+
 @pytest.mark.parametrize("seed", range(4))
 async def test_any_mixture_matches_a_list_for_each_key(engine, shop, seed, monkeypatch):
     random, lines = Random(seed), {key: [] for key in "xy"}
