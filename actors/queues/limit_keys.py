@@ -23,15 +23,15 @@ _MOST_REMEMBERED: Final = 50_000
 
 class LimitKeys:
     def __init__(self) -> None:
-        self._loaded = LRUCache[str, tuple[TaskDeclaration, Keys]](_MOST_REMEMBERED)
-        """By job. One that has been forgotten is loaded again."""
+        self._loaded = LRUCache[tuple[str, int], tuple[TaskDeclaration, Keys]](_MOST_REMEMBERED)
+        """By `_call_of` its job. One that has been forgotten is loaded again."""
 
     def known(self, job: Job, task: TaskDeclaration) -> Keys | None:
         """None if they must be loaded first."""
         try:
             return _keys(job, task, _NOTHING_LOADED)
         except NotLoaded:
-            declared, keys = self._loaded.get(job.id, (None, []))
+            declared, keys = self._loaded.get(_call_of(job), (None, []))
             return list(keys) if declared == task else None
 
     def load(self, values: RuleReader, job: Job, task: TaskDeclaration, then: Callable[[], None]) -> None:
@@ -46,11 +46,16 @@ class LimitKeys:
                 return values.load(job.tenant, need.names, with_more)
             except BlobError:  # Its handler will meet the same error, which fails the job.
                 keys = [(limit.name, "") for limit in task.limits]
-            self._loaded[job.id] = task, keys
+            self._loaded[_call_of(job)] = task, keys
             blobs.clear()  # This function refers to itself, so only the collector would free them.
             then()
 
         with_more({})
+
+
+def _call_of(job: Job) -> tuple[str, int]:
+    """A job that is replaced keeps its id, but not its arguments."""
+    return job.id, hash((job.payload, job.args))
 
 
 def _keys(job: Job, task: TaskDeclaration, read: Read) -> Keys:

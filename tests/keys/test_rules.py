@@ -444,6 +444,17 @@ async def test_a_job_that_is_replaced_into_another_limit_strands_none_behind_it(
         assert sorted(shop.log) == ["before", "behind", "new"]
 
 
+async def test_a_replaced_job_reads_its_limits_key_again_from_a_large_value(shop):
+    a, b = "a" * 20_000, "b" * 20_000
+    async with two_busy_customers(shop, a, b) as (enqueue, free):
+        await enqueue(a, "old", key="k")
+        await enqueue(b, "new", key="k", on_conflict="replace")
+        await free(a)
+        while_busy = shop.log.copy()
+        await free(b)
+        assert (while_busy, shop.log) == ([], ["new"])
+
+
 @pytest.mark.parametrize("seed", range(4))
 async def test_any_mixture_matches_a_list_for_each_key(engine, shop, seed, monkeypatch):
     random, lines = Random(seed), {key: [] for key in "xy"}
