@@ -39,6 +39,11 @@ MOST_SET_ASIDE: Final = 5000
 """Further jobs of paused runs are paged out, since those set aside all come back in one turn."""
 
 
+def _is_current(entry: Entry, due: dict[str, Job]) -> bool:
+    job = entry[3]
+    return due.get(job.id) is job and (job.key is None or entry[:3] == rank(job))
+
+
 class Backlog:
     def __init__(self, memory: Memory, tenant: str, queue: str, on_ready: Callable[[], None]) -> None:
         self._memory, self._limiter = memory, memory.limiter
@@ -88,7 +93,7 @@ class Backlog:
     def remove(self, job: Job) -> None:
         """Leaves a stale entry in its heap. The heaps are rebuilt once most of their entries are stale.
 
-        A job that is replaced may leave memory and come back as another object, so an id does not tell which.
+        A job that is replaced comes back with another rank, or as another object, so an id does not tell.
         """
         del self.due[job.id]
         self._stale += not job.set_aside
@@ -105,7 +110,7 @@ class Backlog:
             self.lanes[task, None] += tail
         for heaps in (self.lanes, self._blocked, self._groups):
             for heap in heaps.values():
-                heap[:] = [each for each in heap if due.get(each[3].id) is each[3] or each[3].id in heads]
+                heap[:] = [each for each in heap if _is_current(each, due) or each[3].id in heads]
                 heapify(heap)
         for key in [key for key, lane in self.lanes.items() if not lane]:
             del self.lanes[key]
@@ -179,7 +184,7 @@ class Backlog:
                 heappop(heads)
                 del lanes[key]
             job, admitted = entry[3], False
-            stale = due.get(job.id) is not job
+            stale = due.get(job.id) is not job or (job.key is not None and entry[:3] != rank(job))
             if allowed is not None and not stale and (exclusion := allowed.exclusion_for(job)) is not None:
                 heappush(lanes.setdefault((job.task, exclusion), []), entry)
                 passed_over += 1

@@ -455,6 +455,17 @@ async def test_a_replaced_job_reads_its_limits_key_again_from_a_large_value(shop
         assert (while_busy, shop.log) == ([], ["new"])
 
 
+async def test_a_replaced_job_is_claimed_at_its_new_priority(shop):
+    async with TestEngine(shop.app, concurrency=1) as engine:
+        await engine.pause_queue("default")
+        await job(engine, "old", priority=9)
+        await job(engine, "middle", key=None, priority=5)
+        await job(engine, "new", priority=0, on_conflict="replace")
+        await engine.resume_queue("default")
+        await engine.settle()
+        assert shop.log == ["middle", "new"]
+
+
 @pytest.mark.parametrize("seed", range(4))
 async def test_any_mixture_matches_a_list_for_each_key(engine, shop, seed, monkeypatch):
     random, lines = Random(seed), {key: [] for key in "xy"}
