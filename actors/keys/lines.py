@@ -368,7 +368,8 @@ class Lines(ABC, Generic[W]):
             entry_of(newcomer),
         )
         finished = not line.more
-        for entry in (line.holder, *line.waiting.values()):
+        # The holder goes last, or its key, and any held signals, would pass to a waiter that is doomed.
+        for entry in (*line.waiting.values(), line.holder):
             if entry is not None and entry.name == name and entry.turn < turn:
                 work = self._work(line, entry.id)
                 finished &= work is not None and self._cancel(work)

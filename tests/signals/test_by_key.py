@@ -102,6 +102,16 @@ async def test_a_signal_held_while_a_run_stops_reaches_the_next_in_line(engine, 
     assert (await engine.finish(after)).context == {"s": 1}
 
 
+async def test_a_held_signal_passes_over_a_waiter_that_is_cancelled_with_the_holder(engine):
+    halts = Workflow("one").wait_for("x", timeout=1).sleep("tidy", 100, after="x", condition="on_failure")
+    await engine.submit(halts, key="k")
+    await engine.advance(2)
+    await engine.submit(ONE, key="k")
+    assert await engine.signal("s", 1, key="k", hold=60) is None
+    await engine.submit(ONE, key="k", on_conflict="cancel")
+    assert await results(engine, "k") == [None, None, 1]
+
+
 async def test_a_retried_run_has_what_was_held_since_it_failed(engine):
     run = await engine.submit(Workflow("w").wait_for("s", timeout=5), key="k")
     assert (await engine.finish(run)).state == "failed"
