@@ -179,6 +179,27 @@ async def test_a_workflow_that_never_reads_its_signal_is_started_once(engine, st
     assert (await results(engine, "k"), await unread(run)) == ([None], [1])
 
 
+async def test_a_function_that_gives_its_signal_back_is_started_once():
+    app, starts = App(), []
+
+    @app.task
+    async def look() -> int:
+        return 1
+
+    @app.workflow
+    async def hasty(flow: Flow) -> None:
+        starts.append(None)
+        if len(starts) < 20:  # Or a failure would never end.
+            cached = flow.run(look.bind(), cache=True)
+            both = [asyncio.create_task(each) for each in (cached, flow.receive("s"))]
+            await asyncio.wait(both, return_when=asyncio.FIRST_COMPLETED)
+
+    async with TestEngine(app) as engine:
+        await engine.finish(await engine.submit(hasty.bind()))
+        run = await engine.signal("s", 1, key="k", start=hasty.bind())
+        assert (await results(engine, "k"), await unread(run)) == ([None], [1])
+
+
 async def test_a_start_signal_starts_another_run_if_a_held_one_was_read_in_its_place(engine):
     await engine.signal("s", 1, key="k", hold=60)
     await engine.signal("s", 2, key="k", start=ONE)

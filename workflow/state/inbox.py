@@ -1,6 +1,6 @@
 """The signals that a run has been sent. Only the facts in `run.py` change what is stored."""
 
-from collections import deque
+from collections import Counter, deque
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from operator import itemgetter
@@ -46,7 +46,8 @@ class Inbox:
     bundles: int = 0
     keys: dict[str, None] = field(default_factory=dict)
     """The idempotency keys of every signal so far, read or not, oldest first."""
-    names_read: set[str] = field(default_factory=set)
+    names_read: Counter[str] = field(default_factory=Counter)
+    """How many of each name have been taken, and not put back."""
     listeners: dict[str, set[int]] = field(default_factory=dict, compare=False)
     """By name, the steps to tell when a signal arrives. This is not stored: they ask again on recovery."""
 
@@ -93,7 +94,7 @@ class Inbox:
         if not self.queues[name]:
             del self.queues[name]
         self.size -= 1
-        self.names_read.add(name)
+        self.names_read[name] += 1
         return signal
 
     def put_back(self, signal: Signal) -> None:
@@ -101,6 +102,7 @@ class Inbox:
         self.added += 1
         self.queues.setdefault(signal.name, deque()).appendleft((-self.added, signal))
         self.size += 1
+        self.names_read[signal.name] -= 1
 
     def unread(self) -> list[Signal]:
         """Oldest first."""
@@ -114,7 +116,7 @@ class Inbox:
         """
         if signal.start is None:
             return False
-        return USED not in signal.start or signal.name in self.names_read or signal.is_bundle
+        return USED not in signal.start or self.names_read[signal.name] > 0 or signal.is_bundle
 
     def spell_out(self, graph: str) -> None:
         """The run has had that graph until now."""
