@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 from random import Random
 
 import pytest
-from callboard import App, Context, InvalidInput, NonRetryable, Workflow
+from callboard import App, Context, Flow, InvalidInput, NonRetryable, Workflow
 from callboard.actors.keys import line, on_disk
 from callboard.actors.keys.keys import RunLines
 from callboard.actors.paging import overflow
@@ -464,6 +464,23 @@ async def test_a_replaced_job_is_claimed_at_its_new_priority(shop):
         await engine.resume_queue("default")
         await engine.settle()
         assert shop.log == ["middle", "new"]
+
+
+async def test_a_function_still_goes_back_after_a_cancel_while_it_waited_for_its_key(shop):
+    @shop.app.workflow
+    async def once(flow: Flow) -> None:
+        await flow.run(shop.app.tasks["other"].bind("ran"))
+
+    async with TestEngine(shop.app) as engine:
+        first = await engine.submit(once.bind(), key="k")
+        await engine.finish(first)
+        holder = await engine.submit(Workflow("holder").gate("end"), key="k")
+        await first.retry(from_step="once")
+        await first.cancel()
+        await holder.approve("end")
+        await engine.restart()
+        await first.retry()
+        assert ((await engine.finish(first)).state, shop.log) == ("completed", ["ran", "ran"])
 
 
 @pytest.mark.parametrize("seed", range(4))

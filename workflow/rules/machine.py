@@ -359,7 +359,9 @@ def check_retry(run: Run, from_step: str | None = None, force: bool = False) -> 
         return going_back.check(run, from_step, force)
     if run.state == COMPLETED:
         raise Conflict(f"cannot retry run {run.id}: it completed; name a step to redo it from", "completed")
-    return None
+    # A function goes back only as it starts, so one cancelled while it waited for its key has yet to.
+    never_began = run.flow is not None and run.steps[0].started_at is None
+    return 0 if never_began and run.redone and run.state != COMPENSATION_FAILED else None
 
 
 def retry(turn: Turn, from_step: str | None = None, force: bool = False) -> None:
