@@ -407,7 +407,7 @@ async def test_a_replacement_moves_to_its_own_queue(engine, shop, away, behind):
 @asynccontextmanager
 async def two_busy_customers(shop, *customers):
     """Gives a function that enqueues for a customer, and one that frees a customer's limit."""
-    gates, started = {each: asyncio.Event() for each in customers}, asyncio.Queue()
+    gates, started, busy = {each: asyncio.Event() for each in customers}, asyncio.Queue(), {}
 
     @shop.app.task(limits=[shop.app.limit("each", concurrent=1, key="customer")])
     async def bill(customer: str, name: str | None):
@@ -420,15 +420,19 @@ async def two_busy_customers(shop, *customers):
     async with TestEngine(shop.app) as engine:
 
         async def enqueue(customer, name, **options):
-            await engine.enqueue(bill.bind(customer, name), **options)
-            await asyncio.sleep(0.05)  # The engine cannot settle while a handler waits.
+            waiter = await engine.enqueue(bill.bind(customer, name), **options)
+            async with asyncio.timeout(10):
+                while "has no room" not in ((await waiter.get()).waiting_for or ""):
+                    await asyncio.sleep(0)
 
         async def free(customer):
             gates[customer].set()
-            await (engine.settle() if all(each.is_set() for each in gates.values()) else asyncio.sleep(0.05))
+            await busy.pop(customer).wait()
+            if not busy:  # The engine cannot settle while a handler waits.
+                await engine.settle()
 
         for customer in customers:
-            await enqueue(customer, None)
+            busy[customer] = await engine.enqueue(bill.bind(customer, None))
             await started.get()
         yield enqueue, free
 
