@@ -359,8 +359,10 @@ class Lines(ABC, Generic[W]):
             return None
         if (line := self._in_memory(line_name(tenant, keyed.key))) is None:
             return None
-        last = line.last_of(name)
-        return last and (last.id, self._work(line, last.id))
+        last, doomed = line.last_of(name), self._ledger["chores"].get(line.name, {}).get(name)
+        if last is None or (doomed and last.turn < doomed[1]):  # A cancel has yet to reach it.
+            return None
+        return last.id, self._work(line, last.id)
 
     def _cancel_before(self, newcomer: W) -> None:
         line, (turn, _, name) = (

@@ -8,7 +8,7 @@ from random import Random
 import pytest
 from callboard import App, Context, Flow, InvalidInput, NonRetryable, Workflow
 from callboard.actors.keys import line, on_disk
-from callboard.actors.keys.keys import RunLines
+from callboard.actors.keys.keys import JobLines, RunLines
 from callboard.actors.paging import overflow
 from callboard.testing import TestEngine
 from callboard.workflow.rules import advance, fan_out
@@ -180,6 +180,30 @@ async def test_a_cancel_that_waits_for_the_disk_spares_later_work(engine, shop, 
     await old.retry()
     has_read.set()
     assert (await engine.finish(old)).state == "completed"
+
+
+@pytest.mark.parametrize("policy", ["skip", "replace"])
+async def test_a_newcomer_is_not_merged_with_work_that_a_cancel_has_yet_to_reach(
+    engine, shop, monkeypatch, policy
+):
+    reading, has_read, cancel_some = asyncio.Event(), asyncio.Event(), JobLines._cancel_some
+
+    async def slowly(self, line, name):
+        reading.set()
+        await has_read.wait()
+        await cancel_some(self, line, name)
+
+    await job(engine, "held", "other", delay=100)
+    await job(engine, "old")
+    await engine.advance(8)
+    monkeypatch.setattr(JobLines, "_cancel_some", slowly)
+    new = await job(engine, "new", on_conflict="cancel")
+    await reading.wait()
+    await new.cancel()
+    await job(engine, "last", on_conflict=policy)
+    has_read.set()
+    await engine.advance(200)
+    assert shop.log == ["held", "last"]
 
 
 @pytest.mark.parametrize("start", [job, run])
