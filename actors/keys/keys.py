@@ -93,16 +93,18 @@ class RunLines(Lines[Run]):
     def start(self, run: Run, starts_at: float | None = None, paused: bool = False) -> None:
         """For a new run that has a key and a supervisor."""
         supervisor = self._runs[run.id]
-        ancestor = supervisor.parent
-        while ancestor is not None and ancestor.run.key != run.key:
-            ancestor = ancestor.parent
-        if ancestor is not None:
-            supervisor.tell(keys.refuse, run.key or "", ancestor.run.id)
-            run.key = None
+        if (ancestor := self._ancestor_with_key(run)) is not None:
+            supervisor.tell(keys.refuse, run.key or "", ancestor.id)
         elif self.join(run) and starts_at is None and not run.awaits_held:
             supervisor.tell(machine.start, paused)
         else:
             supervisor.tell(keys.line_up, starts_at, paused)
+
+    def _ancestor_with_key(self, run: Run) -> Run | None:
+        ancestor = self._runs[run.id].parent
+        while ancestor is not None and ancestor.run.key != run.key:
+            ancestor = ancestor.parent
+        return None if ancestor is None else ancestor.run
 
     def changed(self, run: Run) -> None:
         """After each turn of a keyed run. It leaves its line when it ends, and rejoins it if retried."""
@@ -114,6 +116,9 @@ class RunLines(Lines[Run]):
         run.row_changed = True
         if not run.live:
             self.ended(run)
+        elif (ancestor := self._ancestor_with_key(run)) is not None:
+            if run.awaits_key:
+                self._runs[run.id].tell(keys.refuse, run.key or "", ancestor.id)
         elif self.join(run):
             self._let_go_on(run)
 

@@ -365,6 +365,28 @@ async def test_a_child_may_have_a_key_but_not_an_ancestors(engine, shop, monkeyp
     assert (f"run {parent.id}, holds the key 'k'" in (done.error or "")) == (key == "k")
 
 
+@pytest.mark.parametrize("kind", ["graph", "function"])
+async def test_a_child_that_asked_for_an_ancestors_key_fails_again_when_retried(shop, kind):
+    @shop.app.workflow
+    async def child(flow: Flow):
+        await flow.sleep(1)
+
+    @shop.app.workflow
+    async def parent(flow: Flow):
+        graph = Workflow("graph").step("a", "work", payload={"name": "child"})
+        await flow.run((graph if kind == "graph" else child).bind(), key="k")
+
+    async with TestEngine(shop.app) as engine:
+        first = await engine.submit(parent.bind(), key="k")
+        for downtime in (None, 0, 60):
+            assert "holds the key 'k'" in ((await engine.finish(first)).error or "")
+            if downtime is not None:
+                await engine.restart(downtime=downtime)
+            await first.retry()
+        assert ((await engine.finish(first)).state, shop.log) == ("failed", [])
+        assert (await engine.finish(await run(engine, "next"))).state == "completed"
+
+
 def test_the_example_indexes_each_shop_once(tmp_path):
     lines = script("debounced_reindex", cwd=tmp_path)
     assert lines == ["north: indexed kettle, mug, teapot", "south: indexed sofa"]

@@ -162,7 +162,9 @@ def supersede(turn: Turn) -> None:
 
 
 def refuse(turn: Turn, key: str, ancestor_id: str) -> None:
-    """In place of `machine.start`, for a child that asks for an ancestor's key."""
+    """In place of `machine.start`, for a child that asks for an ancestor's key, and after its retry."""
+    if not turn.run.live or turn.run.stop is not None:
+        return
     turn.run.started(turn.now, None)
     error = f"its ancestor, run {ancestor_id}, holds the key {show(key)}, so it would wait for ever"
     advance.stop(turn, HALT, error)
