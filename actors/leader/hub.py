@@ -137,7 +137,7 @@ class Hub:
         self.stragglers.keys = self.dispatcher.keys = keys
         bundles = Bundles(journal, reader, turns, runs)
         self.held_signals = HeldSignals(clock, journal, reader, turns, settings, runs, loader, bundles)
-        self.signal_starts = Starts(journal, runs, bundles)
+        self.signal_starts = Starts(journal, runs, bundles, self.held_signals)
         keys.runs.on_bundles.append(self.held_signals.open_if_due)
         keys.runs.on_taken.append(self.held_signals.key_taken)
         keys.runs.on_arrived.append(self.held_signals.run_loaded)

@@ -7,8 +7,8 @@ and calls for one key need no lock.
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, Final, TypedDict
@@ -169,6 +169,16 @@ class HeldSignals:
                 del shelves[shelf]
                 if not shelves:
                     del self._open[tenant, key]
+
+    @contextmanager
+    def later(self, tenant: str, key: str) -> Iterator[None]:
+        """A run that takes the key within the block, which must not await, is only owed its signals."""
+        shelves = self._open.pop((tenant, key), None)
+        try:
+            yield
+        finally:
+            if shelves is not None:
+                self._open[tenant, key] = shelves
 
     def hold(self, shelf: Shelf, signal: Signal, seconds: float) -> None:
         shelf.add(signal, until := signal.sent_at + seconds)

@@ -16,6 +16,7 @@ from ...workflow.state.run import Run
 from ..contract.requests import NewRun
 from ..leader.live_runs import LiveRuns
 from .bundles import Bundles
+from .held import HeldSignals
 from .receipts import note_delivered
 
 _NOT_CARRIED = ("definition", "keyed", "idempotency_key")
@@ -50,6 +51,7 @@ class Starts:
     _journal: Journal
     _runs: LiveRuns
     _bundles: Bundles
+    _held: HeldSignals
 
     def start(self, tenant: str, key: str, new: NewRun, awaits_held: bool = False) -> Run:
         """The run was checked when its signal was sent. It starts even if the limits are lower by now."""
@@ -61,7 +63,8 @@ class Starts:
             return None
         if not (unread := list(filter(run.inbox.starts_another, run.inbox.unread()))):
             return None
-        successor = self.start(run.tenant, run.key, _new_run(unread[0].start, run), unread[0].is_bundle)
+        with self._held.later(run.tenant, run.key):  # Those were sent after these.
+            successor = self.start(run.tenant, run.key, _new_run(unread[0].start, run), unread[0].is_bundle)
         if successor.definition.digest != run.definition.digest:
             unread = [signal.with_graph(run.definition.graph_text) for signal in unread]
         moved = self._bundles.pack([used(unread[0]), *unread[1:]], successor)

@@ -112,6 +112,17 @@ async def test_a_held_signal_passes_over_a_waiter_that_is_cancelled_with_the_hol
     assert await results(engine, "k") == [None, None, 1]
 
 
+async def test_signals_that_move_on_come_before_those_that_were_held_since(engine):
+    halts = Workflow("one").wait_for("x", timeout=1).wait_for("tidied", after="x", condition="on_failure")
+    await engine.submit(halts, key="k")
+    await engine.signal("s", 1, key="k", start=IDLE)
+    await engine.advance(2)
+    assert await engine.signal("s", 2, key="k", hold=60) is None
+    await engine.signal("tidied", key="k")
+    await engine.settle()
+    assert await unread(engine.run((await engine.list_runs(key="k")).items[0].id)) == [1, 2]
+
+
 async def test_a_retried_run_has_what_was_held_since_it_failed(engine):
     run = await engine.submit(Workflow("w").wait_for("s", timeout=5), key="k")
     assert (await engine.finish(run)).state == "failed"
