@@ -6,7 +6,7 @@ Each way in (the Python API, REST and RPC) checks a request once, and the servic
 from dataclasses import dataclass, field
 from datetime import datetime
 from itertools import chain
-from typing import Literal, Self, cast
+from typing import Any, Literal, Self, cast
 
 from ...workflow.definition.definition import EMPTY_OBJECT, Definition
 from ...workflow.definition.task_spec import TaskDeclaration
@@ -76,6 +76,14 @@ class NewJob:
     keyed: Keyed | None = field(default=None, kw_only=True)
     chosen_id = cast("str | None", None)
     """As for a run."""
+
+    @classmethod
+    def from_fields(cls, fields: dict[str, Any]) -> Self:
+        """From the JSON that one of the worker's own processes made of it."""
+        job = cls(**fields)
+        job.options = tuple(map(tuple, fields["options"]))
+        job.keyed = fields["keyed"] and Keyed(**fields["keyed"])
+        return job
 
 
 @dataclass(slots=True)

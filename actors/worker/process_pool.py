@@ -254,7 +254,7 @@ class ProcessPool:
 
 
 async def _enqueue_for(child: Child, attempt: Execution, number: int, jobs: list[dict[str, Any]]) -> None:
-    requests = [NewJob(**{**job, "options": tuple(map(tuple, job["options"]))}) for job in jobs]
+    requests = list(map(NewJob.from_fields, jobs))
     try:
         child.send("answer", number, await asyncio.wrap_future(attempt.enqueue(requests)))
     except Exception as error:

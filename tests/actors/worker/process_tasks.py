@@ -38,6 +38,11 @@ async def conflict(ctx: Context):
 
 
 @in_process
+def debounce(ctx: Context):
+    return [ctx.enqueue_blocking("reindex", {"version": n}, key="shop:7", debounce=3600) for n in (1, 2)]
+
+
+@in_process
 def echo(text: str):
     return text
 

@@ -3,6 +3,7 @@
 import pytest
 from callboard import App, Context, Engine
 
+from tests.actors.worker import process_tasks
 from tests.behaviour.stage import PATIENCE
 
 DAYS = [1, 7, 14, 30]
@@ -28,3 +29,10 @@ async def test_no_job_is_dropped_or_repeated(resumes, fails_after_enqueue):
         assert (await (await engine.enqueue(plan)).wait(PATIENCE)).state == "completed"
         reminders = (await engine.list_jobs(task="remind")).items
     assert sorted(job.metadata["day"] for job in reminders) == [0, *DAYS]
+
+
+async def test_a_handler_in_a_process_can_enqueue_with_a_key():
+    async with Engine(":memory:", process_tasks.app) as engine:
+        first, second = await (await engine.enqueue(process_tasks.debounce)).result(PATIENCE)
+        job = await engine.job(first).get()
+    assert (second, job.key, job.payload) == (first, "shop:7", {"version": 2})

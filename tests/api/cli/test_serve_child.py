@@ -33,6 +33,10 @@ def plain(a: int, ctx: Context):
     ctx.progress("half")
     return {"pid": os.getpid(), "a": a, "context": dict(ctx.context), "job": ctx.enqueue_blocking("later")}
 
+@app.task(max_retries=0)
+def debounce(ctx: Context):
+    return [ctx.enqueue_blocking("later", key="shop:7", debounce=3600) for _ in range(2)]
+
 @app.task
 def large(size: int):
     return "x" * size
@@ -95,6 +99,12 @@ async def test_a_plain_function_has_its_context_logs_and_metrics_in_the_child(st
         text = reply.read().decode()
     assert "\nshop_calls_total 111.0\n" in text and "\ncallboard_leader 1.0\n" in text
     assert (server.stop(), exists(seen["pid"])) == (0, False)
+
+
+async def test_a_plain_function_can_enqueue_with_a_key(start):
+    async with Client(start().url, API_KEY) as client:
+        first, second = await (await client.enqueue("debounce")).result(PATIENCE)
+        assert (second, (await client.job(first).get()).key) == (first, "shop:7")
 
 
 async def test_a_child_that_hangs_or_dies_stops_nothing_else_and_is_replaced(start, tmp_path):

@@ -185,8 +185,7 @@ class _Child:
             self._link.progress(job_id, token, value)
 
     async def enqueue(self, tenant: str, jobs: Sequence[dict[str, Any]]) -> list[str]:
-        requests = [NewJob(**{**job, "options": tuple(map(tuple, job["options"]))}) for job in jobs]
-        return await self._link.enqueue(tenant, requests)
+        return await self._link.enqueue(tenant, list(map(NewJob.from_fields, jobs)))
 
     async def append(self, outputs: Sequence[dict[str, Any]]) -> list[bool]:
         with self._transferring():
