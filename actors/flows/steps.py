@@ -9,13 +9,14 @@ from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from contextvars import Context as Variables
 from functools import partial
+from hashlib import sha256
 from inspect import isawaitable
 from random import Random
 from typing import Any, Final, Protocol, TypeAlias
 
 from ...persistence.native_threads import thread_id
 from ...workflow.flows.reports import StepEnd
-from ...workflow.options import JobOptions
+from ...workflow.options import NAME_BYTES, JobOptions
 from ...workflow.state.job import backoff
 from ...workflow.state.outcome import Outcome
 from ...workflow.values import tags
@@ -172,7 +173,9 @@ class Attempt(Execution):
 class _StepContext(Context):
     def _call_key(self, job: NewJob) -> Any:
         """The job behind a step changes with each activation, so its enqueues go by the step's own key."""
-        job.idempotency_key = f"{self.idempotency_key}:{super()._call_key(job).partition(':')[2]}"
+        key = f"{self.idempotency_key}:{super()._call_key(job).partition(':')[2]}"
+        data = key.encode()  # It holds the step's name and branch, so it may be too long for a key.
+        job.idempotency_key = key if len(data) <= NAME_BYTES else sha256(data).hexdigest()
 
 
 class Steps:

@@ -55,3 +55,19 @@ async def test_an_exception_that_escapes_is_the_runs_failure(app, start):
     with pytest.raises(Failed, match="gone") as failure:
         await (await engine.submit(broken.bind())).result(PATIENCE)
     assert failure.value.error_type == "KeyError" and 'raise KeyError("gone")' in failure.value.traceback
+
+
+async def test_a_step_with_the_longest_name_enqueues_once(app, start):
+    async def remind(ctx: Context) -> str:
+        job_id = await ctx.enqueue("later")
+        if ctx.attempt == 1:
+            raise ConnectionError
+        return job_id
+
+    @app.workflow
+    async def reminding(flow: Flow) -> str:
+        return await flow.step("n" * 1024, remind, retry_delay=0)
+
+    engine = await start()
+    job_id = await (await engine.submit(reminding.bind())).result(PATIENCE)
+    assert [job.id for job in (await engine.list_jobs(task="later")).items] == [job_id]
