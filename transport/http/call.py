@@ -4,6 +4,7 @@ import asyncio
 from codecs import BOM_UTF8
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass, field, replace
 from typing import Any, Final, Protocol, TypeVar, cast
 from weakref import WeakValueDictionary
@@ -153,7 +154,7 @@ class ApiCall:
             return parse(self.data.removeprefix(BOM_UTF8), BODY, self.limits, self.envelope_depth)
         if isinstance(parsed := self._parsed[0], InvalidInput):
             raise parsed
-        return parsed
+        return copy(parsed)  # A route may take members out of it, and then read the body again.
 
     def body(self, model: type[Model]) -> Model:
         return validate(model, self.json())

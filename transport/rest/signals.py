@@ -1,5 +1,6 @@
 """Routes that send signals."""
 
+from copy import copy
 from functools import partial
 from typing import Any
 
@@ -64,7 +65,7 @@ def _by_key(
     graph = data.pop("start", None) if isinstance(data, dict) else None
     body = validate(SendSignalByKey, data)
     hold = None if body.hold_secs is None else seconds(body.hold_secs, "hold_secs", positive=True)
-    start = None if graph is None else run_from(call, graph, named)
+    start = None if graph is None else run_from(call, copy(graph), named)
     if isinstance(start, str):
         return start
     check_signal_options(hold, start)
