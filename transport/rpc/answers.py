@@ -21,6 +21,7 @@ from .protocol import Operation
 
 T = TypeVar("T")
 
+NOT_JSON: Final = (msgspec.EncodeError, TypeError, ValueError, RecursionError)
 # The hook is for a subclass of str, which a program that embeds the leader may have given it.
 _ENCODER: Final = msgspec.json.Encoder(enc_hook=str.__str__)
 
@@ -40,7 +41,7 @@ class Answer(msgspec.Struct, Generic[T], gc=False):
 
 
 def answer_line(number: int, key: str, value: object) -> bytes:
-    """Without its line end. Raises TypeError or ValueError for what is not JSON."""
+    """Without its line end. It may raise one of NOT_JSON."""
     return _ENCODER.encode({"call": number, key: value})
 
 

@@ -24,7 +24,7 @@ from ..http.call import LARGE_BODY, LARGE_GRAPH, ApiCall
 from ..http.replies import dumps_off_loop, log
 from ..http.sse import LONGEST_STREAM
 from ..worker.courier import Courier, Haul
-from .answers import answer_line, sent_error
+from .answers import NOT_JSON, answer_line, sent_error
 from .protocol import ANSWERS_TYPE, CHANNEL_HEADER, COURIER, KEEP_ALIVE_EVERY, Operation
 from .shared_waits import SHARED, SharedWaits
 from .validation import Checker
@@ -240,7 +240,7 @@ class CallBatch:
                 else:
                     piece += answer_line(number, key, value)
                     piece += b"\n"
-            except (TypeError, ValueError) as error:
+            except NOT_JSON as error:
                 self._failed(number, CallboardError(f"the answer cannot be written as JSON: {error}"))
         yield bytes(piece), not self._running and not self._answers
 

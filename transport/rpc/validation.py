@@ -205,7 +205,9 @@ class Checker:
             elif outcome.retry_after is not None:
                 outcome.retry_after = seconds(outcome.retry_after, "retry_after")
         except InvalidInput as error:
-            outcome = Outcome(outcome.job_id, outcome.token, "refused", error=str(error))
+            outcome = Outcome(
+                outcome.job_id, outcome.token, "refused", error=str(error), handler=outcome.handler
+            )
         outcome.error = outcome.error and error_text(outcome.error, self.limits)
         outcome.traceback = outcome.traceback and error_text(outcome.traceback, self.limits)
         outcome.error_type = outcome.error_type and error_text(outcome.error_type, self.limits)

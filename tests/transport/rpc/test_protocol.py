@@ -1,9 +1,12 @@
 """What operations declare about themselves."""
 
 import pytest
+from callboard import Limits
 from callboard.actors.contract.operation import Traits, writes
 from callboard.actors.service.admin import LocalService
 from callboard.transport.rpc.protocol import SERVICE, operations_of
+from callboard.transport.rpc.validation import Checker
+from callboard.workflow.state.outcome import Outcome
 
 
 def test_a_name_does_not_decide_whether_an_operation_writes():
@@ -40,3 +43,9 @@ def test_whatever_the_leader_runs_as_a_write_is_declared_as_one():
     wrapped = [name for name in SERVICE if is_write(getattr(LocalService, name))]
     assert {"enqueue", "cancel_run"} <= set(wrapped)
     assert [name for name in wrapped if not SERVICE[name].traits.writes] == []
+
+
+def test_an_outcome_that_is_refused_still_says_that_its_handler_runs():
+    sent = Outcome("job", 1, "failed", retry_after=-1, handler="running")
+    checked = Checker(Limits(), definition=None).outcome(sent)
+    assert (checked.ending, checked.handler) == ("refused", "running")
