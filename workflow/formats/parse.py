@@ -28,12 +28,13 @@ from ..definition.step_checks import Draft, draft_step
 from ..definition.step_kind import Kind
 from ..definition.when import Place
 from ..errors import EncodingError, InvalidInput, WorkflowError
-from ..json_pieces import IN_PIECES, PIECE_VALUES, free_in_pieces, has_many_parts, load_in_pieces
+from ..json_pieces import IN_PIECES, PIECE_VALUES, free_in_pieces, has_many_parts
 from ..kinds import KINDS
 from ..messages import show
 from ..options import Backoff
 from ..size_limits import DEFAULT_LIMITS, Limits
-from ..values.codec import Json, decode, parse, without_none
+from ..values.codec import Json, decode, loads, parse, without_none
+from ..values.tags import MARK
 from .serialize import CONFIG_KEYS
 from .validation_errors import explain
 
@@ -299,7 +300,7 @@ def from_wire(data: object, limits: Limits = DEFAULT_LIMITS) -> Definition:
 
 def from_graph(graph_text: Json) -> Definition:
     """Reads back a stored `graph_text`. It was checked when submitted, so today's limits do not apply."""
-    box = [load_in_pieces(graph_text.encode()) if IN_PIECES.get() else decode(graph_text)]
+    box = [decode(graph_text) if MARK in graph_text else loads(graph_text.encode())]
     definition = _read(box[0], _UNLIMITED)
     if IN_PIECES.get():
         free_in_pieces(box)

@@ -1,5 +1,6 @@
 import dataclasses
 import json
+from contextvars import copy_context
 
 import pytest
 from callboard.workflow.definition.builder import Workflow
@@ -7,6 +8,7 @@ from callboard.workflow.definition.canvas import Step
 from callboard.workflow.definition.when import at
 from callboard.workflow.errors import WorkflowError
 from callboard.workflow.formats.parse import WireWorkflow, from_graph, from_json, from_wire
+from callboard.workflow.json_pieces import IN_PIECES
 from callboard.workflow.size_limits import Limits
 
 
@@ -199,6 +201,17 @@ def test_a_stored_graph_is_read_whatever_the_limits():
     roomy = Limits(fan_out_items=10**6, nesting=40)
     stored = from_wire(nest(40, one(fan_out={"path": "x", "max_items": 10**6})), roomy)
     assert behaviour(from_graph(stored.graph_text)) == behaviour(stored)
+
+
+def test_a_stored_graph_that_is_read_in_pieces_keeps_its_bytes():
+    child = Workflow("child", context={"key": b"\xff"}).step("x", "t")
+    values = {"key": b"\xff", "own": {"$callboard": "bytes"}}
+    stored = Workflow("w").step("a", "t", args=[b"\0"], payload=values).sub_workflow("b", child).build()
+    off_loop = copy_context()
+    off_loop.run(IN_PIECES.set, True)
+    first, second = off_loop.run(from_graph, stored.graph_text).steps
+    assert (first.args, first.payload) == (stored.steps[0].args, stored.steps[0].payload)
+    assert second.child.context == child.build().context
 
 
 def test_the_models_describe_themselves():
