@@ -1,6 +1,7 @@
 import json
 
 import pytest
+from callboard.workflow.definition.builder import Workflow
 from callboard.workflow.errors import WorkflowError
 from callboard.workflow.files import load_workflow
 from callboard.workflow.formats.parse import from_wire
@@ -193,3 +194,11 @@ def test_aliases_cannot_nest_without_bound():
     chain = "".join(f"x-{n + 1}: &a{n + 1} [*a{n}]\n" for n in range(1100))
     with pytest.raises(WorkflowError, match="nested too deeply"):
         load(f"x-0: &a0 []\n{chain}{with_payload('{a: *a1100}')}")
+
+
+def test_yaml_reads_tagged_objects_as_json_does():
+    values = {"key": b"\xff", "own": {"$callboard": "bytes"}}
+    built = Workflow("w", context=values).step("s", "t", payload=values).build()
+    assert load(built.to_json()).stored_text() == built.stored_text()
+    with pytest.raises(WorkflowError, match=r"w\.yaml: the file cannot be read: .* is not a tag"):
+        load(with_payload("{key: {$callboard: bytes}}"))

@@ -12,9 +12,10 @@ from ruamel.yaml import YAML, events
 from ruamel.yaml.error import MarkedYAMLError
 from ruamel.yaml.reader import ReaderError
 
-from ..errors import WorkflowError
+from ..errors import EncodingError, WorkflowError
 from ..messages import past_limit, show
 from ..size_limits import Limits
+from ..values import tags
 from ..values.json_checks import number_problem
 from .parse import envelope_depth, is_extension
 
@@ -107,6 +108,7 @@ class _Loader:
         self._deepest = limits.value_depth + envelope_depth(limits)
         self._too_deep = f"nested too deeply: {past_limit('value_depth', limits.value_depth, 'levels')}"
         self._made: dict[tuple[int, bool, bool], object] = {}
+        self._may_have_tags = False
 
     def load(self, text: str) -> object:
         documents = self._open[0].value
@@ -128,7 +130,10 @@ class _Loader:
         if isinstance(top, dict):
             top = {key: value for key, value in top.items() if not is_extension(key)}
         try:
-            return self._make(top, False, False)
+            data = self._make(top, False, False)
+            return tags.from_public(data) if self._may_have_tags else data
+        except EncodingError as error:
+            raise WorkflowError(f"the file cannot be read: {error}") from None
         except RecursionError:
             raise WorkflowError(f"with its aliases expanded, the file is {self._too_deep}") from None
 
@@ -141,6 +146,7 @@ class _Loader:
             if isinstance(value, list):
                 self._made[use] = [self._make(item, is_data, is_text) for item in value]
             else:
+                self._may_have_tags |= tags.KEY in value
                 self._made[use] = {
                     key: self._make(member, is_data or key in _DATA_KEYS, not is_data and key in _TEXT_KEYS)
                     for key, member in value.items()
