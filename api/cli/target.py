@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 DEFAULT_STORE = "callboard.db"
+ENGINE_OPTIONS = "callboard.engine_options"
+"""A key of click's `meta`: by store, more keywords for the engine that a command opens on it."""
 
 db_option = option("--db", type=FILE, metavar="STORE", help="A store's file, or a postgresql:// URL.")
 _options = together(
@@ -54,6 +56,9 @@ class Target(NamedTuple):
             raise Failure("--tenant is for --db: on a server, the token decides the tenant")
         return self
 
+    def _engine_options(self) -> dict[str, Any]:
+        return dict(click.get_current_context().meta.get(ENGINE_OPTIONS, {}).get(self.db, {}))
+
     @asynccontextmanager
     async def open(self, *, create: bool = False) -> AsyncIterator["Operations"]:
         """With `create`, which commands that add work pass, a missing store is made."""
@@ -75,7 +80,8 @@ class Target(NamedTuple):
         missing = await why_no_store(store)
         if missing is not None and not (create and store != ":memory:"):
             raise missing
-        async with Engine(store, tenant=DEFAULT_TENANT if tenant is None else tenant, passive=True) as engine:
+        tenant = DEFAULT_TENANT if tenant is None else tenant
+        async with Engine(store, tenant=tenant, passive=True, **self._engine_options()) as engine:
             if missing is not None:
                 say(f"Made a new store: {store_name(store)}")
             yield engine
@@ -95,9 +101,11 @@ class Target(NamedTuple):
     @asynccontextmanager
     async def open_for(self, file: str) -> AsyncIterator[tuple["Operations", "Definition"]]:
         """Also reads a workflow file: under a server's limits, or before a new store would be made."""
+        from ..workflow.size_limits import DEFAULT_LIMITS
         from .loading import read_workflow
 
-        definition = read_workflow(file) if self._resolved().url is None else None
+        limits = self._engine_options().get("limits", DEFAULT_LIMITS)
+        definition = read_workflow(file, limits) if self._resolved().url is None else None
         async with self.open(create=True) as engine:
             yield engine, definition or read_workflow(file, engine.limits)
 

@@ -105,3 +105,14 @@ def test_a_wrong_setting_gets_one_line(tmp_path):
         assert wanted in line and "secret" not in line
     code, output = Site(tmp_path, CALLBOARD={"STORE": 5}).run(MANAGE, "callboard", "worker")
     assert (code, output.count("\n")) == (2, 1) and 'CALLBOARD["STORE"] must be' in output
+
+
+def test_a_command_that_has_the_store_to_itself_follows_the_setting(tmp_path):
+    setting = {"STORE": "store.db", "DEFAULT_QUEUE": "shop", "LIMITS": {"steps": 1}}
+    site, enqueue = Site(tmp_path, CALLBOARD=setting), ("callboard", "job", "enqueue", "charge")
+    assert '"queue": "shop"' in site.manage(*enqueue, "--json")
+    steps = [{"name": name, "task_name": "charge"} for name in "ab"]
+    (tmp_path / "flow.json").write_text(json.dumps({"name": "two", "steps": steps}))
+    code, output = site.run(MANAGE, "callboard", "workflow", "create", "--file", "flow.json")
+    assert code == 2 and "steps" in output, output
+    assert '"queue": "default"' in site.manage(*enqueue, "--json", "--db", "other.db")

@@ -12,6 +12,7 @@ from django.core.management.base import BaseCommand, CommandError
 
 from ....cli import _Commands
 from ....cli.exits import Failure
+from ....cli.target import ENGINE_OPTIONS
 from ....workflow.size_limits import DEFAULT_LIMITS
 from ...conf import read_setting
 
@@ -80,6 +81,10 @@ class _SiteCommands(_Commands):
         _, command, rest = super().resolve_command(ctx, ["serve" if name == "worker" else name, *args[1:]])
         assert command is not None
         command = _with_defaults(command, _site_options(*args[:2]))
+        # With no worker running a command leads the store, so its own settings are the ones that apply.
+        setting = read_setting()
+        keywords = {key: getattr(setting, key) for key in ("default_queue", "blobs", "limits", "peers")}
+        ctx.meta[ENGINE_OPTIONS] = {setting.store: keywords}
         if name == "worker":
             command.help = _WORKER_HELP
             for parameter in command.params:
