@@ -161,7 +161,8 @@ def main() -> None:
     parser.add_argument("--rate", type=float, default=25, help="rounds a second; each has six runs and a job")
     parser.add_argument("--keep-everything", action="store_true")
     options = parser.parse_args()
-    logging.getLogger("callboard.worker").setLevel(logging.CRITICAL)  # The failures are planned.
+    for name in ("callboard.worker", "callboard.runs"):  # The failures are planned.
+        logging.getLogger(name).setLevel(logging.CRITICAL)
     seconds = 60 * options.minutes
     retention = None if options.keep_everything else seconds / 20
     with tempfile.TemporaryDirectory() as folder:
