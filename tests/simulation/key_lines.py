@@ -120,11 +120,16 @@ class KeyLines:
     def _check_stop(self, stay, error):
         if error == SUPERSEDED:
             self._dice.counts[f"{stay.line[0]}s cancelled by a newcomer"] += 1
-            assert any(
-                (each.line, each.name, each.on_conflict) == (stay.line, stay.name, "cancel")
-                and (each.answered is None or each.answered >= stay.arrived)
-                for each in self._triggers.values()
-            ), f"conflict: no later call asked to cancel {stay.id}"
+            assert self._may_be_doomed(stay), f"conflict: no later call asked to cancel {stay.id}"
+
+    def _may_be_doomed(self, stay, before=float("inf")):
+        """Whether a call that came after it, and before that batch, asked to cancel it."""
+        return any(
+            (each.line, each.name, each.on_conflict) == (stay.line, stay.name, "cancel")
+            and (each.answered is None or each.answered >= stay.arrived)
+            and each.asked < before
+            for each in self._triggers.values()
+        )
 
     def _leave(self, stay):
         stay.left = self._record.batches
@@ -177,14 +182,20 @@ class KeyLines:
 
     def _check_newcomer(self, stay, policy):
         if policy == "skip":
-            assert not stay.rivals, f"conflict: {stay.id} was not skipped for {stay.rivals[0].id}"
-        elif policy == "cancel":
-            self._doomed += [(rival, stay) for rival in stay.rivals]
-        elif policy == "replace" and stay.rivals and not self._came_with_a_retry(stay):
+            in_the_way = stay.rivals
+        elif policy == "replace" and not self._came_with_a_retry(stay):
             last = [e for e in stay.rivals if not any(e.is_ahead_of(other) for other in stay.rivals)]
-            assert any(each.rejoined or not self._surely_waited(each, stay.arrived) for each in last), (
-                f"conflict: {stay.id} did not take the place of {last[0].id}"
+            replaceable = all(not each.rejoined and self._surely_waited(each, stay.arrived) for each in last)
+            in_the_way = last if replaceable else []
+        else:
+            self._doomed += [(rival, stay) for rival in stay.rivals if policy == "cancel"]
+            return
+        # Work that a cancel has yet to reach counts for nothing, but that cancel must then reach it.
+        for rival in in_the_way:
+            assert self._may_be_doomed(rival, stay.arrived), (
+                f"conflict: {stay.id} did not {policy} {rival.id}"
             )
+            self._doomed.append((rival, stay))
 
     def _came_with_a_retry(self, stay):
         """That run may have been the last in line, and cannot be replaced."""

@@ -64,6 +64,7 @@ BUGS = {
     "a newcomer jumps the line": ("actors.keys.line.Line.append", joins_at_the_front, "key order"),
     "a job keeps its old arguments": ("actors.queues.live_jobs.LiveJobs.replace", nothing, "no trigger lost"),
     "a newcomer cancels nothing": ("actors.keys.lines.Lines._cancel_before", nothing, "conflict"),
+    "a newcomer never has a rival": ("actors.keys.lines.Lines.rival", nothing, "conflict"),
     "a debounce does not wait": ("workflow.rules.keys.Keyed.quiet_at", lambda _, __, now: now, "debounce"),
     "held signals are not given": ("actors.signals.held.HeldSignals.give", nothing, "no signal lost"),
     "unread signals start no run": ("actors.signals.starts.Starts.key_left", nothing, "no signal lost"),
