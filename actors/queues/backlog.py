@@ -184,6 +184,7 @@ class Backlog:
                 heappop(heads)
                 del lanes[key]
             job, admitted = entry[3], False
+            # The opposite of `_is_current`, inlined because every claim passes here.
             stale = due.get(job.id) is not job or (job.key is not None and entry[:3] != rank(job))
             if allowed is not None and not stale and (exclusion := allowed.exclusion_for(job)) is not None:
                 heappush(lanes.setdefault((job.task, exclusion), []), entry)

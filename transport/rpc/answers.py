@@ -1,6 +1,6 @@
 """A call's answer as a line of JSON, and back.
 
-msgspec goes straight between text and views, in a third of the time that orjson and pydantic take.
+msgspec goes straight between text and views, in under half the time that orjson and pydantic take.
 """
 
 from collections.abc import Callable
